@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.24)
+project(seqfuse VERSION 0.1.0 LANGUAGES CXX)
+
+option(SEQFUSE_BUILD_TESTS "Build the C++ tests, examples and benchmarks" OFF)
+option(SEQFUSE_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+include(cmake/Highway.cmake)
+
+# The flags of everything that we compile. Contraction is off so that a formula rounds the same way
+# wherever it is inlined; the kernels ask for fused multiply-adds by name.
+add_library(seqfuse_internal INTERFACE)
+target_include_directories(seqfuse_internal INTERFACE src)
+target_compile_options(seqfuse_internal INTERFACE
+  -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
+  $<$<BOOL:${SEQFUSE_WERROR}>:-Werror>)
+
+file(GLOB sources CONFIGURE_DEPENDS src/cpu/*.cc src/core/*.cc src/ops/*.cc src/reference/*.cc)
+add_library(seqfuse STATIC ${sources})
+add_library(seqfuse::seqfuse ALIAS seqfuse)
+target_compile_features(seqfuse PUBLIC cxx_std_20)
+target_include_directories(seqfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(seqfuse PRIVATE $<BUILD_INTERFACE:seqfuse_internal> hwy::hwy OpenMP::OpenMP_CXX)
+
+if(SKBUILD)
+  add_subdirectory(python)
+endif()
+if(SEQFUSE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  add_subdirectory(examples)
+  add_subdirectory(benchmarks)
+endif()

@@ -1,0 +1,47 @@
+# Every target sets up what it needs: system packages, .venv and the build.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cc' ':!third_party')
+SYSTEM_PACKAGES := g++ libgtest-dev libhwy-dev python3-dev python3-venv
+
+.PHONY: build demo test benchmark lint format clean
+
+build: .venv/installed
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
+	  -Cbuild-dir=build -Ccmake.define.SEQFUSE_BUILD_TESTS=ON $(BUILD_FLAGS)
+
+demo: build
+	$(BIN)/python examples/demo.py
+
+test: build
+	$(BIN)/ctest --test-dir build --output-on-failure --parallel 2
+	$(BIN)/pytest -q
+
+benchmark: build
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+lint: build
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	printf '%s\n' $(filter %.cc,$(CPP_FILES)) | xargs -n 1 -P "$$(nproc)" $(BIN)/clang-tidy -p build --quiet
+
+format: .venv/installed
+	$(BIN)/clang-format -i $(CPP_FILES)
+	$(BIN)/ruff check --quiet --fix-only
+	$(BIN)/ruff format --quiet
+
+clean:
+	rm -rf build .venv
+
+.venv/installed: requirements-dev.txt
+	@if [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(SYSTEM_PACKAGES) 2>&1 | sort -u)" != installed ]; then \
+	  sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); set -x; \
+	  $$sudo apt-get update && $$sudo apt-get install -y $(SYSTEM_PACKAGES); \
+	fi
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,247 @@
+"""What the main comparison does not show. Each study yields the lines of a Markdown table."""
+
+import copy
+import ctypes
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import seqfuse
+import seqfuse.torch as sf
+import torch
+from comparison import milliseconds
+from problems import Problem, build, cpu_rows, modes_of
+from timing import Call, native_library, race
+from torch import Tensor, nn
+
+Lines = Iterator[str]
+
+
+def _header(title: str, *columns: str) -> str:
+    return f"\n### {title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|"
+
+
+def _training(function: Callable[[], Any], leaves: list[Tensor]) -> Call:
+    incoming = [torch.randn_like(y) for y in function()]
+    return lambda: torch.autograd.grad(function(), leaves, incoming, allow_unused=True)
+
+
+def _loop_with_resets(lstm: nn.LSTM, x: Tensor, resets: Tensor) -> Tensor:
+    state, outputs = (x.new_zeros(1, x.shape[1], lstm.hidden_size),) * 2, []
+    for step, goes_on in zip(x, ~resets[..., None], strict=True):
+        output, state = lstm(step[None], (state[0] * goes_on, state[1] * goes_on))
+        outputs.append(output)
+    return torch.cat(outputs)
+
+
+def _cell_loop_with_resets(cell: nn.LSTMCell, x: Tensor, resets: Tensor) -> Tensor:
+    state, outputs = (x.new_zeros(x.shape[1], cell.hidden_size),) * 2, []
+    for step, goes_on in zip(x, ~resets[..., None], strict=True):
+        state = cell(step, (state[0] * goes_on, state[1] * goes_on))
+        outputs.append(state[0])
+    return torch.stack(outputs)
+
+
+def _layer_norm_loop(m: Any, x: Tensor) -> Tensor:
+    """A careful user's loop, with the input's product and norm taken out of it."""
+
+    def norm(name: str, t: Tensor) -> Tensor:
+        scale, shift = (getattr(m, f"{name}_norm_{part}_l0") for part in ("scale", "shift"))
+        return nn.functional.layer_norm(t, t.shape[-1:], scale, shift)
+
+    h = c = x.new_zeros(x.shape[1], m.hidden_size)
+    outputs = []
+    for from_x in norm("gate", x @ m.weight_ih_l0.T) + (m.bias_ih_l0 + m.bias_hh_l0):
+        i, f, g, o = (from_x + norm("recurrent", h @ m.weight_hh_l0.T)).chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        outputs.append(h := o.sigmoid() * norm("cell", c).tanh())
+    return torch.stack(outputs)
+
+
+def options(_pattern: str) -> Lines:
+    steps, batch, width = 128, 16, 128
+    x, resets = (
+        torch.randn(steps, batch, width, requires_grad=True),
+        torch.rand(steps, batch) < 0.05,
+    )
+    half = torch.linspace(0, steps, batch).round().long()[torch.randperm(batch)]
+
+    def lstm(call: dict[str, Any] | None = None, **extras: Any) -> Call:
+        module = sf.LSTM(width, width, **extras)
+        return _training(lambda: module(x, **call or {})[::2], [x, *module.parameters()])
+
+    def loop(function: Callable[..., Tensor], module: nn.Module, *arguments: Tensor) -> Call:
+        return _training(lambda: [function(module, x, *arguments)], [x, *module.parameters()])
+
+    ours = {
+        "plain": lstm(),
+        "resets": lstm({"resets": resets}),
+        "clipping": lstm(cell_clip=(-1.0, 1.0)),
+        "all cell states": lstm({"return_cells": True}),
+        "recurrent dropout": lstm(recurrent_dropout=0.25),
+        "layer norm, each product": lstm(layer_norm="each_product"),
+        "layer norm, summed gates": lstm(layer_norm="summed_gates"),
+        "low memory": lstm(low_memory=True),
+        "half padding": lstm({"lengths": half}),
+    }
+    loops = {
+        "resets/0": loop(_loop_with_resets, nn.LSTM(width, width), resets),
+        "resets/1": loop(_cell_loop_with_resets, nn.LSTMCell(width, width), resets),
+        "layer norm, each product/0": loop(
+            _layer_norm_loop, sf.LSTM(width, width, layer_norm="each_product")
+        ),
+    }
+    times = race(ours | loops)
+    title = f"LSTM options, training at {steps} steps, batch {batch}, input and hidden {width}"
+    yield _header(title, "Option", "ms", "Of the plain time", "Against the fastest PyTorch loop")
+    for name in ours:
+        rivals = [times[key] for key in loops if key.startswith(name + "/")]
+        against = f"{min(rivals) / times[name]:.1f}x" if rivals else "-"
+        yield f"| {name} | {milliseconds(times[name])} | {times[name] / times['plain']:.0%} | {against} |"
+
+    operands = [torch.randn(batch, 4, steps, width // 4, requires_grad=True) for _ in range(3)]
+
+    def attention(**extras: Tensor) -> Call:
+        return _training(
+            lambda: [sf.functional.scaled_dot_product_attention(*operands, **extras)], operands
+        )
+
+    times = race(
+        {
+            "full": attention(),
+            "half padding, as lengths": attention(query_lengths=half, key_lengths=half),
+            "half padding, as a key mask": attention(
+                hide_keys=torch.arange(steps) >= half[:, None]
+            ),
+        }
+    )
+    yield _header(
+        "Attention over the same batch, in 4 heads, training", "Batch", "ms", "Of the full time"
+    )
+    for name, seconds in times.items():
+        yield f"| {name} | {milliseconds(seconds)} | {seconds / times['full']:.0%} |"
+
+
+@torch.no_grad()
+def small_calls(_pattern: str) -> Lines:
+    machine, calls, threads = native_library("machine"), 5000, torch.get_num_threads()
+    stock = nn.LSTMCell(128, 128)
+    frozen, x = sf.freeze(copy.deepcopy(stock)), torch.randn(1, 128)
+    state = stock(x)
+    size = ctypes.c_int64(128)
+    in_cpp = race(
+        {
+            f"A frozen LSTM step from C++, {threads} threads": lambda: machine.seqfuse_lstm_steps(
+                threads, size, size, calls
+            ),
+            "The same on 1 thread": lambda: machine.seqfuse_lstm_steps(1, size, size, calls),
+            "A cached call with next to no arithmetic, from C++": lambda: (
+                machine.seqfuse_cache_hits(calls)
+            ),
+        }
+    )
+    in_python = race(
+        {
+            "A frozen LSTMCell from Python": lambda: frozen(x, state),
+            "A stock LSTMCell": lambda: stock(x, state),
+        }
+    )
+    yield _header("Small calls, at batch 1, input and hidden 128", "Call", "Microseconds")
+    for name, seconds in ({name: t / calls for name, t in in_cpp.items()} | in_python).items():
+        yield f"| {name} | {1e6 * seconds:.2f} |"
+
+
+def _on_threads(threads: int, call: Call) -> Call:
+    usual = torch.get_num_threads()
+
+    def limited() -> None:
+        torch.set_num_threads(threads)
+        call()
+        torch.set_num_threads(usual)
+
+    return limited
+
+
+def _resized(problem: Problem, change: int) -> Problem:
+    """With every extent one more or one less, but for counts of 1, of layers and of heads."""
+    fixed = ("layers", "heads", "shortest")
+    grows = {
+        n: v + change for n, v in problem.row.items() if type(v) is int and v > 1 and n not in fixed
+    }
+    return build(problem.operator, problem.row | grows)
+
+
+def variations(pattern: str) -> Lines:
+    yield _header(
+        "Variations of each row, as speeds relative to the row itself",
+        *("Row", "Mode", "bfloat16", "float16", "Sizes - 1", "Sizes + 1", "Gain from all threads"),
+        "Unfrozen, against PyTorch",
+    )
+    for operator, row in cpu_rows(pattern):
+        for mode in modes_of(row):
+            problem = build(operator, row)
+            others = {"less": _resized(problem, -1), "more": _resized(problem, 1)}
+            with torch.set_grad_enabled(mode == "train"):
+                calls = {"row": problem.ours_for(mode)} | {
+                    n: p.ours_for(mode) for n, p in others.items()
+                }
+                calls |= {
+                    n: problem.to(getattr(torch, n)).ours_for(mode) for n in ("bfloat16", "float16")
+                }
+                calls["one"] = _on_threads(1, calls["row"])
+                if mode == "infer":
+                    calls |= {
+                        "unfrozen": problem.call(problem.ours, mode),
+                        "stock": problem.call(problem.stock, mode),
+                    }
+                times = race(calls)
+
+            def rate(p: Problem, seconds: float, training: bool = mode == "train") -> float:
+                return (p.flops or p.bytes or (0, 0))[training] / seconds
+
+            speeds = [times["row"] / times[n] for n in ("bfloat16", "float16")]
+            speeds += [rate(p, times[n]) / rate(problem, times["row"]) for n, p in others.items()]
+            speeds += [times["one"] / times["row"]]
+            unfrozen_speed = (
+                f"{times['stock'] / times['unfrozen']:.2f}x" if mode == "infer" else "-"
+            )
+            yield f"| {operator} {row['name']} | {mode} | {' | '.join(f'{s:.2f}x' for s in speeds)} | {unfrozen_speed} |"
+
+
+def peak_megabytes(operator: str, name: str, who: str) -> float:
+    """How far one training step raises this process's resident memory."""
+
+    def status(field: str) -> int:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+    row = next(row for _, row in cpu_rows(f"{operator} {name}") if row["name"] == name)
+    problem = build(operator, row)
+    step = problem.call(getattr(problem, who), "train")
+    step()  # Loads the code that it needs.
+    seqfuse.clear_cache()  # So that the workspace counts.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    step()
+    return (status("VmHWM") - before) / 1024
+
+
+def memory(pattern: str) -> Lines:
+    yield _header("Peak memory of a training step, in MB", "Row", "seqfuse", "PyTorch")
+    for operator, row in cpu_rows(pattern):
+        if "train" not in modes_of(row) or operator in ("layer_norm", "embedding"):
+            continue
+        # In a new process, whose allocator gives every large block back as soon as it is free.
+        environment = {"MALLOC_MMAP_THRESHOLD_": "65536", "PYTHONWARNINGS": "ignore"}
+        figures = subprocess.check_output(
+            [sys.executable, __file__, operator, row["name"]], env=environment, text=True
+        )
+        yield f"| {operator} {row['name']} | {figures.strip()} |"
+
+
+STUDIES = {study.__name__: study for study in (options, small_calls, variations, memory)}
+
+if __name__ == "__main__":
+    print(" | ".join(f"{peak_megabytes(*sys.argv[1:], who):.0f}" for who in ("ours", "stock")))

@@ -1,0 +1,58 @@
+"""How everything is timed, and the machine's own limits."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Call = Callable[[], Any]
+
+ROUNDS = 5
+SECONDS_A_ROUND = 0.12
+# Idle threads spin for a while before they sleep, and each library has a pool of its own.
+SECONDS_TO_GO_QUIET = 0.06
+
+
+def _median_seconds(call: Call) -> float:
+    time.sleep(SECONDS_TO_GO_QUIET)
+    warm_until = time.perf_counter() + SECONDS_A_ROUND / 4
+    while time.perf_counter() < warm_until:
+        call()
+    times: list[float] = []
+    stop = time.perf_counter() + SECONDS_A_ROUND
+    while (start := time.perf_counter()) < stop:
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def race(calls: dict[str, Call]) -> dict[str, float]:
+    """The calls take turns for several rounds. Each one's time is its best round's median."""
+    rounds = [{name: _median_seconds(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+    return {name: min(times[name] for times in rounds) for name in calls}
+
+
+def native_library(name: str) -> ctypes.CDLL:
+    return ctypes.CDLL(
+        str(Path(__file__).parents[1] / "build" / "benchmarks" / f"libseqfuse_{name}.so")
+    )
+
+
+@cache
+def peak_flops() -> float:
+    multiply_adds = native_library("machine").seqfuse_multiply_adds
+    multiply_adds.restype = ctypes.c_double
+    threads = torch.get_num_threads()
+    return multiply_adds(threads) / race({"": lambda: multiply_adds(threads)})[""]
+
+
+@cache
+def copy_bandwidth() -> float:
+    """Bytes read and written a second, in a copy of 256 MB."""
+    source, target = torch.ones(2, 64 << 20)
+    return 2 * source.nbytes / race({"": lambda: target.copy_(source)})[""]

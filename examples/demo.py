@@ -1,0 +1,112 @@
+"""Trains two character language models with stock PyTorch and with seqfuse, from the same start."""
+
+import argparse
+import copy
+import sys
+import time
+from pydoc_data.topics import topics
+
+import seqfuse.torch
+import torch
+from torch import Tensor, nn
+
+CONTEXT = 128
+BATCH = 16
+REPORTS = 6
+# Both runs add the same numbers in different orders, and training slowly magnifies the difference.
+LOSS_TOLERANCE = 0.02
+
+
+class LstmModel(nn.Module):
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__()
+        self.characters = nn.Embedding(vocabulary, 64)
+        self.lstm = nn.LSTM(64, 128, num_layers=2, batch_first=True)
+        self.norm = nn.LayerNorm(128)
+        self.head = nn.Linear(128, vocabulary)
+
+    def forward(self, text: Tensor) -> Tensor:
+        return self.head(self.norm(self.lstm(self.characters(text))[0]))
+
+
+class TransformerModel(nn.Module):
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__()
+        self.characters = nn.Embedding(vocabulary, 128)
+        self.positions = nn.Embedding(CONTEXT, 128)
+        layer = nn.TransformerEncoderLayer(
+            128, 4, 512, 0.0, "gelu", batch_first=True, norm_first=True
+        )
+        self.layers = nn.TransformerEncoder(layer, 2, nn.LayerNorm(128), enable_nested_tensor=False)
+        self.head = nn.Linear(128, vocabulary)
+        self.mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+
+    def forward(self, text: Tensor) -> Tensor:
+        x = self.characters(text) + self.positions(torch.arange(CONTEXT))
+        return self.head(self.layers(x, self.mask, is_causal=True))
+
+
+class Trainer:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.optimizer = torch.optim.Adam(model.parameters(), lr=2e-3, fused=True)
+        self.losses: list[float] = []
+        self.seconds: list[float] = []
+
+    def step(self, batch: Tensor) -> None:
+        start = time.perf_counter()
+        logits = self.model(batch[:, :-1])
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        self.seconds.append(time.perf_counter() - start)
+        self.losses.append(loss.item())
+
+    def loss(self, steps: int) -> float:
+        return sum(self.losses[-steps:]) / steps
+
+    def speed(self) -> float:
+        """In characters a second, leaving out the first step, which sets things up."""
+        return BATCH * CONTEXT * (len(self.seconds) - 1) / sum(self.seconds[1:])
+
+
+def race(name: str, model: nn.Module, text: Tensor, steps: int) -> bool:
+    """The two take turns at each batch, so a busy machine slows both alike."""
+    stock, fused = Trainer(model), Trainer(seqfuse.torch.accelerate(copy.deepcopy(model)))
+    print(f"\n{name}, {sum(p.numel() for p in model.parameters()):,} parameters")
+    print(f"{'':6}{'loss':^20}{'characters a second':^24}")
+    print(f"{'step':>6}{'PyTorch':>10}{'seqfuse':>10}{'PyTorch':>12}{'seqfuse':>12}")
+    interval = max(steps // REPORTS, 2)
+    for step in range(1, steps + 1):
+        starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
+        batch = text[starts + torch.arange(CONTEXT + 1)]
+        stock.step(batch)
+        fused.step(batch)
+        if step % interval == 0:
+            losses = f"{stock.loss(interval):10.4f}{fused.loss(interval):10.4f}"
+            print(f"{step:6}{losses}{stock.speed():12,.0f}{fused.speed():12,.0f}", flush=True)
+    gap = abs(fused.loss(interval) / stock.loss(interval) - 1)
+    print(
+        f"The losses differ by {gap:.2%}. seqfuse trains {fused.speed() / stock.speed():.2f}x as fast."
+    )
+    return gap < LOSS_TOLERANCE
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=600, help="for each model; at least 2")
+    steps = max(parser.parse_args().steps, 2)
+
+    # The text of Python's help() topics, which is the language reference.
+    raw = torch.tensor(list("".join(topics.values()).encode("ascii", "ignore")))
+    alphabet, text = raw.unique(return_inverse=True)
+    print(f"{len(text):,} characters of English, {torch.get_num_threads()} threads, dropout off")
+    torch.manual_seed(0)
+    models = {"LSTM": LstmModel(len(alphabet)), "Transformer": TransformerModel(len(alphabet))}
+    agreed = [race(name, model, text, steps) for name, model in models.items()]
+    sys.exit(None if all(agreed) else "The losses do not agree.")
+
+
+if __name__ == "__main__":
+    main()

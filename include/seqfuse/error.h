@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace seqfuse {
+
+enum class ErrorCode : uint8_t {
+  kInvalidArgument,  // A shape, dtype, device, option or buffer is wrong.
+  kOutOfRange,       // An index, length or offset held in a tensor is wrong.
+  kUnimplemented,    // The arguments are valid, but no implementation takes them.
+};
+
+// What every operator throws, always before it has written anything.
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  ErrorCode code() const { return code_; }
+
+ private:
+  ErrorCode code_;
+};
+
+}  // namespace seqfuse

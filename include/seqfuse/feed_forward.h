@@ -1,0 +1,55 @@
+#pragma once
+
+#include "seqfuse/operator.h"
+#include "seqfuse/options.h"
+
+namespace seqfuse {
+
+//   u = normalize_before ? norm(x) : x
+//   h = activation(u · weight1' + bias1)
+//       or, gated: activation(u · gate_weight' + gate_bias) * (u · weight1' + bias1)
+//   r = x + dropout(dropout(h) · weight2' + bias2)
+//   y = normalize_before ? r : norm(r)
+//
+// Weights are [out, in]; pass Transposed() of an [in, out] weight.
+struct FeedForwardTensors {
+  Tensor x;            // [..., width]
+  Tensor weight1;      // [hidden, width]
+  Tensor bias1;        // [hidden], optional
+  Tensor gate_weight;  // [hidden, width], optional: SwiGLU with kSilu, GeGLU with kGelu
+  Tensor gate_bias;    // [hidden], optional
+  Tensor weight2;      // [width, hidden]
+  Tensor bias2;        // [width], optional
+  Tensor norm_scale;   // [width], optional
+  Tensor norm_shift;   // [width], optional
+  Tensor seed;         // [], int64; needed when dropout is active
+
+  Tensor y;  // [..., width]
+
+  Tensor saved_hidden;
+  Tensor saved_gate;
+  Tensor saved_sum;
+};
+
+enum class DropoutMode : uint8_t {
+  kUpscaleInTrain,    // Training divides the kept values by 1 - p.
+  kDownscaleInInfer,  // Inference multiplies all values by 1 - p.
+};
+
+struct FeedForwardOptions {
+  Activation activation = Activation::kRelu;
+  double dropout_rate = 0.1;               // After the second product.
+  std::optional<double> act_dropout_rate;  // After the activation. By default, dropout_rate.
+  DropoutMode mode = DropoutMode::kUpscaleInTrain;
+  Norm norm = Norm::kLayer;
+  double epsilon = 1e-5;
+  bool normalize_before = false;
+  bool add_residual = true;
+  bool training = false;      // Turns dropout on.
+  int64_t dropout_layer = 0;  // Calls that share a seed get independent masks if this differs.
+};
+
+using FeedForward = Operator<FeedForwardTensors, FeedForwardOptions>;
+using FeedForwardBackward = Operator<Backward<FeedForwardTensors>, FeedForwardOptions>;
+
+}  // namespace seqfuse

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "seqfuse/operator.h"
+#include "seqfuse/options.h"
+
+namespace seqfuse {
+
+// y = residual + dropout(activation(x · weight' + bias))
+struct LinearTensors {
+  Tensor x;         // [..., in]
+  Tensor weight;    // [out, in]; pass Transposed() of an [in, out] weight
+  Tensor bias;      // [out], optional
+  Tensor residual;  // [..., out], optional
+  Tensor seed;      // [], int64; needed when dropout is active
+
+  Tensor y;  // [..., out]
+
+  Tensor saved_pre_activation;  // Needed by backward when there is an activation.
+};
+
+struct LinearOptions {
+  Activation activation = Activation::kNone;
+  double dropout = 0.0;
+  bool training = false;      // Turns dropout on.
+  int64_t dropout_layer = 0;  // Calls that share a seed get independent masks if this differs.
+};
+
+using Linear = Operator<LinearTensors, LinearOptions>;
+using LinearBackward = Operator<Backward<LinearTensors>, LinearOptions>;
+
+}  // namespace seqfuse

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <vector>
+
+#include "seqfuse/operator.h"
+
+namespace seqfuse {
+
+// Gates are in the order i, f, g, o. Below, `hidden` is state_size, `output` is projection_size if
+// that is set and else state_size, and `units` is layers x directions. Lists have an entry per
+// unit, at layer * directions + direction; an optional list may be empty. Weights are [out, in].
+// For a single step of a single unit, x, y and the states may leave out their first axis.
+struct LstmTensors {
+  Tensor x;   // [steps, batch, input]
+  Tensor hx;  // [units, batch, output], optional; may be float32 with 16-bit data
+  Tensor cx;  // [units, batch, hidden], optional; likewise
+
+  TensorList weight_ih;  // [4 hidden, input] in layer 0, then [4 hidden, directions x output]
+  TensorList weight_hh;  // [4 hidden, output]
+  TensorList weight_hr;  // [output, hidden], with a projection
+  TensorList bias_ih;    // [4 hidden], optional
+  TensorList bias_hh;    // [4 hidden], optional
+
+  // The parameters of a layer-norm cell, all optional.
+  TensorList gate_norm_scale;       // [4 hidden]: of the input product, or of the summed products
+  TensorList gate_norm_shift;       // [4 hidden]
+  TensorList recurrent_norm_scale;  // [4 hidden]: of the recurrent product, for kEachProduct
+  TensorList recurrent_norm_shift;  // [4 hidden]
+  TensorList cell_norm_scale;       // [hidden]
+  TensorList cell_norm_shift;       // [hidden]
+
+  Tensor lengths;  // [batch], optional, in any order, from 0 to steps; y is zero past them
+  Tensor resets;   // [steps, batch], bool or 0/1 floats, optional: true starts a new sequence
+  Tensor seed;     // [], int64; needed when dropout is active
+
+  Tensor y;      // [steps, batch, directions x output]
+  Tensor hy;     // Like hx, optional. May be hx itself.
+  Tensor cy;     // Like cx, optional. May be cx itself.
+  Tensor cells;  // [units, steps, batch, hidden], optional: every step's cell state
+
+  Tensor saved_products;
+  Tensor saved_cells;
+  Tensor saved_outputs;
+};
+
+enum class LstmNorm : uint8_t {
+  kNone,
+  kEachProduct,  // Ba et al. 2016: both gate products, and the cell state on its way to the output.
+  kSummedGates,  // The sum of the products, and the cell state, which is carried on normalised.
+};
+
+struct LstmOptions {
+  int64_t state_size = 0;  // Required.
+  int64_t num_layers = 1;
+  bool bidirectional = false;
+  bool reverse = false;  // One direction, from each sample's last step to its first.
+  std::optional<int64_t> projection_size;
+
+  double p = 0.0;                  // Dropout between layers.
+  double recurrent_dropout = 0.0;  // On h as it enters the recurrent product; one mask per sample.
+  bool training = false;           // Turns both on.
+
+  std::optional<double> lstm_state_clip_min;  // Both or neither.
+  std::optional<double> lstm_state_clip_max;
+  bool lstm_state_clip_nan = false;  // A NaN cell state becomes the minimum.
+
+  LstmNorm norm = LstmNorm::kNone;
+  double epsilon = 1e-5;
+
+  bool low_memory = false;  // Backward recomputes the gates, and forward does not save them.
+
+  int64_t directions() const { return bidirectional ? 2 : 1; }
+  int64_t output_size() const { return projection_size.value_or(state_size); }
+};
+
+// Views of MXNet's flat parameter vector, or of its gradient: every unit's weight_ih, weight_hh
+// and weight_hr, then every unit's bias_ih and bias_hh.
+struct FlatLstmWeights {
+  FlatLstmWeights(const Tensor& flat, int64_t input_size, const LstmOptions& options);
+  static int64_t size(int64_t input_size, const LstmOptions& options);
+
+  // `others` with these lists filled in. It refers to this object.
+  LstmTensors with(LstmTensors others) const&;
+  LstmTensors with(LstmTensors others) && = delete;
+
+  std::vector<Tensor> weight_ih, weight_hh, weight_hr, bias_ih, bias_hh;
+};
+
+using Lstm = Operator<LstmTensors, LstmOptions>;
+using LstmBackward = Operator<Backward<LstmTensors>, LstmOptions>;
+
+}  // namespace seqfuse

@@ -1,0 +1,123 @@
+#pragma once
+
+#include <iosfwd>
+
+#include "seqfuse/operator.h"
+#include "seqfuse/options.h"
+
+namespace seqfuse {
+
+// Attention between projections, and optionally the rest of a Transformer's attention block:
+//
+//   u = normalize_before ? norm(query) : query
+//   r = query + dropout(project(attention(project(u), project(key), project(value))))
+//   y = normalize_before ? r : norm(r)
+//
+// Weights are [out, in]; pass Transposed() of an [in, out] weight. The batch axis may be left out.
+// Below, `attended` is the capacity of the cache if there is one, and else the number of keys.
+struct MultiHeadAttentionTensors {
+  Tensor query;  // [batch, queries, d_model]
+  Tensor key;    // [batch, keys, key_width]; if left out, u
+  Tensor value;  // [batch, keys, value_width]; if left out, the key
+
+  Tensor query_weight;   // [n_heads * head_dim, d_model]
+  Tensor key_weight;     // [n_key_heads * head_dim, key_width]
+  Tensor value_weight;   // [n_key_heads * value_dim, value_width]
+  Tensor qkv_weight;     // Instead of those three: them, stacked.
+  Tensor output_weight;  // [d_model, n_heads * value_dim]
+  Tensor query_bias;     // Each bias is optional.
+  Tensor key_bias;
+  Tensor value_bias;
+  Tensor qkv_bias;  // Instead of those three: them, stacked.
+  Tensor output_bias;
+  Tensor norm_scale;  // [d_model], optional
+  Tensor norm_shift;  // [d_model], optional
+
+  // Optional, and as in Attention. Self attention takes the keys' lengths from the queries'.
+  Tensor hide_keys;       // [batch, attended], bool
+  Tensor key_score_bias;  // [batch, attended]
+  Tensor hide_pairs;      // [batch, n_heads, queries, attended], bool
+  Tensor score_bias;      // [batch, n_heads, queries, attended]
+  Tensor query_lengths;   // [samples]; y is zero past them
+  Tensor key_lengths;     // [samples]
+  Tensor query_offsets;   // [samples + 1]
+  Tensor key_offsets;     // [samples + 1]
+
+  // Optional. The new keys and values go after each sample's cached ones, and masks and windows
+  // are aligned to the end. Cross attention passes its keys once, and zero keys from then on.
+  Tensor key_cache;      // [samples, n_key_heads, attended, head_dim]
+  Tensor value_cache;    // [samples, n_key_heads, attended, value_dim]
+  Tensor cache_lengths;  // [samples]
+
+  Tensor seed;  // [], int64; needed when dropout is active
+
+  Tensor y;             // [batch, queries, d_model]
+  Tensor weights;       // [batch, n_heads, queries, attended], optional
+  Tensor mean_weights;  // [batch, queries, attended], optional
+
+  // The cache after the call. Pass the tensors above again to append in place, with no copy.
+  Tensor next_key_cache;
+  Tensor next_value_cache;
+  Tensor next_cache_lengths;  // int64
+
+  Tensor saved_queries;
+  Tensor saved_keys;
+  Tensor saved_values;
+  Tensor saved_context;
+  Tensor saved_softmax;
+  Tensor saved_output;
+};
+
+struct MultiHeadAttentionOptions {
+  int64_t d_model = 0;                 // Required.
+  int64_t n_heads = 0;                 // Required.
+  std::optional<int64_t> n_key_heads;  // By default, n_heads.
+  std::optional<int64_t> head_dim;     // By default, d_model / n_heads.
+  std::optional<int64_t> value_dim;    // By default, head_dim.
+
+  std::optional<double> scale;
+  bool causal = false;
+  Alignment alignment = Alignment::kStart;
+  std::optional<int64_t> window_left;
+  std::optional<int64_t> window_right;
+  bool quiet_softmax = false;
+  double dropout = 0.1;  // On the attention weights.
+
+  double output_dropout = 0.0;
+  bool add_residual = false;
+  Norm norm = Norm::kNone;
+  double epsilon = 1e-5;
+  bool normalize_before = false;
+
+  bool training = false;      // Turns dropout on.
+  int64_t dropout_layer = 0;  // Calls that share a seed get independent masks if this differs.
+};
+
+// The inputs of one call, apart from the parameters:
+//
+//   MultiHeadAttention::Call(MhaInput::self_attn(x).mask_pad(padding).with(parameters), options)
+class MhaInput {
+ public:
+  MhaInput(const Tensor& query, const Tensor& key, const Tensor& value)
+      : query_(query), key_(key), value_(value) {}
+  static MhaInput self_attn(const Tensor& x) { return {x, Tensor(), Tensor()}; }
+
+  // [batch, keys]; true hides the key.
+  MhaInput mask_pad(const Tensor& hide_keys) const;
+  // [batch, queries, keys], shared by the heads, or [batch, heads, queries, keys]; true hides.
+  MhaInput mask_attn(const Tensor& hide_pairs) const;
+
+  // `others` with these inputs filled in.
+  MultiHeadAttentionTensors with(MultiHeadAttentionTensors others) const;
+
+  friend std::ostream& operator<<(std::ostream& out, const MhaInput& input);
+
+ private:
+  Tensor query_, key_, value_, hide_keys_, hide_pairs_;
+};
+
+using MultiHeadAttention = Operator<MultiHeadAttentionTensors, MultiHeadAttentionOptions>;
+using MultiHeadAttentionBackward =
+    Operator<Backward<MultiHeadAttentionTensors>, MultiHeadAttentionOptions>;
+
+}  // namespace seqfuse

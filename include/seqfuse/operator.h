@@ -1,0 +1,138 @@
+#pragma once
+
+#include <cstddef>
+#include <list>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "seqfuse/error.h"
+#include "seqfuse/tensor.h"
+
+namespace seqfuse {
+
+// The resources of one call. It owns none of them.
+struct Handle {
+  void* stream = nullptr;  // Unused on the CPU.
+  int threads = 0;         // The most to use. 0 takes OpenMP's current maximum.
+  // Scratch, aligned to kWorkspaceAlignment. If there is none, the library provides it.
+  void* workspace = nullptr;
+  size_t workspace_size_in_bytes = 0;
+};
+inline constexpr size_t kWorkspaceAlignment = 64;
+
+struct Config {
+  std::optional<int> implementation_index;  // Forces one of active_implementation_indices().
+  bool save_for_backward = false;           // Makes Call() allocate the saved state too.
+};
+
+// The tensors of a backward operator: the forward call's, and a gradient under the name of each.
+// Gradients of outputs are read. Those of inputs are written, added to (AddTo) or left out.
+template <class Tensors>
+struct Backward {
+  Tensors forward;
+  Tensors grad;
+};
+
+// Empties the plan cache, and frees the scratch that the library holds for the calling thread.
+void clear_cache();
+size_t cached_plan_count();
+
+// The operators with their types erased. Operator<> below is the typed way in.
+namespace detail {
+
+struct Description;
+class Plan;
+
+// Defined beside each operator.
+template <class Tensors>
+const Description& Describe();
+
+// What Call() allocated.
+struct Storage {
+  std::vector<Array> arrays;
+  std::list<std::vector<Tensor>> lists;
+};
+
+std::shared_ptr<const Plan> MakePlan(const Description& description, const Config& config,
+                                     const void* tensors, const void* options);
+void RunPlan(const Plan& plan, const Handle& handle, const void* tensors);
+size_t WorkspaceSize(const Plan& plan, int threads);
+int ImplementationIndex(const Plan& plan);
+void AllocateAndCall(const Description& description, const Handle& handle, const Config& config,
+                     void* tensors, const void* options, Storage& storage);
+std::vector<int> ActiveImplementations(const Description& description, DeviceType device);
+std::string_view ImplementationName(const Description& description, int index);
+
+}  // namespace detail
+
+// The tensors of a finished call. It owns those that Call() allocated.
+template <class Tensors>
+struct Result : Tensors {
+  explicit Result(const Tensors& tensors) : Tensors(tensors) {}
+  Result(Result&&) noexcept = default;
+  Result& operator=(Result&&) noexcept = default;
+
+  detail::Storage storage;
+};
+
+// An immutable plan for one set of shapes, strides, dtypes and options. Any thread may run it.
+template <class TensorsType, class OptionsType>
+class Operator {
+ public:
+  using Tensors = TensorsType;
+  using Options = OptionsType;
+
+  // Checks the arguments and picks an implementation. Reads no data, so pointers may be null.
+  static Operator Make(const Config& config, const Tensors& tensors, const Options& options = {}) {
+    return Operator(detail::MakePlan(description(), config, &tensors, &options));
+  }
+  static Operator Make(const Tensors& tensors, const Options& options = {}) {
+    return Make(Config{}, tensors, options);
+  }
+
+  // Runs on tensors laid out like those given to Make().
+  void operator()(const Handle& handle, const Tensors& tensors) const {
+    detail::RunPlan(*plan_, handle, &tensors);
+  }
+  void operator()(const Tensors& tensors) const { (*this)(Handle{}, tensors); }
+
+  // Finds or makes a plan in the cache and runs it. Allocates the required outputs that are left
+  // out, and the optional ones that are set to kAllocate.
+  static Result<Tensors> Call(const Handle& handle, const Config& config, const Tensors& tensors,
+                              const Options& options = {}) {
+    Result<Tensors> result(tensors);
+    detail::AllocateAndCall(description(), handle, config, static_cast<Tensors*>(&result), &options,
+                            result.storage);
+    return result;
+  }
+  static Result<Tensors> Call(const Tensors& tensors, const Options& options = {}) {
+    return Call(Handle{}, Config{}, tensors, options);
+  }
+
+  // The scratch of one call whose Handle has this thread count.
+  size_t workspace_size_in_bytes(int threads = 0) const {
+    return detail::WorkspaceSize(*plan_, threads);
+  }
+  int implementation_index() const { return detail::ImplementationIndex(*plan_); }
+
+  // The implementations that this machine can run, in order of preference.
+  static std::vector<int> active_implementation_indices(DeviceType device = DeviceType::kCpu) {
+    return detail::ActiveImplementations(description(), device);
+  }
+  static std::string_view implementation_name(int index) {
+    return detail::ImplementationName(description(), index);
+  }
+
+  static const detail::Description& description() { return detail::Describe<Tensors>(); }
+
+ private:
+  explicit Operator(std::shared_ptr<const detail::Plan> plan) : plan_(std::move(plan)) {}
+
+  std::shared_ptr<const detail::Plan> plan_;
+};
+
+}  // namespace seqfuse

@@ -1,0 +1,12 @@
+// The whole public API.
+#pragma once
+
+#include "seqfuse/attention.h"
+#include "seqfuse/embedding.h"
+#include "seqfuse/encoder.h"
+#include "seqfuse/feed_forward.h"
+#include "seqfuse/layer_norm.h"
+#include "seqfuse/linear.h"
+#include "seqfuse/lstm.h"
+#include "seqfuse/multi_head_attention.h"
+#include "seqfuse/packed_weight.h"

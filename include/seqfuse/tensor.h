@@ -1,0 +1,182 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <iosfwd>
+#include <memory>
+#include <span>
+#include <type_traits>
+
+namespace seqfuse {
+
+enum class DType : uint8_t {
+  kNone,  // The tensor is left out.
+  kBool,
+  kInt32,
+  kInt64,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+};
+
+// Storage types of the 16-bit formats. Copy() converts to and from them.
+struct Float16 {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
+template <class T>
+inline constexpr DType kDTypeOf = std::is_same_v<T, bool>       ? DType::kBool
+                                  : std::is_same_v<T, int32_t>  ? DType::kInt32
+                                  : std::is_same_v<T, int64_t>  ? DType::kInt64
+                                  : std::is_same_v<T, Float16>  ? DType::kFloat16
+                                  : std::is_same_v<T, BFloat16> ? DType::kBFloat16
+                                  : std::is_same_v<T, float>    ? DType::kFloat32
+                                  : std::is_same_v<T, double>   ? DType::kFloat64
+                                                                : DType::kNone;
+
+constexpr int64_t SizeOf(DType dtype) {
+  constexpr std::array<int64_t, 8> kBytes = {0, 1, 4, 8, 2, 2, 4, 8};
+  return kBytes[static_cast<size_t>(dtype)];
+}
+constexpr bool IsFloat(DType dtype) { return dtype >= DType::kFloat16; }
+
+enum class DeviceType : uint8_t { kCpu, kCuda };
+
+struct Device {
+  DeviceType type = DeviceType::kCpu;
+  int16_t index = 0;
+  bool operator==(const Device&) const = default;
+};
+
+// Extents or strides, held in place.
+class Shape {
+ public:
+  static constexpr int kMaxRank = 8;
+
+  constexpr Shape() = default;
+  Shape(std::initializer_list<int64_t> values) {
+    for (const int64_t value : values) push_back(value);
+  }
+
+  int size() const { return size_; }
+  const int64_t* begin() const { return values_.data(); }
+  const int64_t* end() const { return values_.data() + size_; }
+  // Negative axes count from the end.
+  int64_t& operator[](int axis) { return values_[axis < 0 ? axis + size_ : axis]; }
+  int64_t operator[](int axis) const { return values_[axis < 0 ? axis + size_ : axis]; }
+  bool operator==(const Shape& other) const { return std::ranges::equal(*this, other); }
+
+  void push_back(int64_t value) { insert(size_, value); }
+  void insert(int axis, int64_t value) {
+    if (size_ == kMaxRank) FailTooManyAxes();
+    for (int i = size_++; i > axis; --i) values_[i] = values_[i - 1];
+    values_[axis] = value;
+  }
+  void erase(int axis) {
+    for (int i = axis + 1; i < size_; ++i) values_[i - 1] = values_[i];
+    --size_;
+  }
+
+ private:
+  [[noreturn]] static void FailTooManyAxes();
+
+  std::array<int64_t, kMaxRank> values_{};
+  int size_ = 0;
+};
+
+// A view of memory that someone else owns. A default-constructed Tensor means "left out".
+struct Tensor {
+  void* data = nullptr;
+  Shape shape;
+  Shape strides;  // In elements. Any sign; zero for a broadcast input.
+  DType dtype = DType::kNone;
+  Device device;
+  bool read_only = false;   // Made from a const pointer, so never accepted as an output.
+  bool accumulate = false;  // See AddTo().
+  bool allocate = false;    // See kAllocate.
+  bool packed = false;      // See PackedWeight. The strides do not apply.
+
+  constexpr Tensor() = default;
+  // Empty `strides` mean dense and row-major.
+  Tensor(void* data, DType dtype, const Shape& shape, const Shape& strides = {},
+         Device device = {});
+  template <class T>
+    requires(kDTypeOf<std::remove_const_t<T>> != DType::kNone)
+  Tensor(T* data, const Shape& shape, const Shape& strides = {}, Device device = {})
+      : Tensor(const_cast<std::remove_const_t<T>*>(data), kDTypeOf<std::remove_const_t<T>>, shape,
+               strides, device) {
+    read_only = std::is_const_v<T>;
+  }
+
+  explicit operator bool() const { return dtype != DType::kNone; }
+  int rank() const { return shape.size(); }
+  int64_t size() const {
+    int64_t count = 1;
+    for (const int64_t extent : shape) count *= extent;
+    return count;
+  }
+
+  // The address of an element; axes without an index are at 0. Null for a tensor left out.
+  template <class T = void, class... Index>
+  T* pointer(Index... index) const {
+    [[maybe_unused]] int axis = 0;
+    int64_t offset = 0;
+    ((offset += static_cast<int64_t>(index) * strides[axis++]), ...);
+    // Integer arithmetic, because plans are made from views of no memory.
+    return reinterpret_cast<T*>(reinterpret_cast<intptr_t>(data) + offset * SizeOf(dtype));
+  }
+  template <class T, class... Index>
+  T& at(Index... index) const {
+    return *pointer<T>(index...);
+  }
+
+  // Views of the same memory. Each gives a tensor that is left out if this one is.
+  Tensor Slice(int axis, int64_t begin, int64_t count) const;
+  Tensor Select(int axis, int64_t index) const;
+  Tensor Unsqueezed(int axis) const;
+  Tensor Unflattened(int axis, int64_t outer, int64_t inner) const;
+  Tensor Transposed(int first = -2, int second = -1) const;
+};
+
+// One tensor per layer, say. The caller keeps the array alive during the call.
+using TensorList = std::span<const Tensor>;
+
+// Marks an output or a gradient to be added to, not overwritten.
+inline Tensor AddTo(Tensor output) {
+  output.accumulate = true;
+  return output;
+}
+
+// In the place of an optional output or a gradient, asks Call() to allocate it.
+inline constexpr Tensor kAllocate = [] {
+  Tensor request;
+  request.allocate = true;
+  return request;
+}();
+
+// A dense CPU tensor that owns its memory, which starts uninitialised. Copies share it.
+class Array : public Tensor {
+ public:
+  Array() = default;
+  Array(DType dtype, const Shape& shape);
+
+ private:
+  std::shared_ptr<void> storage_;
+};
+
+// Copies between CPU tensors of one shape and any strides, rounding to nearest even.
+void Copy(const Tensor& source, const Tensor& destination);
+
+std::ostream& operator<<(std::ostream& out, DType dtype);
+std::ostream& operator<<(std::ostream& out, Device device);
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
+std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
+
+}  // namespace seqfuse

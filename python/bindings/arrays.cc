@@ -1,0 +1,114 @@
+#include "arrays.h"
+
+#include <dlpack/dlpack.h>
+
+#include <unordered_map>
+
+#include "core/arithmetic.h"
+#include "seqfuse/packed_weight.h"
+
+namespace seqfuse::python {
+namespace {
+
+DType FromDLPack(DLDataType type) {
+  struct Known {
+    DLDataTypeCode code;
+    DType dtype;
+  };
+  constexpr std::array<Known, 7> kKnown = {{{kDLFloat, DType::kFloat32},
+                                            {kDLBfloat, DType::kBFloat16},
+                                            {kDLFloat, DType::kFloat16},
+                                            {kDLFloat, DType::kFloat64},
+                                            {kDLInt, DType::kInt64},
+                                            {kDLInt, DType::kInt32},
+                                            {kDLBool, DType::kBool}}};
+  for (const auto [code, dtype] : kKnown) {
+    if (type.code == code && type.bits == 8 * SizeOf(dtype) && type.lanes == 1) return dtype;
+  }
+  Fail("its dtype must be bool, int32, int64, float16, bfloat16, float32 or float64");
+}
+
+Tensor FromDLPack(const DLTensor& from) {
+  Tensor view;
+  view.data = static_cast<std::byte*>(from.data) + from.byte_offset;
+  view.dtype = FromDLPack(from.dtype);
+  if (from.device.device_type == kDLCUDA) {
+    view.device = {DeviceType::kCuda, static_cast<int16_t>(from.device.device_id)};
+  } else {
+    Require(from.device.device_type == kDLCPU || from.device.device_type == kDLCUDAHost,
+            "its device must be cpu or cuda");
+  }
+  for (int axis = 0; axis < from.ndim; ++axis) {
+    view.shape.push_back(from.shape[axis]);
+    if (from.strides != nullptr) view.strides.push_back(from.strides[axis]);
+  }
+  return from.strides != nullptr ? view
+                                 : Tensor(view.data, view.dtype, view.shape, {}, view.device);
+}
+
+// PyTorch's tensor types offer a table of C functions, which is 20 times as fast as __dlpack__ and
+// takes tensors that require a gradient. Null for other types.
+const DLPackExchangeAPI* ExchangeApi(nb::handle type) {
+  static std::unordered_map<PyObject*, const DLPackExchangeAPI*> known;
+  const auto [entry, is_new] = known.try_emplace(type.ptr(), nullptr);
+  if (is_new) {
+    type.inc_ref();  // So that no other type gets its address.
+    const nb::object table = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+    if (!table.is_none()) {
+      const auto* api = static_cast<const DLPackExchangeAPI*>(nb::cast<nb::capsule>(table).data());
+      if (api->header.version.major == DLPACK_MAJOR_VERSION &&
+          api->dltensor_from_py_object_no_sync) {
+        entry->second = api;
+      }
+    }
+  }
+  return entry->second;
+}
+
+Tensor Export(nb::handle array, std::vector<nb::object>& keep_alive) {
+  if (const DLPackExchangeAPI* api = ExchangeApi(array.type())) {
+    DLTensor exported;
+    if (api->dltensor_from_py_object_no_sync(array.ptr(), &exported) != 0) throw nb::python_error();
+    return FromDLPack(exported);
+  }
+  // We leave the capsule unconsumed, so its own destructor releases the array.
+  const nb::object& capsule = keep_alive.emplace_back(array.attr("__dlpack__")(
+      nb::arg("max_version") = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION),
+      nb::arg("copy") = false));
+  const auto* managed = static_cast<DLManagedTensorVersioned*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+  if (managed == nullptr) throw nb::python_error();
+  Tensor view = FromDLPack(managed->dl_tensor);
+  view.read_only = (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+  return view;
+}
+
+}  // namespace
+
+Tensor ViewOf(nb::handle array, std::vector<nb::object>& keep_alive) {
+  try {
+    return Export(array, keep_alive);
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    const std::string reason = nb::str(error.value()).c_str();
+    Fail("it must be a dense array in a device's memory (", reason.substr(0, reason.find('\n')),
+         ")");
+  }
+}
+
+Tensor AsPacked(Tensor panels) {
+  const int64_t out = panels.shape[0], in = panels.shape[2];
+  const Tensor dense(nullptr, panels.dtype, {DivideUp(out, kPanelWidth), in, kPanelWidth});
+  for (int axis = 0; axis < 4; ++axis) {
+    const int64_t stride = axis == 0 ? 0 : dense.strides[axis - 1];
+    Require((axis == 0 || panels.shape[axis] == dense.shape[axis - 1]) &&
+                (panels.shape[axis] == 1 || panels.strides[axis] == stride || panels.size() == 0),
+            "it must have shape [out, in] or be packed, got ", panels.shape);
+  }
+  panels.shape = {out, in};
+  panels.strides = {in, 1};
+  panels.packed = true;
+  return panels;
+}
+
+}  // namespace seqfuse::python

@@ -1,0 +1,248 @@
+#include "bound_operator.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <charconv>
+
+#include "core/function_ref.h"
+#include "core/plan_cache.h"
+#include "core/signature.h"
+
+namespace seqfuse::python {
+namespace {
+
+using detail::Option;
+using detail::OptionValue;
+using detail::Slot;
+
+OptionValue ParseValue(const Option& option, nb::handle value) {
+  std::string_view text;
+  bool flag = false;
+  int64_t integer = 0;
+  double real = 0;
+  if (!option.choices.empty()) {
+    const auto found = std::ranges::find(option.choices, nb::try_cast(value, text) ? text : "");
+    if (found != option.choices.end()) return int64_t{found - option.choices.begin()};
+  } else if (std::holds_alternative<bool>(option.type)) {
+    if (nb::try_cast(value, flag)) return flag;
+    if (nb::try_cast(value, integer) && Range{0, 2}.contains(integer)) return integer == 1;
+  } else if (std::holds_alternative<int64_t>(option.type)) {
+    if (PyIndex_Check(value.ptr()) != 0 && nb::try_cast(value, integer)) return integer;
+  } else if (nb::try_cast(value, real)) {
+    return real;
+  }
+  constexpr std::array kTypes = {"", "a bool", "an integer", "a number"};
+  std::string expected = option.choices.empty() ? kTypes[option.type.index()] : "one of";
+  for (const std::string_view choice : option.choices) expected += Concat(" '", choice, "'");
+  Fail(option.name, " must be ", expected, ", got ", nb::repr(value).c_str());
+}
+
+nb::handle Lookup(const nb::dict& dict, nb::handle key) {
+  return PyDict_GetItem(dict.ptr(), key.ptr());
+}
+
+}  // namespace
+
+// An operator's Tensors struct, and the Python objects that its views come from.
+class BoundOperator::Arguments {
+ public:
+  using Viewer = FunctionRef<void(const Slot&, nb::handle array, Tensor& view)>;
+  using ExtentMaker = FunctionRef<void(int64_t extent, nb::object& made)>;
+
+  Arguments(BoundOperator& op, const nb::dict& tensors, const nb::tuple& wanted, Viewer view)
+      : description_(op.description_), tensors_(description_.new_tensors(nullptr)), view_(view) {
+    given_.reserve(tensors.size() + wanted.size() + 8);
+    for (const auto [name, array] : tensors) {
+      if (!array.is_none()) given_.push_back({op.Locate(name), nb::borrow(array)});
+    }
+    first_wanted_ = given_.size();
+    for (const nb::handle name : wanted) given_.push_back({op.Locate(name), nb::object()});
+    SizeLists();
+    for (const Given& given : given_) {
+      Tensor& entry = At(given.place);
+      if (entry || entry.allocate) Fail(Name(given.place), " is given twice");
+      if (given.array) {
+        Fill(given);
+      } else {
+        entry = kAllocate;
+      }
+    }
+  }
+
+  void* tensors() const { return tensors_.get(); }
+
+  nb::list AllocateOutputs(const void* options, bool save, nb::handle allocate,
+                           ExtentMaker extent) {
+    for (const detail::Allocation& output :
+         detail::MissingOutputs(description_, tensors(), options, save)) {
+      const Place place = {static_cast<int>(output.slot - description_.slots.data()), output.entry};
+      auto shape = nb::steal<nb::tuple>(PyTuple_New(output.shape.size()));
+      for (int axis = 0; axis < output.shape.size(); ++axis) {
+        nb::object made;
+        extent(output.shape[axis], made);
+        PyTuple_SET_ITEM(shape.ptr(), axis, made.release().ptr());
+      }
+      const Given* model = *output.model ? Find({output.slot->like, output.entry}) : nullptr;
+      nb::object array = allocate(shape, static_cast<int>(output.dtype),
+                                  model != nullptr ? model->array : nb::none(), given_[0].array);
+      Given* given = Find(place);
+      if (given == nullptr) {
+        if (output.slot->role != detail::Role::kSaved) Fail(Name(place), " is required");
+        given = &given_.emplace_back(Given{place, {}});
+      }
+      given->array = std::move(array);
+    }
+    nb::list outputs;
+    for (const Given& given : std::span(given_).subspan(first_wanted_)) {
+      if (!given.array) Fail(Name(given.place), " is not an output");
+      outputs.append(given.array);
+    }
+    return outputs;
+  }
+
+  void ViewOutputs() {
+    for (const Given& given : std::span(given_).subspan(first_wanted_)) Fill(given);
+  }
+
+ private:
+  struct Given {
+    Place place;
+    nb::object array;  // Null until it is allocated.
+  };
+
+  // A list of gradients is as long as the list that they are the gradients of.
+  void SizeLists() {
+    size_t total = 0;
+    std::vector<size_t> lengths(description_.slots.size());
+    for (const Given& given : given_) {
+      if (!description_.slots[given.place.slot].is_list) continue;
+      lengths[given.place.slot] = std::max(lengths[given.place.slot], given.place.entry + 1);
+    }
+    for (size_t slot = 0; slot < lengths.size(); ++slot) {
+      const int like = description_.slots[slot].like;
+      if (lengths[slot] > 0 && like >= 0) lengths[slot] = std::max(lengths[slot], lengths[like]);
+      total += lengths[slot];
+    }
+    lists_.resize(total);
+    for (size_t slot = 0, first = 0; first < total; first += lengths[slot++]) {
+      if (lengths[slot] == 0) continue;
+      description_.slots[slot].Writable(tensors(), std::span(lists_).subspan(first, lengths[slot]));
+    }
+  }
+
+  void Fill(const Given& given) {
+    try {
+      view_(description_.slots[given.place.slot], given.array, At(given.place));
+    } catch (const Error& error) {
+      Fail(Name(given.place), ": ", error.what());
+    }
+  }
+
+  Given* Find(Place place) {
+    const auto found = std::ranges::find_if(given_, [&](const Given& given) {
+      return given.place.slot == place.slot && given.place.entry == place.entry;
+    });
+    return found == given_.end() ? nullptr : &*found;
+  }
+  Tensor& At(Place place) const {
+    return const_cast<Tensor&>(description_.slots[place.slot].In(tensors())[place.entry]);
+  }
+  std::string Name(Place place) const {
+    return description_.slots[place.slot].EntryName(place.entry);
+  }
+
+  const detail::Description& description_;
+  std::shared_ptr<void> tensors_;
+  Viewer view_;
+  std::vector<Tensor> lists_;
+  std::vector<Given> given_;  // The given tensors, then the outputs in the order of return.
+  size_t first_wanted_ = 0;
+};
+
+BoundOperator::BoundOperator(const detail::Description& description) : description_(description) {
+  for (size_t i = 0; i < description.options.size(); ++i) {
+    option_indices_[nb::cast(description.options[i].name)] = i;
+  }
+}
+
+BoundOperator::Place BoundOperator::Locate(nb::handle name) {
+  constexpr size_t kMaxEntries = 1 << 16;
+  const size_t slots = description_.slots.size();
+  if (const nb::handle known = Lookup(places_, name)) {
+    const auto code = nb::cast<size_t>(known);
+    return {static_cast<int>(code % slots), code / slots};
+  }
+  const auto text = nb::cast<std::string_view>(name);
+  const size_t bracket = std::min(text.find('['), text.size());
+  Place place = {description_.Find(text.substr(0, bracket)), 0};
+  if (bracket < text.size()) std::from_chars(&text[bracket] + 1, &text.back(), place.entry);
+  Require(place.slot >= 0, "there is no tensor or option named ", text.substr(0, bracket));
+  const Slot& slot = description_.slots[place.slot];
+  Require(place.entry < kMaxEntries && slot.EntryName(place.entry) == text, slot.name,
+          slot.is_list ? " must be a list of arrays" : " must be one array");
+  places_[name] = place.entry * slots + place.slot;
+  return place;
+}
+
+std::shared_ptr<void> BoundOperator::ParseOptions(const nb::dict& options) const {
+  std::shared_ptr<void> parsed = description_.new_options(nullptr);
+  for (const auto [name, value] : options) {
+    const nb::handle index = Lookup(option_indices_, name);
+    if (!index) Fail("there is no option named ", nb::str(name).c_str());
+    const Option& option = description_.options[nb::cast<size_t>(index)];
+    if (!value.is_none()) option.set(parsed.get(), ParseValue(option, value));
+  }
+  return parsed;
+}
+
+nb::list BoundOperator::Call(const nb::dict& tensors, const nb::dict& options,
+                             const nb::tuple& wanted, bool save, nb::handle allocate, int threads,
+                             std::optional<int> implementation) {
+  return NamingErrors(description_.name, [&] {
+    std::vector<nb::object> keep_alive;
+    const auto view = [&](const Slot& slot, nb::handle array, Tensor& tensor) {
+      const bool adds = array.type().is(nb::type<AddedTo>());
+      tensor = ViewOf(adds ? nb::cast<AddedTo&>(array).array : array, keep_alive);
+      tensor.accumulate = adds;
+      if (slot.has(detail::kWeight) && tensor.rank() == 4) tensor = AsPacked(tensor);
+    };
+    const std::shared_ptr<void> parsed = ParseOptions(options);
+    Arguments arguments(*this, tensors, wanted, view);
+    nb::list outputs = arguments.AllocateOutputs(
+        parsed.get(), save, allocate,
+        [](int64_t extent, nb::object& made) { made = nb::int_(extent); });
+    arguments.ViewOutputs();
+    {
+      const nb::gil_scoped_release unlocked;
+      detail::CachedPlan(description_, implementation, arguments.tensors(), parsed.get())
+          ->Run({.threads = threads}, arguments.tensors());
+    }
+    return outputs;
+  });
+}
+
+// Every extent of an output is a constant or an extent of an input. So we give each input extent
+// a negative placeholder, derive the shapes as usual, and put the real extents back.
+nb::list BoundOperator::Allocate(const nb::dict& tensors, const nb::dict& options,
+                                 const nb::tuple& wanted, bool save, nb::handle allocate,
+                                 nb::handle dtype_of) {
+  return NamingErrors(description_.name, [&] {
+    nb::list extents;
+    const auto view = [&](const Slot& slot, nb::handle array, Tensor& tensor) {
+      tensor.dtype = static_cast<DType>(nb::cast<int>(dtype_of(array)));
+      for (const nb::handle extent : nb::tuple(array.attr("shape"))) {
+        extents.append(extent);
+        tensor.shape.push_back(-static_cast<int64_t>(extents.size()));
+      }
+      if (slot.has(detail::kWeight) && tensor.rank() == 4)
+        tensor.shape = {tensor.shape[0], tensor.shape[2]};
+    };
+    const std::shared_ptr<void> parsed = ParseOptions(options);
+    return Arguments(*this, tensors, wanted, view)
+        .AllocateOutputs(parsed.get(), save, allocate, [&](int64_t extent, nb::object& made) {
+          made = extent < 0 ? nb::object(extents[-extent - 1]) : nb::int_(extent);
+        });
+  });
+}
+
+}  // namespace seqfuse::python

@@ -1,0 +1,50 @@
+// Any operator, called from Python through its description.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "arrays.h"
+#include "core/description.h"
+
+namespace seqfuse::python {
+
+// Marks an output to be added to.
+struct AddedTo {
+  nb::object array;
+};
+
+// Tensors come in a dict, by the names of their entries: "x", "weight_ih[1]", "grad.x". A None
+// among them or among the options is left out. `wanted` names the outputs to allocate, and
+// allocate(shape, dtype's number, a tensor to take after or None, the first tensor) makes each.
+// Both calls return those outputs in order, and then the saved state if `save` is true.
+class BoundOperator {
+ public:
+  explicit BoundOperator(const detail::Description& description);
+
+  const detail::Description& description() const { return description_; }
+
+  nb::list Call(const nb::dict& tensors, const nb::dict& options, const nb::tuple& wanted,
+                bool save, nb::handle allocate, int threads, std::optional<int> implementation);
+
+  // Only allocates. The tensors may have symbolic shapes; dtype_of(tensor) gives a dtype's number.
+  nb::list Allocate(const nb::dict& tensors, const nb::dict& options, const nb::tuple& wanted,
+                    bool save, nb::handle allocate, nb::handle dtype_of);
+
+ private:
+  class Arguments;
+  struct Place {
+    int slot;
+    size_t entry;
+  };
+
+  Place Locate(nb::handle name);
+  std::shared_ptr<void> ParseOptions(const nb::dict& options) const;
+
+  const detail::Description& description_;
+  nb::dict places_;  // Names met so far, as entry * slots + slot.
+  nb::dict option_indices_;
+};
+
+}  // namespace seqfuse::python

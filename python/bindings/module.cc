@@ -1,0 +1,142 @@
+// seqfuse._native. Its interface is in seqfuse/_native.pyi.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bound_operator.h"
+#include "ops/registry.h"
+#include "seqfuse/lstm.h"
+#include "seqfuse/packed_weight.h"
+
+namespace seqfuse::python {
+namespace {
+
+using namespace nb::literals;
+using detail::Option;
+using detail::Slot;
+
+void BindErrors(nb::module_& module) {
+  // PyTorch raises either of these for a bad argument, and callers catch either.
+  const nb::object argument_error = nb::steal(PyErr_NewExceptionWithDoc(
+      "seqfuse.ArgumentError", "A wrong shape, dtype, device or option.",
+      nb::make_tuple(nb::handle(PyExc_ValueError), nb::handle(PyExc_RuntimeError)).ptr(), nullptr));
+  module.attr("ArgumentError") = argument_error;
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* invalid_argument) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const Error& error) {
+          PyErr_SetString(error.code() == ErrorCode::kOutOfRange ? PyExc_IndexError
+                          : error.code() == ErrorCode::kUnimplemented
+                              ? PyExc_NotImplementedError
+                              : static_cast<PyObject*>(invalid_argument),
+                          error.what());
+        }
+      },
+      argument_error.ptr());
+}
+
+void BindOperators(nb::module_& module) {
+  nb::class_<AddedTo>(module, "AddTo", "Marks an output to be added to, not overwritten.")
+      .def(nb::init<nb::object>(), "array"_a)
+      .def_ro("array", &AddedTo::array);
+
+  nb::class_<Slot>(module, "Slot")
+      .def_ro("name", &Slot::name)
+      .def_ro("pattern", &Slot::pattern)
+      .def_ro("is_list", &Slot::is_list)
+      .def_prop_ro("role",
+                   [](const Slot& slot) {
+                     return std::array{"input", "output", "saved"}[static_cast<size_t>(slot.role)];
+                   })
+      .def_prop_ro("optional", [](const Slot& slot) { return slot.has(detail::kOptional); })
+      .def_prop_ro("packable", [](const Slot& slot) { return slot.has(detail::kWeight); });
+
+  nb::class_<Option>(module, "Option")
+      .def_ro("name", &Option::name)
+      .def_prop_ro("type", [](const Option& option) {
+        return option.choices.empty() ? std::array{"", "bool", "int", "float"}[option.type.index()]
+                                      : "str";
+      });
+
+  nb::class_<BoundOperator>(module, "Operator")
+      .def("call", &BoundOperator::Call, "tensors"_a, "options"_a, "wanted"_a, "save"_a,
+           "allocate"_a, "threads"_a, "implementation"_a.none())
+      .def("allocate", &BoundOperator::Allocate)
+      .def_prop_ro("slots", [](const BoundOperator& op) { return op.description().slots; })
+      .def_prop_ro("options", [](const BoundOperator& op) { return op.description().options; })
+      .def_prop_ro("implementations", [](const BoundOperator& op) {
+        nb::dict names;
+        for (const int index : detail::ActiveImplementations(op.description(), DeviceType::kCpu)) {
+          names[nb::int_(index)] = detail::ImplementationName(op.description(), index);
+        }
+        return names;
+      });
+
+  nb::dict operators;
+  for (const detail::Description* description : detail::PublicOperators()) {
+    operators[description->name.c_str()] = BoundOperator(*description);
+  }
+  module.attr("operators") = operators;
+}
+
+void BindWeights(nb::module_& module) {
+  module.attr("PANEL_WIDTH") = kPanelWidth;
+  module.def("pack", [](nb::handle weight, nb::handle packed) {
+    std::vector<nb::object> keep_alive;
+    const Tensor from = ViewOf(weight, keep_alive), to = ViewOf(packed, keep_alive);
+    Require(from.rank() == 2 && to.rank() == 4 && AsPacked(to).shape == from.shape &&
+                to.dtype == from.dtype && from.device == Device{} && to.device == Device{},
+            "pack: cannot pack ", from, " on ", from.device, " into ", to);
+    PackWeight(from, to.data);
+  });
+  module.def("unpack", [](nb::handle packed, nb::handle weight) {
+    std::vector<nb::object> keep_alive;
+    const Tensor from = ViewOf(packed, keep_alive);
+    Require(from.rank() == 4, "unpack: ", from, " is not a packed weight");
+    Copy(AsPacked(from), ViewOf(weight, keep_alive));
+  });
+
+  // For each list of weights, the (offset, shape) of its entries in MXNet's flat vector.
+  module.def(
+      "flat_lstm_layout",
+      [](int64_t size, int64_t input_size, int64_t state_size, int64_t num_layers,
+         bool bidirectional, std::optional<int64_t> projection_size) {
+        const FlatLstmWeights parts(Tensor(nullptr, DType::kBool, {size}), input_size,
+                                    {.state_size = state_size,
+                                     .num_layers = num_layers,
+                                     .bidirectional = bidirectional,
+                                     .projection_size = projection_size});
+        const auto places = [](const std::vector<Tensor>& views) {
+          nb::list list;
+          for (const Tensor& view : views) {
+            list.append(nb::make_tuple(reinterpret_cast<intptr_t>(view.data),
+                                       std::vector(view.shape.begin(), view.shape.end())));
+          }
+          return list;
+        };
+        nb::dict layout;
+        layout["weight_ih"] = places(parts.weight_ih);
+        layout["weight_hh"] = places(parts.weight_hh);
+        layout["weight_hr"] = places(parts.weight_hr);
+        layout["bias_ih"] = places(parts.bias_ih);
+        layout["bias_hh"] = places(parts.bias_hh);
+        return layout;
+      },
+      "size"_a, "input_size"_a, "state_size"_a, "num_layers"_a, "bidirectional"_a,
+      "projection_size"_a.none());
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // PyTorch's registry holds the operators until the process ends.
+  BindErrors(module);
+  BindOperators(module);
+  BindWeights(module);
+  module.def("clear_cache", clear_cache, "Empties the plan cache and frees this thread's scratch.");
+  module.def("cached_plan_count", cached_plan_count);
+}
+
+}  // namespace seqfuse::python

@@ -1,0 +1,42 @@
+"""Fused operators for sequence models.
+
+This package works on NumPy arrays. The PyTorch modules are in ``seqfuse.torch``.
+"""
+
+from importlib.metadata import version
+
+from seqfuse._arguments import split_flat_lstm_weights
+from seqfuse._arrays import Operator, Result, pack_weight
+from seqfuse._native import AddTo, ArgumentError, cached_plan_count, clear_cache
+
+__version__ = version("seqfuse")
+
+attention = Operator("attention")
+embedding = Operator("embedding")
+encoder = Operator("encoder")
+feed_forward = Operator("feed_forward")
+layer_norm = Operator("layer_norm")
+linear = Operator("linear")
+lstm = Operator("lstm")
+multi_head_attention = Operator("multi_head_attention")
+sparse_embedding_backward = Operator("sparse_embedding_backward")
+
+__all__ = [
+    "AddTo",
+    "ArgumentError",
+    "Operator",
+    "Result",
+    "attention",
+    "cached_plan_count",
+    "clear_cache",
+    "embedding",
+    "encoder",
+    "feed_forward",
+    "layer_norm",
+    "linear",
+    "lstm",
+    "multi_head_attention",
+    "pack_weight",
+    "sparse_embedding_backward",
+    "split_flat_lstm_weights",
+]

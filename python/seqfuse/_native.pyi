@@ -1,0 +1,62 @@
+from collections.abc import Callable
+from typing import Any, Literal
+
+PANEL_WIDTH: int
+
+class ArgumentError(ValueError, RuntimeError): ...
+
+class AddTo:
+    def __init__(self, array: Any) -> None: ...
+    @property
+    def array(self) -> Any: ...
+
+class Slot:
+    name: str
+    pattern: str
+    is_list: bool
+    role: Literal["input", "output", "saved"]
+    optional: bool
+    packable: bool
+
+class Option:
+    name: str
+    type: Literal["bool", "int", "float", "str"]
+
+class Operator:
+    slots: list[Slot]
+    options: list[Option]
+    implementations: dict[int, str]
+    def call(
+        self,
+        tensors: dict[str, Any],
+        options: dict[str, Any],
+        wanted: tuple[str, ...],
+        save: bool,
+        allocate: Callable[[tuple[int, ...], int, Any, Any], Any],
+        threads: int,
+        implementation: int | None,
+    ) -> list[Any]: ...
+    def allocate(
+        self,
+        tensors: dict[str, Any],
+        options: dict[str, Any],
+        wanted: tuple[str, ...],
+        save: bool,
+        allocate: Callable[[tuple[int, ...], int, Any, Any], Any],
+        dtype_of: Callable[[Any], int],
+    ) -> list[Any]: ...
+
+operators: dict[str, Operator]
+
+def pack(weight: Any, packed: Any) -> None: ...
+def unpack(packed: Any, weight: Any) -> None: ...
+def flat_lstm_layout(
+    size: int,
+    input_size: int,
+    state_size: int,
+    num_layers: int,
+    bidirectional: bool,
+    projection_size: int | None,
+) -> dict[str, list[tuple[int, list[int]]]]: ...
+def clear_cache() -> None: ...
+def cached_plan_count() -> int: ...

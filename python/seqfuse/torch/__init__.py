@@ -1,0 +1,30 @@
+"""Drop-in PyTorch modules, and ``accelerate`` to put them into an existing model."""
+
+from seqfuse.torch import functional
+from seqfuse.torch._attention import MultiheadAttention
+from seqfuse.torch._convert import Report, accelerate, freeze, report, restore
+from seqfuse.torch._encoder_layer import TransformerEncoderLayer
+from seqfuse.torch._feed_forward import FusedFeedForward, ParamAttr
+from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm
+from seqfuse.torch._lstm import LSTM, LSTMCell
+from seqfuse.torch.functional import KeyValueCache
+
+__all__ = [
+    "LSTM",
+    "Embedding",
+    "FusedFeedForward",
+    "KeyValueCache",
+    "LSTMCell",
+    "LayerNorm",
+    "Linear",
+    "MultiheadAttention",
+    "ParamAttr",
+    "RMSNorm",
+    "Report",
+    "TransformerEncoderLayer",
+    "accelerate",
+    "freeze",
+    "functional",
+    "report",
+    "restore",
+]

@@ -1,0 +1,243 @@
+"""MultiheadAttention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqfuse._native import ArgumentError
+from seqfuse.torch import functional
+from seqfuse.torch._packing import Freezable, weight_of
+from seqfuse.torch._support import needs_stock
+from seqfuse.torch.functional._attention import Integers, KeyValueCache, Window, as_bias
+
+
+class MultiheadAttention(Freezable, nn.MultiheadAttention):
+    """``torch.nn.MultiheadAttention``, with keyword-only extras.
+
+    quiet_softmax: adds 1 to the softmax's denominator.
+    window: how many keys a query sees before and after its own position; None is no limit.
+    alignment: "start" or "end"; where that position is when there are more keys than queries.
+    """
+
+    quiet_softmax = False
+    window: Window = (None, None)
+    alignment = "start"
+
+    def __init__(
+        self,
+        *arguments: Any,
+        quiet_softmax: bool = False,
+        window: Window = (None, None),
+        alignment: str = "start",
+        **keywords: Any,
+    ) -> None:
+        nn.MultiheadAttention.__init__(self, *arguments, **keywords)
+        self.quiet_softmax = quiet_softmax
+        self.window = window
+        self.alignment = alignment
+
+    def forward(  # type: ignore[override]
+        self,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+        *,
+        lengths: Integers = None,
+        key_lengths: Integers = None,
+        offsets: Integers = None,
+        key_offsets: Integers = None,
+        cache: KeyValueCache | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """``is_causal`` needs no ``attn_mask`` beside it.
+
+        lengths: ``[batch]``; the output is zero past them. Self attention's keys share them.
+        offsets: ``[batch + 1]``; the query is packed, as ``[tokens, embed_dim]``.
+        key_lengths, key_offsets: likewise, for the keys of cross attention.
+        cache: from ``new_cache``. Pass only the new tokens; masks span the cache's capacity. Once
+            it holds the keys of cross attention, pass None for ``key`` and ``value``.
+        """
+        extras = {
+            "query_lengths": lengths,
+            "key_lengths": key_lengths,
+            "query_offsets": offsets,
+            "key_offsets": key_offsets,
+            "cache": cache,
+        }
+        has_extras = self._has_extras() or any(extra is not None for extra in extras.values())
+        if needs_stock("multi_head_attention", query, has_extras):
+            assert key is not None and value is not None
+            return super().forward(
+                query,
+                key,
+                value,
+                key_padding_mask,
+                need_weights,
+                attn_mask,
+                average_attn_weights,
+                is_causal,
+            )
+        if key is None or value is None:
+            if cache is None or key is not value:
+                raise ArgumentError(
+                    "multi_head_attention: key and value may only both be None, with a cache"
+                )
+            shape = (len(cache.lengths), 0) if self.batch_first else (0, len(cache.lengths))
+            key, value = query.new_empty(*shape, self.kdim), query.new_empty(*shape, self.vdim)
+        return_weights = ("mean" if average_attn_weights else "per_head") if need_weights else None
+        return self._attend(
+            query, key, value, key_padding_mask, attn_mask, is_causal, return_weights, **extras
+        )
+
+    def new_cache(self, batch: int, capacity: int) -> KeyValueCache:
+        """An empty cache with room for ``capacity`` tokens of each sample."""
+        learned = self._learned_keys()
+        dtype = self.out_proj.weight.dtype
+        cache = KeyValueCache.empty(
+            batch, self.num_heads, learned + capacity, self.head_dim, dtype=dtype
+        )
+        cache.lengths.fill_(learned)
+        if self.bias_k is not None and self.bias_v is not None:
+            first = torch.zeros(batch, dtype=torch.int64)
+            for cached, bias in ((cache.keys, self.bias_k), (cache.values, self.bias_v)):
+                cached[:, :, 0] = functional.embedding(first, bias[0]).unflatten(
+                    1, (self.num_heads, -1)
+                )
+        return cache
+
+    def _learned_keys(self) -> int:
+        """add_bias_kv and add_zero_attn each give one more key. They go in front, in a cache."""
+        return (self.bias_k is not None) + bool(self.add_zero_attn)
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        padding: Tensor | None,
+        mask: Tensor | None,
+        is_causal: bool,
+        return_weights: str | None,
+        cache: KeyValueCache | None = None,
+        **arguments: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        """``arguments`` go to the operator, so an encoder layer can add its norm and residual."""
+        own_key, own_value = key is not query or value is not query, value is not key
+        own_key = own_key or any(
+            arguments.get(name) is not None for name in ("key_lengths", "key_offsets")
+        )
+        for name, tensor in (("query", query), ("key", key), ("value", value)):
+            if tensor.dim() not in (2, 3):
+                raise ArgumentError(
+                    f"multi_head_attention: {name} must have 2 or 3 axes, got {tensor.dim()}"
+                )
+        transposes = not self.batch_first and query.dim() == 3
+        if not self.batch_first:
+            query, key, value = (
+                t.transpose(0, 1) if t.dim() == 3 else t for t in (query, key, value)
+            )
+
+        learned = self._learned_keys()
+        keys = key.shape[-2] if cache is None else cache.keys.shape[2] - learned
+        if learned and cache is None:
+            offsets = arguments.get("key_offsets" if own_key else "query_offsets")
+            samples = len(offsets) - 1 if offsets is not None else len(key) if key.dim() == 3 else 1
+            cache = self.new_cache(samples, keys)
+        if learned and (self.window != (None, None) or (is_causal and mask is None and own_key)):
+            raise ArgumentError(
+                "multi_head_attention: with add_bias_kv or add_zero_attn, give attn_mask instead of "
+                "a window, or of is_causal in cross attention"
+            )
+        if is_causal and mask is not None:
+            # PyTorch takes this as a hint that the mask is causal, and trusts it only here.
+            is_causal = padding is None and return_weights is None and cache is None
+            mask = None if is_causal else mask
+
+        result = functional.multi_head_attention(
+            query,
+            key if own_key else None,
+            value if own_value else None,
+            cache=cache,
+            return_weights=return_weights,
+            n_heads=self.num_heads,
+            causal=is_causal,
+            alignment=self.alignment,
+            window_left=self.window[0],
+            window_right=self.window[1],
+            quiet_softmax=self.quiet_softmax,
+            **{"dropout": self.dropout, "training": self.training, **arguments},
+            **self._projections(),
+            **self._masks(query, keys, padding, mask),
+        )
+        y, weights = result if return_weights else (result, None)
+        if weights is not None and learned:
+            weights = weights.roll(-learned, -1)
+        return (y.transpose(0, 1) if transposes else y).contiguous(), weights
+
+    def _projections(self) -> dict[str, Any]:
+        tensors = {
+            "qkv_bias": self.in_proj_bias,
+            "output_weight": weight_of(self.out_proj),
+            "output_bias": self.out_proj.bias,
+        }
+        if not self._qkv_same_embed_dim:
+            weights = [self._weight(f"{letter}_proj_weight") for letter in "qkv"]
+        elif self._packed and "in_proj_weight" in self._packed:
+            weights = list(self._packed["in_proj_weight"])
+        else:
+            return tensors | {"qkv_weight": self.in_proj_weight}
+        return tensors | dict(
+            zip(("query_weight", "key_weight", "value_weight"), weights, strict=True)
+        )
+
+    def _masks(
+        self, query: Tensor, keys: int, padding: Tensor | None, mask: Tensor | None
+    ) -> dict[str, Tensor]:
+        """PyTorch's two masks, each boolean or float, in the operator's slots and shapes."""
+        batch, queries = (len(query) if query.dim() == 3 else 1), query.shape[-2]
+        masks = {}
+        if mask is not None:
+            if mask.shape not in ((queries, keys), (batch * self.num_heads, queries, keys)):
+                raise ArgumentError(
+                    f"multi_head_attention: attn_mask must have shape {[queries, keys]} or "
+                    f"{[batch * self.num_heads, queries, keys]}, got {list(mask.shape)}"
+                )
+            pairs = (
+                mask[None, None] if mask.dim() == 2 else mask.unflatten(0, (batch, self.num_heads))
+            )
+            masks["hide_pairs" if mask.dtype == torch.bool else "score_bias"] = as_bias(
+                pairs, query
+            )
+        if padding is not None:
+            if padding.shape[-1:] != (keys,) or (
+                query.dim() == 3 and padding.shape[:-1] != (batch,)
+            ):
+                raise ArgumentError(
+                    f"multi_head_attention: key_padding_mask must have shape "
+                    f"{[*query.shape[:-2], keys]}, got {list(padding.shape)}"
+                )
+            padding = as_bias(padding if padding.dim() > 1 else padding[None], query)
+            if padding.requires_grad:  # Only score_bias has a gradient.
+                pairs = padding[:, None, None]
+                masks["score_bias"] = (
+                    masks["score_bias"] + pairs if "score_bias" in masks else pairs
+                )
+            else:
+                masks["hide_keys" if padding.dtype == torch.bool else "key_score_bias"] = padding
+        learned = self._learned_keys()
+        return {
+            name: nn.functional.pad(t, (learned, 0)) if learned else t for name, t in masks.items()
+        }
+
+    def _packable(self) -> dict[str, tuple[int, bool]]:
+        if self._qkv_same_embed_dim:
+            return {"in_proj_weight": (3, False)}
+        return {f"{letter}_proj_weight": (1, False) for letter in "qkv"}
+
+    def _has_extras(self) -> bool:
+        return self.quiet_softmax or self.window != (None, None) or self.alignment != "start"

@@ -1,0 +1,158 @@
+"""Converting a model in place: accelerate, freeze, restore and report.
+
+A module is converted by changing its class, so it keeps its parameters, children, hooks and names.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from seqfuse.torch._attention import MultiheadAttention
+from seqfuse.torch._encoder_layer import TransformerEncoderLayer
+from seqfuse.torch._feed_forward import FusedFeedForward
+from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm
+from seqfuse.torch._lstm import LSTM, LSTMCell
+from seqfuse.torch._packing import Freezable
+from seqfuse.torch._support import why_stock
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_OURS: dict[type[nn.Module], type[nn.Module]] = {
+    nn.Embedding: Embedding,
+    nn.LayerNorm: LayerNorm,
+    nn.RMSNorm: RMSNorm,
+    nn.LSTM: LSTM,
+    nn.LSTMCell: LSTMCell,
+    nn.MultiheadAttention: MultiheadAttention,
+    nn.TransformerEncoderLayer: TransformerEncoderLayer,
+}
+_STOCK = {ours: stock for stock, ours in _OURS.items()} | {Linear: nn.Linear}
+
+# The linear children whose weights a block hands to its operator, with their stock types.
+_INNER_LINEARS: dict[type[nn.Module], dict[str, type[nn.Module]]] = {
+    MultiheadAttention: {"out_proj": NonDynamicallyQuantizableLinear},
+    TransformerEncoderLayer: {"linear1": nn.Linear, "linear2": nn.Linear},
+}
+
+
+def _why_left_alone(module: nn.Module) -> str:
+    """For a module of a kind that we convert, why it has to stay as it is."""
+    if type(module) not in _OURS:
+        return "it is a subclass or is parametrized, so it may compute anything"
+    return "its forward has been replaced" if "forward" in vars(module) else ""
+
+
+def accelerate(model: Model) -> Model:
+    """Converts the model and its submodules to seqfuse's, in place, and returns it."""
+    for module in model.modules():
+        if not _why_left_alone(module):
+            module.__class__ = _OURS[type(module)]
+    return model
+
+
+def _read_directly(model: nn.Module) -> set[nn.Module]:
+    """The modules inside stock blocks, whose own code reads its children's weights."""
+    blocks = (nn.TransformerEncoderLayer, nn.MultiheadAttention)
+    stock = [m for m in model.modules() if isinstance(m, blocks) and type(m) not in _STOCK]
+    return {inner for block in stock for inner in block.modules()}
+
+
+def freeze(model: Model) -> Model:
+    """Accelerates the model, puts it in eval mode and packs its weights, in place. Returns it.
+
+    The packed weights replace their Parameters. A weight that is tied to another stays as it is.
+    """
+    accelerate(model).eval()
+    owned = (t for m in model.modules() for t in (*m._parameters.values(), *m._buffers.values()))
+    spans = Counter(_memory(t) for t in owned if t is not None and not why_stock(t))
+    off_limits = _read_directly(model)
+    for module in model.modules():
+        if module in off_limits:
+            continue
+        for name, stock in _INNER_LINEARS.get(type(module), {}).items():
+            if type(getattr(module, name)) is stock:
+                getattr(module, name).__class__ = Linear
+        if isinstance(module, Freezable) and type(module) in (*_STOCK, FusedFeedForward):
+            weights = {name: module._parameters.get(name) for name in module._packable()}
+            untied = [
+                name
+                for name, t in weights.items()
+                if t is not None and (why_stock(t) or spans[_memory(t)] == 1)
+            ]
+            module._freeze(tuple(dict.fromkeys([*module._frozen, *untied])))
+    return model
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def restore(model: Model) -> Model:
+    """Unpacks the weights and returns to stock modules, in place. Returns the model.
+
+    A module that uses options which PyTorch lacks, or that has no stock twin, stays ours.
+    """
+    for module in model.modules():
+        if isinstance(module, Freezable):
+            module._thaw()
+    for module in model.modules():
+        for name, stock in _INNER_LINEARS.get(type(module), {}).items():
+            if type(getattr(module, name)) is Linear:
+                getattr(module, name).__class__ = stock
+        if type(module) in _STOCK and not _has_extras(module):
+            module.__class__ = _STOCK[type(module)]
+    return model
+
+
+def _has_extras(module: nn.Module) -> bool:
+    """A stock encoder layer would pass over the extras of its attention."""
+    if isinstance(module, TransformerEncoderLayer):
+        return _has_extras(module.self_attn)
+    return (
+        isinstance(module, Embedding | LSTM | LSTMCell | MultiheadAttention)
+        and module._has_extras()
+    )
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    kind: str
+    fused: bool
+    detail: str
+
+
+class Report(list[Entry]):
+    """A line for each module of a kind that seqfuse has. Print it for a table."""
+
+    def __str__(self) -> str:
+        rows = [
+            (e.name or "(model)", e.kind, "fused" if e.fused else "stock", e.detail) for e in self
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join(lines) or "The model has no module of a kind that seqfuse has."
+
+
+def report(model: nn.Module) -> Report:
+    """What runs fused, what does not, and why."""
+    entries = Report()
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        if isinstance(module, (*_STOCK, FusedFeedForward)):
+            reason = next(filter(None, map(why_stock, module.parameters())), "")
+            if isinstance(module, TransformerEncoderLayer):
+                for block in ("attention", "feed-forward"):
+                    why = reason or module.why_unfused(block)
+                    entries.append(Entry(name, f"{kind} ({block})", not why, why))
+            else:
+                packed = isinstance(module, Freezable) and module._packed
+                entries.append(
+                    Entry(name, kind, not reason, reason or ("packed" if packed else ""))
+                )
+        elif isinstance(module, tuple(_OURS)):
+            entries.append(Entry(name, kind, False, _why_left_alone(module) or "not accelerated"))
+    return entries

@@ -1,0 +1,219 @@
+"""FusedFeedForward, Paddle's layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqfuse._native import ArgumentError
+from seqfuse.torch import functional
+from seqfuse.torch._packing import Freezable
+from seqfuse.torch._support import needs_stock
+
+Initializer = Callable[[Tensor], Any]
+
+_STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": nn.functional.relu,
+    "gelu": nn.functional.gelu,
+    "gelu_tanh": lambda x: nn.functional.gelu(x, approximate="tanh"),
+    "silu": nn.functional.silu,
+}
+
+
+@dataclass(frozen=True)
+class ParamAttr:
+    """How to make a parameter. The initializer fills a tensor in place, like those of ``nn.init``."""
+
+    name: str | None = None
+    initializer: Initializer | None = None
+    trainable: bool = True
+
+
+# A bare initializer will do too. False leaves a bias or a norm's parameter out.
+Attr = ParamAttr | Initializer | bool | None
+
+
+class FusedFeedForward(Freezable):
+    """A Transformer's feed-forward block with its residual, norm and dropouts, as one operator.
+
+    The arguments and the ``[in, out]`` parameters are Paddle's. The keyword-only ones are ours:
+
+    gated: adds ``gate_weight`` and ``gate_bias``, made like ``linear1``'s. That is SwiGLU with
+        the activation "silu", and GeGLU with "gelu".
+    norm: "layer" or "rms". An RMS norm has no bias, unless its attr asks for one.
+    """
+
+    linear1_weight: Tensor
+    linear2_weight: Tensor
+
+    def __init__(
+        self,
+        d_model: int,
+        dim_feedforward: int,
+        dropout_rate: float = 0.1,
+        epsilon: float = 1e-5,
+        activation: str = "relu",
+        act_dropout_rate: float | None = None,
+        normalize_before: bool = False,
+        linear1_weight_attr: Attr = None,
+        linear1_bias_attr: Attr = None,
+        linear2_weight_attr: Attr = None,
+        linear2_bias_attr: Attr = None,
+        ln1_scale_attr: Attr = None,
+        ln1_bias_attr: Attr = None,
+        ln2_scale_attr: Attr = None,
+        ln2_bias_attr: Attr = None,
+        nranks: int = 1,
+        ring_id: int = -1,
+        name: str | None = None,
+        *,
+        gated: bool = False,
+        norm: str = "layer",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.d_model = d_model
+        self.dim_feedforward = dim_feedforward
+        self.dropout_rate = dropout_rate
+        self.epsilon = epsilon
+        self.activation = activation
+        self.act_dropout_rate = dropout_rate if act_dropout_rate is None else act_dropout_rate
+        self.normalize_before = normalize_before
+        self.nranks = nranks
+        self.ring_id = ring_id
+        self.name = name
+        self.gated = gated
+        self.norm = norm
+        self._check_options()
+
+        def add(name: str, attr: Attr, default: Initializer, *shape: int) -> None:
+            if attr is False and len(shape) == 2:
+                raise ArgumentError(f"feed_forward: {name}_attr cannot be False")
+            if attr is False:
+                self.register_parameter(name, None)
+                return
+            if not isinstance(attr, ParamAttr):
+                if not (attr is None or attr is True or callable(attr)):
+                    raise ArgumentError(
+                        f"feed_forward: {name}_attr must be a ParamAttr, got {attr!r}"
+                    )
+                attr = ParamAttr(initializer=attr if callable(attr) else None)
+            values = torch.empty(shape, device=device, dtype=dtype)
+            (attr.initializer or default)(values)
+            self.register_parameter(name, nn.Parameter(values, attr.trainable))
+
+        for first in ("linear1", "gate") if gated else ("linear1",):
+            add(
+                f"{first}_weight",
+                linear1_weight_attr,
+                nn.init.xavier_uniform_,
+                d_model,
+                dim_feedforward,
+            )
+            add(f"{first}_bias", linear1_bias_attr, nn.init.zeros_, dim_feedforward)
+        add(
+            "linear2_weight", linear2_weight_attr, nn.init.xavier_uniform_, dim_feedforward, d_model
+        )
+        add("linear2_bias", linear2_bias_attr, nn.init.zeros_, d_model)
+        norms = {"ln1": (ln1_scale_attr, ln1_bias_attr), "ln2": (ln2_scale_attr, ln2_bias_attr)}
+        for prefix, (scale, bias) in norms.items():
+            if prefix != self._norm_prefix():
+                scale = bias = False
+            add(f"{prefix}_scale", scale, nn.init.ones_, d_model)
+            add(
+                f"{prefix}_bias",
+                False if bias is None and norm == "rms" else bias,
+                nn.init.zeros_,
+                d_model,
+            )
+
+    def _check_options(self) -> None:
+        for name, valid, expected in (
+            ("d_model", self.d_model > 0, "positive"),
+            ("dim_feedforward", self.dim_feedforward > 0, "positive"),
+            ("dropout_rate", 0 <= self.dropout_rate <= 1, "from 0 to 1"),
+            ("act_dropout_rate", 0 <= self.act_dropout_rate <= 1, "from 0 to 1"),
+            (
+                "activation",
+                self.activation in _STOCK_ACTIVATIONS,
+                f"one of {list(_STOCK_ACTIVATIONS)}",
+            ),
+            ("norm", self.norm in ("layer", "rms"), "'layer' or 'rms'"),
+            ("nranks", self.nranks == 1, "1"),
+            ("ring_id", self.ring_id == -1, "-1"),
+        ):
+            if not valid:
+                raise ArgumentError(
+                    f"feed_forward: {name} must be {expected}, got {getattr(self, name)!r}"
+                )
+
+    def _norm_prefix(self) -> str:
+        return "ln1" if self.normalize_before else "ln2"
+
+    def _out_in(self, name: str) -> Any:
+        weight = self._weight(name)
+        return weight.t() if weight is not None and weight.dim() == 2 else weight
+
+    def forward(self, src: Tensor, cache: Any = None) -> Tensor:
+        """``cache`` is unused, as in Paddle."""
+        scale, shift = (self._weight(self._norm_prefix() + part) for part in ("_scale", "_bias"))
+        if needs_stock("feed_forward", src):
+            return self._forward_stock(src, scale, shift)
+        return functional.feed_forward(
+            src,
+            self._out_in("linear1_weight"),
+            self._out_in("linear2_weight"),
+            bias1=self._weight("linear1_bias"),
+            bias2=self._weight("linear2_bias"),
+            gate_weight=self._out_in("gate_weight") if self.gated else None,
+            gate_bias=self._weight("gate_bias") if self.gated else None,
+            norm_scale=scale,
+            norm_shift=shift,
+            activation=self.activation,
+            dropout_rate=self.dropout_rate,
+            act_dropout_rate=self.act_dropout_rate,
+            norm=self.norm,
+            epsilon=self.epsilon,
+            normalize_before=self.normalize_before,
+            training=self.training,
+        )
+
+    def _forward_stock(self, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+        """For the devices on which we have no back end."""
+        stock = nn.functional
+
+        def norm(rows: Tensor) -> Tensor:
+            if self.norm == "layer":
+                return stock.layer_norm(rows, [self.d_model], scale, shift, self.epsilon)
+            return stock.rms_norm(rows, [self.d_model], scale, self.epsilon) + (
+                0 if shift is None else shift
+            )
+
+        def linear(rows: Tensor, name: str) -> Tensor:
+            return stock.linear(rows, self._out_in(name + "_weight"), self._weight(name + "_bias"))
+
+        activate = _STOCK_ACTIVATIONS[self.activation]
+        u = norm(x) if self.normalize_before else x
+        hidden = linear(u, "linear1")
+        hidden = activate(linear(u, "gate")) * hidden if self.gated else activate(hidden)
+        hidden = stock.dropout(hidden, self.act_dropout_rate, self.training)
+        total = x + stock.dropout(linear(hidden, "linear2"), self.dropout_rate, self.training)
+        return total if self.normalize_before else norm(total)
+
+    def _packable(self) -> dict[str, tuple[int, bool]]:
+        return {name: (1, True) for name in self._parameters if name.endswith("_weight")}
+
+    def extra_repr(self) -> str:
+        names = "d_model dim_feedforward dropout_rate epsilon activation act_dropout_rate normalize_before"
+        fields = {name: getattr(self, name) for name in names.split()}
+        fields["dtype"] = str(self.linear1_weight.dtype).removeprefix("torch.")
+        extras = {
+            "name": self.name,
+            "gated": self.gated,
+            "norm": self.norm != "layer" and self.norm,
+        }
+        fields.update({name: value for name, value in extras.items() if value})
+        return ", ".join(f"{name}={value}" for name, value in fields.items())

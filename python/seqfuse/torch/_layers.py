@@ -1,0 +1,64 @@
+"""The modules that wrap one function: embedding, the norms and the linear layer."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from seqfuse.torch import functional
+from seqfuse.torch._packing import Freezable
+
+
+class Embedding(nn.Embedding):
+    """``torch.nn.Embedding``. With ``keep_table``, ``max_norm`` leaves the table unchanged."""
+
+    keep_table = False
+
+    def __init__(self, *arguments: Any, keep_table: bool = False, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.keep_table = keep_table
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.embedding(
+            input,
+            self.weight,
+            self.padding_idx,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.sparse,
+            keep_table=self.keep_table,
+        )
+
+    def _has_extras(self) -> bool:
+        return self.keep_table
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", keep_table=True" if self.keep_table else "")
+
+
+class LayerNorm(nn.LayerNorm):
+    """``torch.nn.LayerNorm``, of ``input + residual`` if that is given."""
+
+    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        return functional.layer_norm(
+            input, self.normalized_shape, self.weight, self.bias, self.eps, residual=residual
+        )
+
+
+class RMSNorm(nn.RMSNorm):
+    """``torch.nn.RMSNorm``, of ``x + residual`` if that is given."""
+
+    def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        return functional.rms_norm(
+            x, self.normalized_shape, self.weight, self.eps, residual=residual
+        )
+
+
+class Linear(Freezable, nn.Linear):
+    """``torch.nn.Linear``. ``freeze`` also puts it inside the blocks whose weights it packs."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.linear(input, self._weight("weight"), self.bias)
+
+    def _packable(self) -> dict[str, tuple[int, bool]]:
+        return {"weight": (1, False)}

@@ -1,0 +1,27 @@
+"""A function for each operator, with PyTorch's signature where it has one. Extras are keyword-only."""
+
+from seqfuse._arguments import split_flat_lstm_weights
+from seqfuse.torch.functional._attention import (
+    KeyValueCache,
+    multi_head_attention,
+    scaled_dot_product_attention,
+)
+from seqfuse.torch.functional._blocks import encoder, feed_forward, fused_feedforward, linear
+from seqfuse.torch.functional._embedding import embedding
+from seqfuse.torch.functional._lstm import lstm
+from seqfuse.torch.functional._norms import layer_norm, rms_norm
+
+__all__ = [
+    "KeyValueCache",
+    "embedding",
+    "encoder",
+    "feed_forward",
+    "fused_feedforward",
+    "layer_norm",
+    "linear",
+    "lstm",
+    "multi_head_attention",
+    "rms_norm",
+    "scaled_dot_product_attention",
+    "split_flat_lstm_weights",
+]

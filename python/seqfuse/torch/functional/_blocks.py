@@ -1,0 +1,120 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqfuse._arguments import flatten
+from seqfuse._native import ArgumentError
+from seqfuse.torch._operators import ENCODER, FEED_FORWARD, LINEAR, Tensors
+from seqfuse.torch._support import (
+    as_tensor,
+    draw_seed,
+    needs_stock,
+    run_with_products,
+    split_arguments,
+)
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str = "none",
+    dropout: float = 0.0,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """``residual + dropout(activation(input · weight' + bias))``. Dropout is on if it is above 0."""
+    if needs_stock("linear", input, activation != "none" or dropout > 0 or residual is not None):
+        return torch.nn.functional.linear(input, weight, bias)
+    tensors: Tensors = {
+        "x": input,
+        "weight": weight,
+        "bias": bias,
+        "residual": residual,
+        "seed": draw_seed(dropout > 0),
+    }
+    options = {"activation": activation, "dropout": dropout, "training": True}
+    return run_with_products(
+        LINEAR, tensors, options, weight=weight, keeps_residual=residual is not None
+    )[0]
+
+
+def feed_forward(x: Tensor, weight1: Tensor, weight2: Tensor, **arguments: Any) -> Tensor:
+    """The FeedForward operator, with ``[out, in]`` weights and the C++ names and defaults."""
+    tensors, options = split_arguments(
+        FEED_FORWARD, {"x": x, "weight1": weight1, "weight2": weight2} | arguments
+    )
+    drops = options.get("dropout_rate") != 0 or bool(options.get("act_dropout_rate"))
+    tensors["seed"] = draw_seed(drops and bool(options.get("training")))
+    keeps_residual = options.get("add_residual", True)
+    return run_with_products(
+        FEED_FORWARD, tensors, options, weight=weight1, keeps_residual=keeps_residual
+    )[0]
+
+
+def fused_feedforward(
+    x: Tensor,
+    linear1_weight: Tensor,
+    linear2_weight: Tensor,
+    linear1_bias: Tensor | None = None,
+    linear2_bias: Tensor | None = None,
+    ln1_scale: Tensor | None = None,
+    ln1_bias: Tensor | None = None,
+    ln2_scale: Tensor | None = None,
+    ln2_bias: Tensor | None = None,
+    dropout1_rate: float = 0.5,
+    dropout2_rate: float = 0.5,
+    activation: str = "relu",
+    ln1_epsilon: float = 1e-5,
+    ln2_epsilon: float = 1e-5,
+    pre_layer_norm: bool = False,
+    training: bool = True,
+    mode: str = "upscale_in_train",
+    ring_id: int = -1,
+    add_residual: bool = True,
+    name: str | None = None,
+) -> Tensor:
+    """Paddle's function, with its ``[in, out]`` weights and its defaults."""
+    if ring_id != -1:
+        raise ArgumentError(f"feed_forward: ring_id must be -1, got {ring_id}")
+    return feed_forward(
+        x,
+        linear1_weight.t(),
+        linear2_weight.t(),
+        bias1=linear1_bias,
+        bias2=linear2_bias,
+        norm_scale=ln1_scale if pre_layer_norm else ln2_scale,
+        norm_shift=ln1_bias if pre_layer_norm else ln2_bias,
+        activation=activation,
+        dropout_rate=dropout2_rate,
+        act_dropout_rate=dropout1_rate,
+        mode=mode,
+        epsilon=ln1_epsilon if pre_layer_norm else ln2_epsilon,
+        normalize_before=pre_layer_norm,
+        add_residual=add_residual,
+        training=training,
+    )
+
+
+def encoder(
+    ids: Sequence[Tensor],
+    tables: Sequence[Tensor],
+    *,
+    token_offsets: Tensor | Sequence[int] | None = None,
+    **arguments: Any,
+) -> Tensor:
+    """The Encoder operator: embeddings and then layers, in one call, with the C++ names and defaults.
+
+    ``d_model`` and ``num_layers`` follow from the tensors.
+    """
+    if not tables:
+        raise ArgumentError("encoder: tables is required")
+    given = {"tables": tables, "ids": ids, "token_offsets": as_tensor(token_offsets)} | arguments
+    tensors, options = split_arguments(ENCODER, flatten(given))
+    options.setdefault("d_model", tables[0].shape[-1])
+    options.setdefault("num_layers", len(arguments.get("query_weight", ())))
+    drops = any(options.get(name) for name in ("dropout", "attention_dropout", "act_dropout"))
+    tensors["seed"] = draw_seed(drops and bool(options.get("training")))
+    return run_with_products(ENCODER, tensors, options, weight=tables[0], keeps_residual=True)[0]

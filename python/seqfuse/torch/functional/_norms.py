@@ -1,0 +1,74 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqfuse._native import ArgumentError
+from seqfuse.torch._operators import LAYER_NORM, Tensors
+from seqfuse.torch._support import needs_stock
+
+
+def default_rms_epsilon(dtype: torch.dtype) -> float:
+    """PyTorch's: that of the dtype in which it sums."""
+    return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
+
+
+def _normalize(
+    tensors: Tensors, x: Tensor, shape: Sequence[int], eps: float, rms: bool, return_sum: bool
+) -> Any:
+    axes = len(shape)
+    if axes == 0 or x.shape[-axes:] != tuple(shape):
+        raise ArgumentError(
+            f"layer_norm: input must end in normalized_shape {list(shape)}, got {list(x.shape)}"
+        )
+    if axes > 1:
+        for name, tensor in tensors.items():
+            if tensor is None:
+                continue
+            if tensor.shape[-axes:] != tuple(shape):
+                raise ArgumentError(
+                    f"layer_norm: {name} must end in {list(shape)}, got {list(tensor.shape)}"
+                )
+            tensors[name] = tensor.flatten(-axes)
+    wanted = ("y", "sum") if return_sum else ("y",)
+    outputs = LAYER_NORM(tensors, {"epsilon": eps, "rms": rms}, wanted)
+    y = outputs[0].contiguous() if axes == 1 else outputs[0].contiguous().view(x.shape)
+    return (y, outputs[1].contiguous().view(x.shape)) if return_sum else y
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    return_sum: bool = False,
+) -> Any:
+    """``torch.nn.functional.layer_norm``, of ``input + residual`` if that is given.
+
+    With ``return_sum``, returns the result and that sum.
+    """
+    if needs_stock("layer_norm", input, return_sum or residual is not None):
+        return torch.nn.functional.layer_norm(input, normalized_shape, weight, bias, eps)
+    tensors: Tensors = {"x": input, "residual": residual, "scale": weight, "shift": bias}
+    return _normalize(tensors, input, normalized_shape, eps, False, return_sum)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    residual: Tensor | None = None,
+    return_sum: bool = False,
+) -> Any:
+    """``torch.nn.functional.rms_norm``, with the extras of ``layer_norm``."""
+    if needs_stock("rms_norm", input, return_sum or residual is not None):
+        return torch.nn.functional.rms_norm(input, list(normalized_shape), weight, eps)
+    epsilon = default_rms_epsilon(input.dtype) if eps is None else eps
+    tensors: Tensors = {"x": input, "residual": residual, "scale": weight}
+    return _normalize(tensors, input, normalized_shape, epsilon, True, return_sum)

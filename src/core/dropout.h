@@ -1,0 +1,94 @@
+// Dropout masks, as a pure function of the seed and an element's logical coordinates.
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+
+#include "seqfuse/tensor.h"
+
+namespace seqfuse {
+
+// Philox4x32-10 of Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3".
+struct Philox {
+  static constexpr int kRounds = 10;
+  static constexpr std::array<uint32_t, 2> kMultipliers = {0xD2511F53, 0xCD9E8D57};
+  static constexpr std::array<uint32_t, 2> kKeySteps = {0x9E3779B9, 0xBB67AE85};
+  using Words = std::array<uint32_t, 4>;
+
+  static constexpr Words Generate(Words counter, std::array<uint32_t, 2> key) {
+    for (int round = 0; round < kRounds; ++round) {
+      const uint64_t first = uint64_t{kMultipliers[0]} * counter[0];
+      const uint64_t second = uint64_t{kMultipliers[1]} * counter[2];
+      counter = {uint32_t(second >> 32) ^ counter[1] ^ key[0], uint32_t(second),
+                 uint32_t(first >> 32) ^ counter[3] ^ key[1], uint32_t(first)};
+      key = {key[0] + kKeySteps[0], key[1] + kKeySteps[1]};
+    }
+    return counter;
+  }
+};
+
+enum class DropoutSite : uint8_t {
+  kLinear,
+  kAttention,
+  kHidden,
+  kFeedForwardOutput,
+  kBetweenLayers,
+  kRecurrent,
+};
+
+// A row of a mask. Operators with no samples put the high half of the row number there.
+struct MaskRow {
+  int64_t row;
+  int64_t sample = 0;
+  int64_t head = 0;
+};
+
+// One Philox call gives eight 16-bit draws, and four calls cover 32 columns of a row:
+//
+//   column = 32 * group + 8 * word + 2 * (call % 4) + half,   call = 4 * group + call % 4
+//
+// That is the set of columns one thread holds in a tensor-core fragment, so a GPU needs no
+// shuffle. On a CPU, with a call in each lane, every 128 bits of a word are 8 columns in order.
+struct Dropout {
+  static constexpr int64_t kGroupColumns = 32;
+  static constexpr int64_t kMaxLayers = 1 << 12;
+  static constexpr int64_t kMaxHeads = 1 << 16;
+
+  std::array<uint32_t, 2> key{};
+  uint32_t site = 0;
+  int32_t threshold = 0;  // Draws below it drop their element.
+  double kept = 1.0;      // The factor of the others.
+
+  Dropout() = default;
+  Dropout(const Tensor& seed, DropoutSite where, int64_t layer, double rate, bool training,
+          bool downscale_in_infer = false) {
+    if (!training || rate == 0) {
+      kept = downscale_in_infer ? 1 - rate : 1;
+      return;
+    }
+    const auto bits = static_cast<uint64_t>(seed.at<int64_t>());
+    key = {uint32_t(bits), uint32_t(bits >> 32)};
+    site = (uint32_t(where) * kMaxLayers + layer) * kMaxHeads;
+    threshold = static_cast<int32_t>(std::lround(rate * 65536));
+    kept = downscale_in_infer || rate == 1 ? 1 : 1 / (1 - rate);
+  }
+
+  // False if every factor is 1.
+  bool active() const { return threshold > 0 || kept != 1; }
+
+  constexpr Philox::Words Counter(MaskRow at, int64_t call) const {
+    return {uint32_t(call), uint32_t(at.row), uint32_t(at.sample + (at.row >> 32)),
+            site + uint32_t(at.head)};
+  }
+
+  // What the element is multiplied by.
+  constexpr double Factor(MaskRow at, int64_t column) const {
+    if (threshold == 0) return kept;
+    const int64_t call = column / kGroupColumns * 4 + column / 2 % 4;
+    const uint32_t word = Philox::Generate(Counter(at, call), key)[column / 8 % 4];
+    return int32_t((word >> (16 * (column % 2))) & 0xFFFF) < threshold ? 0 : kept;
+  }
+};
+
+}  // namespace seqfuse

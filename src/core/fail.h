@@ -1,0 +1,38 @@
+// Throwing errors whose messages are built from streamable parts.
+#pragma once
+
+#include <sstream>
+#include <string>
+
+#include "seqfuse/error.h"
+
+namespace seqfuse {
+
+template <class... Parts>
+std::string Concat(const Parts&... parts) {
+  std::ostringstream out;
+  (out << ... << parts);
+  return out.str();
+}
+
+// NamingErrors(), at the library's entry points, puts the operator's name in front of the message.
+template <ErrorCode kCode = ErrorCode::kInvalidArgument, class... Parts>
+[[noreturn, gnu::noinline, gnu::cold]] void Fail(const Parts&... parts) {
+  throw Error(kCode, Concat(parts...));
+}
+
+template <class... Parts>
+void Require(bool condition, const Parts&... parts) {
+  if (!condition) Fail(parts...);
+}
+
+template <class Body>
+auto NamingErrors(const std::string& name, const Body& body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    throw Error(error.code(), name + ": " + error.what());
+  }
+}
+
+}  // namespace seqfuse

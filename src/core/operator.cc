@@ -1,0 +1,84 @@
+// The entry points behind Operator<>.
+#include "seqfuse/operator.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/plan_cache.h"
+#include "core/signature.h"
+
+namespace seqfuse::detail {
+namespace {
+
+// Dense, with the axes that it shares with its model in the model's physical order: the
+// statistics of [t, n, c] data stored as n, t, c are stored as n, t.
+Array Allocate(const Allocation& wanted) {
+  Array array(wanted.dtype, wanted.shape);
+  const Tensor& model = *wanted.model;
+  if (array.rank() > model.rank() || std::ranges::count(model.strides, 0) > 0) return array;
+  std::vector<int> inner_first(array.rank());
+  std::iota(inner_first.rbegin(), inner_first.rend(), 0);
+  std::ranges::stable_sort(inner_first, {},
+                           [&](int axis) { return std::abs(model.strides[axis]); });
+  int64_t stride = 1;
+  for (const int axis : inner_first) {
+    array.strides[axis] = stride;
+    stride *= std::max<int64_t>(array.shape[axis], 1);
+  }
+  return array;
+}
+
+}  // namespace
+
+std::shared_ptr<const Plan> MakePlan(const Description& description, const Config& config,
+                                     const void* tensors, const void* options) {
+  return NamingErrors(description.name, [&] {
+    return std::make_shared<const Plan>(description, config.implementation_index, tensors, options);
+  });
+}
+
+void RunPlan(const Plan& plan, const Handle& handle, const void* tensors) {
+  NamingErrors(plan.description().name, [&] {
+    plan.CheckLayout(tensors);
+    plan.Run(handle, tensors);
+  });
+}
+
+size_t WorkspaceSize(const Plan& plan, int threads) { return plan.WorkspaceSize(threads); }
+int ImplementationIndex(const Plan& plan) { return plan.implementation_index(); }
+
+void AllocateAndCall(const Description& description, const Handle& handle, const Config& config,
+                     void* tensors, const void* options, Storage& storage) {
+  NamingErrors(description.name, [&] {
+    const Slot* open_slot = nullptr;
+    std::span<Tensor> entries;
+    for (const Allocation& wanted :
+         MissingOutputs(description, tensors, options, config.save_for_backward)) {
+      if (std::exchange(open_slot, wanted.slot) != wanted.slot) {
+        const TensorList given = open_slot->In(tensors);
+        if (open_slot->is_list) entries = storage.lists.emplace_back(given.begin(), given.end());
+        entries = open_slot->Writable(tensors, entries);
+      }
+      entries[wanted.entry] =
+          static_cast<const Tensor&>(storage.arrays.emplace_back(Allocate(wanted)));
+    }
+    CachedPlan(description, config.implementation_index, tensors, options)->Run(handle, tensors);
+  });
+}
+
+std::vector<int> ActiveImplementations(const Description& description, DeviceType device) {
+  std::vector<int> active;
+  for (int index = 0; index < std::ssize(description.implementations); ++index) {
+    const Backend& backend = description.implementations[index].backend;
+    if (backend.device == device && backend.unavailable.empty()) active.push_back(index);
+  }
+  return active;
+}
+
+std::string_view ImplementationName(const Description& description, int index) {
+  Require(0 <= index && index < std::ssize(description.implementations), description.name,
+          ": there is no implementation ", index);
+  return description.implementations[index].backend.name;
+}
+
+}  // namespace seqfuse::detail

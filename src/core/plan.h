@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/description.h"
+#include "core/staging.h"
+
+namespace seqfuse::detail {
+
+class Signature;
+
+// A checked problem, the implementation that takes it, and how each tensor gets there.
+class Plan {
+ public:
+  Plan(const Description& description, std::optional<int> implementation_index, const void* tensors,
+       const void* options);
+
+  const Description& description() const { return description_; }
+  int implementation_index() const { return implementation_index_; }
+  size_t WorkspaceSize(int threads) const;
+
+  // Throws unless the tensors are laid out like those that the plan was made from.
+  void CheckLayout(const void* tensors) const;
+  // Checks the addresses and the data, finds scratch and executes.
+  void Run(const Handle& handle, const void* tensors) const;
+
+ private:
+  friend class seqfuse::Context;
+
+  // An entry of a slot that is not left out.
+  struct Argument {
+    const Slot* slot;
+    size_t entry;
+    Tensor given;
+    Stage stage;
+    bool read;
+    bool written;
+    Range bytes;  // The addresses it spans, relative to its data pointer.
+    bool dense;   // It holds all of them.
+
+    const Tensor& In(const void* tensors) const { return slot->In(tensors)[entry]; }
+    std::string name() const { return slot->EntryName(entry); }
+  };
+
+  void Choose(const Signature& signature, std::optional<int> forced);
+  void PlanStages(const Signature& signature);
+  void CheckAddresses(const void* tensors, const Handle& handle) const;
+  // `context` has its scratch and thread count set. While planning, `tensors` holds no addresses.
+  void Execute(Context& context, const void* tensors) const;
+  void Trace(double seconds) const;
+
+  const Description& description_;
+  std::shared_ptr<const void> options_;
+  DType data_ = DType::kNone;
+  int implementation_index_ = -1;
+  std::string refusals_;
+  std::vector<Argument> arguments_;
+  std::shared_ptr<const void> no_tensors_;  // A Tensors struct with everything left out.
+  size_t stack_bytes_ = 0;
+  Context::Parts parts_;
+  ScratchSize scratch_;
+};
+
+// Frees the scratch that the library holds for the calling thread.
+void ReleaseWorkspace();
+
+}  // namespace seqfuse::detail

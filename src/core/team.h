@@ -1,0 +1,87 @@
+// Threads. Every parallel region of the library is opened here.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+#include "core/function_ref.h"
+
+namespace seqfuse {
+
+inline constexpr int kMaxThreads = 256;
+
+// One thread's view of a group of threads that run the same code.
+class Team {
+ public:
+  struct alignas(64) Rendezvous {
+    std::atomic<int> arrived;
+    std::atomic<int> round;
+  };
+
+  Team(int thread, int size, Rendezvous* table)
+      : thread_(thread), size_(size), table_(table), rendezvous_(table) {}
+
+  int size() const { return size_; }
+  int index() const { return thread_ - leader_; }
+  // Numbers within the whole region, for per-thread scratch: this thread's, and member 0's.
+  int thread() const { return thread_; }
+  int leader() const { return leader_; }
+
+  // This member's share of `count` items.
+  Range Share(int64_t count, int64_t grain = 1) const {
+    return Range{0, count}.Part(index(), size_, grain);
+  }
+
+  void Barrier() const {
+    if (size_ > 1) Wait();
+  }
+
+  // The subteam that this thread is in, when the whole region is cut into runs of `size` threads.
+  // `size` divides the region's, and the whole team passes a barrier before it is cut another way.
+  Team Subteam(int size) const {
+    Team subteam = *this;
+    subteam.size_ = size;
+    subteam.leader_ = thread_ / size * size;
+    subteam.rendezvous_ = table_ + 1 + thread_ / size;
+    return subteam;
+  }
+
+ private:
+  void Wait() const;
+
+  int thread_;
+  int leader_ = 0;
+  int size_;
+  Rendezvous* table_;  // Entry 0 is the region's; the others are its subteams'.
+  Rendezvous* rendezvous_;
+};
+
+// What a Handle's thread count stands for.
+int ResolveThreads(int requested);
+
+// How many of `available` threads a job of about `cycles` repays.
+constexpr int ThreadsFor(int available, double cycles) {
+  constexpr double kCyclesPerThread = 8000;  // A region costs about 3000 to open and close.
+  return static_cast<int>(std::clamp<double>(cycles / kCyclesPerThread, 1, available));
+}
+
+// Runs `body`, which must not throw, on each thread of a team of at most `threads`. Subnormal
+// floats are flushed to zero meanwhile, so that time does not depend on values.
+void Parallel(int threads, FunctionRef<void(const Team&)> body);
+
+// Hands out the tasks 0 to count - 1 to whichever thread is free.
+class TaskQueue {
+ public:
+  explicit TaskQueue(int64_t count) : count_(count) {}
+  bool Take(int64_t& task) {
+    task = next_.fetch_add(1, std::memory_order_relaxed);
+    return task < count_;
+  }
+
+ private:
+  alignas(64) std::atomic<int64_t> next_ = 0;
+  int64_t count_;
+};
+
+}  // namespace seqfuse

@@ -1,0 +1,354 @@
+// Attention's gradients, by recomputing the weights a tile at a time. With A the softmax, W the
+// weights (A after dropout) and S the scores:
+//
+//   grad W = grad y · V'       grad S = A * (grad W * dropout - expectation)
+//   grad V = W' · grad y       grad K = grad S' · Q          grad Q = grad S · K
+//
+// A row's expectation is the sum of W * grad W, which is also grad y · y. One thread takes a key
+// head and all its query heads, so every sum has one order.
+#include "cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/attention_backward.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/attention_scores-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+// The depth of the products that give grad K and grad V. Deeper ones would waste more on the
+// diagonal of a causal mask, and push W and grad S (100 KB each) out of the second-level cache.
+constexpr int64_t kQueryBlock = 8 * kStripRows;
+
+// Samples that share a bias add to its gradient in this many lanes, each in one thread.
+int64_t BiasLanes(const Backward<AttentionTensors>& t) {
+  constexpr int64_t kEnoughTasks = 32;
+  const int64_t samples = QuerySequences(t.forward).count();
+  if (!t.grad.bias || t.grad.bias.shape[0] != 1) return samples;
+  return std::min(samples, DivideUp(kEnoughTasks, std::max<int64_t>(t.forward.key.shape[1], 1)));
+}
+
+class BackwardPass {
+ public:
+  BackwardPass(Context& context, const Backward<AttentionTensors>& t,
+               const AttentionOptions& options)
+      : t_(t.forward),
+        grad_(t.grad),
+        heads_(t_.query.shape[1]),
+        key_heads_(t_.key.shape[1]),
+        group_(key_heads_ > 0 ? heads_ / key_heads_ : 0),
+        lanes_(BiasLanes(t)),
+        sums_expectations_(grad_.weights || grad_.mean_weights ||
+                           (grad_.bias && context.data() != DType::kFloat32)),
+        problem_(context, t_, options, kQueryBlock),
+        keys_(context, kKeyBlock, t_.key.shape[3]),
+        values_(context, t_.value.shape[3], kKeyBlock),
+        query_panels_(context, kQueryBlock, t_.key.shape[3]),
+        grad_y_panels_(context, kQueryBlock, t_.value.shape[3]),
+        grad_y_(context, kQueryBlock, t_.value.shape[3]),
+        weights_(context, kQueryBlock, kKeyBlock),
+        grad_scores_(context, kQueryBlock, kKeyBlock),
+        grad_keys_(context, kKeyBlock, t_.key.shape[3]),
+        grad_values_(context, kKeyBlock, t_.value.shape[3]),
+        expectations_(context, group_, t_.query.shape[2]),
+        bias_sums_(grad_.bias
+                       ? context.Scratch(DType::kFloat32,
+                                         {lanes_, heads_, grad_.bias.shape[2], t_.key.shape[2]})
+                       : Tensor()) {
+    if (bias_sums_ && bias_sums_.shape[2] == 1) bias_sums_.strides[2] = 0;
+  }
+
+  void Run(int available) {
+    dropout_ = WeightDropout(t_, problem_.options);
+    const int threads = ThreadsFor(available, 2.5 * problem_.Cycles());
+    ZeroView(bias_sums_, threads);
+    if (group_ == 0) ZeroView(grad_.key), ZeroView(grad_.value);
+    TaskQueue tasks(group_ > 0 ? lanes_ * key_heads_ : 0);
+    Parallel(threads, [&](const Team& team) {
+      problem_.masks.Scan(team);
+      for (int64_t task = 0; tasks.Take(task);) {
+        for (int64_t sample = task / key_heads_; sample < QuerySequences(t_).count();
+             sample += lanes_) {
+          RunGroup(team.thread(), sample, task % key_heads_ * group_);
+        }
+      }
+      if (!grad_.bias) return;
+      team.Barrier();
+      ReduceBias(team);
+    });
+  }
+
+ private:
+  // Where a tile is, and what has been loaded for it.
+  struct Tile {
+    int thread;
+    const Head& head;
+    Range rows;
+    Range block;     // The loaded keys.
+    Range columns;   // Those of them that the rows may see.
+    Matrix queries;  // Scaled.
+    Matrix grad_y;
+    Matrix values;  // Transposed, in panels.
+  };
+
+  void RunGroup(int thread, int64_t sample, int64_t first_head) const {
+    const Head first(t_, sample, first_head);
+    Range seen;
+    for (int64_t i = 0; i < group_; ++i)
+      seen = Cover(seen, BeginHead(thread, {t_, sample, first_head + i}));
+    seen.begin = RoundDown(seen.begin, kPanelWidth);
+    const int64_t padded_keys = t_.key_lengths ? t_.key.shape[2] : first.columns();
+    for (const Tensor* gradient : {&grad_.key, &grad_.value}) {
+      if (!*gradient) continue;
+      ZeroRows(KeyRows(*gradient, first).Rows({0, seen.begin}));
+      ZeroRows(KeyRows(*gradient, first).Rows({seen.end, padded_keys}));
+    }
+
+    ScoreTiles tiles(problem_, thread);
+    if (sums_expectations_) {
+      ForEachKeyBlock(seen, [&](Range block) {
+        ForEachTile(thread, tiles, first, block,
+                    [&](const Tile& tile) { AddToExpectations(tiles, tile); });
+      });
+    }
+    ForEachKeyBlock(seen, [&](Range block) {
+      const Matrix grad_keys = grad_keys_[thread].Rows({0, block.size()});
+      const Matrix grad_values = grad_values_[thread].Rows({0, block.size()});
+      ZeroRows(grad_keys);
+      ZeroRows(grad_values);
+      Matrix keys;
+      int64_t keys_for = -1;
+      ForEachTile(thread, tiles, first, block, [&](const Tile& tile) {
+        // Each head may have its own padding.
+        if (grad_.query && std::exchange(keys_for, tile.head.index) != tile.head.index) {
+          keys = ScaledKeys(tile);
+        }
+        RunTile(tiles, tile, keys, grad_keys, grad_values);
+      });
+      if (grad_.key) StoreRows(grad_keys, KeyRows(grad_.key, first).Rows(block));
+      if (grad_.value) StoreRows(grad_values, KeyRows(grad_.value, first).Rows(block));
+    });
+  }
+
+  // Zeroes a head's grad Q and starts its rows' expectations. Returns the columns that it may see.
+  Range BeginHead(int thread, const Head& head) const {
+    if (grad_.query) {
+      ZeroRows(QueryRows(grad_.query, head)
+                   .Rows({0, t_.query_lengths ? t_.query.shape[2] : head.rows()}));
+    }
+    const Matrix y = QueryRows(t_.y, head), grad_y = QueryRows(grad_.y, head);
+    float* expectations = Expectations(thread, head);
+    const int64_t width = sums_expectations_ ? 0 : y.columns;
+    Range seen;
+    WithFloatType(y.dtype, [&]<class T>(T) {
+      for (int64_t row = 0; row < head.rows(); ++row) {
+        expectations[row] =
+            SumOver<1>(width, [a = y.At<T>(row), b = grad_y.At<T>(row)](auto at, Vec* sum) {
+              *sum = hn::MulAdd(at.Load(a), at.Load(b), *sum);
+            })[0];
+        seen = Cover(seen, problem_.masks.Window(head, row));
+      }
+    });
+    return seen;
+  }
+
+  void ForEachTile(int thread, ScoreTiles& tiles, const Head& first, Range block,
+                   FunctionRef<void(const Tile&)> body) const {
+    tiles.LoadKeys(first, block);
+    const Matrix values = values_.Packed(thread, KeyRows(t_.value, first).Rows(block).Transposed());
+    for (int64_t i = 0; i < group_; ++i) {
+      const Head head(t_, first.sample, first.index + i);
+      const int64_t blocks = DivideUp(head.rows(), kQueryBlock);
+      for (int64_t part = 0; part < blocks; ++part) {
+        const Range rows = Range{0, head.rows()}.Part(part, blocks, kStripRows);
+        tiles.SelectRows(head, rows);
+        const Range columns = tiles.Seen(rows, block);
+        if (columns.empty()) continue;
+        const Matrix grad_y = grad_y_[thread].Rows({0, rows.size()});
+        LoadRows(QueryRows(grad_.y, head).Rows(rows), grad_y);
+        body({thread, head, rows, block, columns, tiles.LoadQueries(head), grad_y, values});
+      }
+    }
+  }
+
+  Matrix ScaledKeys(const Tile& tile) const {
+    const Matrix keys = keys_.Packed(tile.thread, KeyRows(t_.key, tile.head).Rows(tile.block));
+    const Matrix flat = {keys.data, 1, keys.rows * RoundUp(keys.columns, kPanelWidth)};
+    LoadRows(flat, flat, static_cast<float>(ScoreScale(t_, problem_.options)));
+    ClearPadding(problem_.masks, tile.head, tile.block, keys);
+    return keys;
+  }
+
+  void RunTile(const ScoreTiles& tiles, const Tile& tile, const Matrix& keys,
+               const Matrix& grad_keys, const Matrix& grad_values) const {
+    const Range local_rows = {0, tile.rows.size()};
+    const Matrix weights = weights_[tile.thread].Block(local_rows, {0, tile.columns.size()});
+    const Matrix grad_scores =
+        grad_scores_[tile.thread].Block(local_rows, {0, tile.columns.size()});
+    for (int64_t first = tile.rows.begin; first < tile.rows.end; first += kStripRows) {
+      const Range strip = tile.rows.From(first, kStripRows), rows = strip - tile.rows.begin;
+      const Range columns = tiles.Seen(strip, tile.block);
+      const Range local = columns.empty() ? Range() : columns - tile.columns.begin;
+      const Range padded = {local.begin, RoundUp(local.end, kPanelWidth)};
+      for (const Range unseen : {Range{0, padded.begin}, Range{padded.end, weights.columns}}) {
+        if (unseen.empty()) continue;
+        ZeroRows(weights.Block(rows, unseen));
+        ZeroRows(grad_scores.Block(rows, unseen));
+      }
+      if (columns.empty()) continue;
+      tiles.Compute(tile.head, strip, columns, weights.Block(rows, padded));
+      MultiplyPanels({tile.grad_y.Rows(rows),
+                      tile.values.Columns(padded + (tile.columns.begin - tile.block.begin)),
+                      grad_scores.Block(rows, padded)});
+      for (int64_t row = strip.begin; row < strip.end; ++row) {
+        ThroughSoftmax(tile, row, columns, weights.At(row - tile.rows.begin, local.begin),
+                       grad_scores.At(row - tile.rows.begin, local.begin));
+      }
+      if (!grad_.query) continue;
+      MultiplyPanels({grad_scores.Block(rows, local), keys.Rows(columns - tile.block.begin),
+                      QueryRows(grad_.query, tile.head).Rows(strip), true});
+    }
+    const Range among_keys = tile.columns - tile.block.begin;
+    if (grad_.value) {
+      MultiplyPanels({weights.Transposed(), grad_y_panels_.Packed(tile.thread, tile.grad_y),
+                      grad_values.Rows(among_keys), true});
+    }
+    if (grad_.key) {
+      MultiplyPanels({grad_scores.Transposed(), query_panels_.Packed(tile.thread, tile.queries),
+                      grad_keys.Rows(among_keys), true});
+    }
+  }
+
+  // Turns a row's S into W, and its grad W into grad S, to the end of the last panel.
+  void ThroughSoftmax(const Tile& tile, int64_t row, Range columns, float* scores,
+                      float* gradient) const {
+    const Head& head = tile.head;
+    const int64_t padded = RoundUp(columns.size(), kPanelWidth);
+    const int64_t query = head.queries.positions.begin + row;
+    const float* saved = t_.saved_softmax.pointer<float>(head.queries.batch, head.index, query);
+    const Vec maximum = Splat(saved[0]), inverse_sum = Splat(saved[1]);
+    const Vec expectation = Splat(Expectations(tile.thread, head)[row]);
+    AddDirectGradient(head, row, columns, gradient);
+    float factors[kKeyBlock];
+    const bool drops = dropout_.active();
+    if (drops) {
+      DropRow(dropout_, {row, head.sample, head.index}, Range{0, padded} + columns.begin, nullptr,
+              factors);
+    }
+    for (int64_t i = 0; i < padded; i += kLanes) {
+      const Vec score = Load(scores + i);
+      const Vec softmax = Softmax(score, maximum, inverse_sum);
+      const Vec incoming = drops ? Load(gradient + i) * Load(factors + i) : Load(gradient + i);
+      Store(scores + i, drops ? softmax * Load(factors + i) : softmax);
+      Store(gradient + i,
+            hn::IfThenZeroElse(score == Splat(-kInfinity), softmax * (incoming - expectation)));
+    }
+    if (!bias_sums_) return;
+    AddRow(gradient,
+           bias_sums_.pointer<float>(head.sample % lanes_, head.index, query,
+                                     head.keys.positions.begin + columns.begin),
+           columns.size());
+  }
+
+  // The part of grad W that comes from the caller's use of the weights, not through y.
+  HWY_INLINE void AddDirectGradient(const Head& head, int64_t row, Range columns,
+                                    float* gradient) const {
+    const int64_t batch = head.queries.batch, query = head.queries.positions.begin + row;
+    const int64_t key = head.keys.positions.begin + columns.begin;
+    if (grad_.weights) {
+      AddRow(grad_.weights.pointer<float>(batch, head.index, query, key), gradient, columns.size());
+    }
+    if (!grad_.mean_weights) return;
+    const Vec share = Splat(1 / static_cast<float>(heads_));
+    ForEachVector(columns.size(),
+                  [=, mean = grad_.mean_weights.pointer<float>(batch, query, key)](auto at) {
+                    at.Store(gradient, hn::MulAdd(at.Load(mean), share, at.Load(gradient)));
+                  });
+  }
+
+  void AddToExpectations(const ScoreTiles& tiles, const Tile& tile) const {
+    const Head& head = tile.head;
+    const int64_t size = tile.columns.size();
+    const Matrix scores = weights_[tile.thread];
+    const Matrix gradients = grad_scores_[tile.thread].Block({0, tile.rows.size()}, {0, size});
+    tiles.Compute(head, tile.rows, tile.columns, scores);
+    MultiplyPanels({tile.grad_y, tile.values.Columns(tile.columns - tile.block.begin), gradients});
+    for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
+      const float* saved = QueryRows(t_.saved_softmax, head).At(row);
+      const float* values = scores.At(row - tile.rows.begin);
+      float* gradient = gradients.At(row - tile.rows.begin);
+      AddDirectGradient(head, row, tile.columns, gradient);
+      DropRow(dropout_, {row, head.sample, head.index}, tile.columns, gradient, gradient);
+      Expectations(tile.thread, head)[row] += SumOver<1>(size, [=](auto at, Vec* sum) {
+        const Vec score = at.Within(at.Load(values), -kInfinity);
+        const Vec term = Softmax(score, Splat(saved[0]), Splat(saved[1])) * at.Load(gradient);
+        *sum += hn::IfThenZeroElse(score == Splat(-kInfinity), term);
+      })[0];
+    }
+  }
+
+  // Sums the lanes' gradients over the axes on which the bias is broadcast.
+  void ReduceBias(const Team& team) const {
+    const Shape& shape = grad_.bias.shape;
+    const int64_t keys = t_.key.shape[2];
+    const Range mine = team.Share(shape[0] * shape[1] * shape[2]);
+    for (int64_t i = mine.begin; i < mine.end; ++i) {
+      const int64_t batch = i / shape[2] / shape[1], head = i / shape[2] % shape[1],
+                    query = i % shape[2];
+      const Range lanes = shape[0] == 1 ? Range{0, lanes_} : Range{batch, batch + 1};
+      const Range heads = shape[1] == 1 ? Range{0, heads_} : Range{head, head + 1};
+      auto* total = grad_.bias.pointer<float>(batch, head, query);
+      FillRow(total, shape[3]);
+      for (int64_t lane = lanes.begin; lane < lanes.end; ++lane) {
+        for (int64_t source = heads.begin; source < heads.end; ++source) {
+          const float* row = bias_sums_.pointer<float>(lane, source, query);
+          if (shape[3] == keys) {
+            AddRow(row, total, keys);
+          } else {
+            *total += SumOver<1>(keys, [=](auto at, Vec* sum) { *sum += at.Load(row); })[0];
+          }
+        }
+      }
+    }
+  }
+
+  float* Expectations(int thread, const Head& head) const {
+    return expectations_[thread].At(head.index - head.key_index * group_);
+  }
+
+  static void StoreRows(const Matrix& from, const Matrix& to) {
+    WithFloatType(to.dtype, [&]<class T>(T) {
+      for (int64_t row = 0; row < to.rows; ++row) CopyRow(from.At(row), to.At<T>(row), to.columns);
+    });
+  }
+
+  const AttentionTensors& t_;
+  const AttentionTensors& grad_;
+  int64_t heads_, key_heads_, group_, lanes_;
+  // The shortcut through y misses the caller's own use of the weights. And it carries the rounding
+  // of a 16-bit y, which would add up over all the rows that share a bias.
+  bool sums_expectations_;
+  ScoreProblem problem_;
+  PrivatePanels keys_, values_, query_panels_, grad_y_panels_;
+  PrivateMatrix grad_y_, weights_, grad_scores_, grad_keys_, grad_values_, expectations_;
+  Tensor bias_sums_;  // [lanes, heads, the bias's queries, keys]
+  Dropout dropout_;
+};
+
+}  // namespace
+
+void AttentionBackwardKernel(Context& context, const Backward<AttentionTensors>& t,
+                             const AttentionOptions& options) {
+  BackwardPass pass(context, t, options);
+  if (!context.planning()) pass.Run(context.threads());
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+SEQFUSE_EXPORT(seqfuse::AttentionBackward, AttentionBackwardKernel,
+               .any_dtype = "query key value y grad.y grad.key grad.value")
+#endif

@@ -1,0 +1,221 @@
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "cpu/targets.h"
+#include "seqfuse/embedding.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/embedding.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/matmul-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+// Rows are scattered, so each is asked for this many lookups ahead.
+constexpr int64_t kLookahead = 8;
+
+Strip RowOf(const Tensor& matrix, int64_t row) {
+  return {matrix.pointer(row), matrix.dtype, matrix.strides[1]};
+}
+
+// Its first lines; the hardware follows a longer row by itself.
+void PrefetchRow(const Tensor& matrix, int64_t row) {
+  const int64_t bytes = std::min<int64_t>(matrix.shape[1] * SizeOf(matrix.dtype), 256);
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(matrix.pointer<char>(row) + at);
+}
+
+double CyclesToMove(const Tensor& indices, int64_t width) {
+  return double(indices.size()) * (20 + 0.3 * double(width));
+}
+
+// The index that gets no gradient, or -1.
+int64_t PaddingRow(const EmbeddingOptions& options, int64_t vocabulary) {
+  if (!options.padding_idx) return -1;
+  return *options.padding_idx < 0 ? *options.padding_idx + vocabulary : *options.padding_idx;
+}
+
+double NormOf(const float* row, int64_t width, double p) {
+  if (p == 2) {
+    const float squares = SumOver<1>(
+        width, [=](auto at, Vec* sum) { *sum = hn::MulAdd(at.Load(row), at.Load(row), *sum); })[0];
+    if (std::isnormal(squares) && squares > 1e-30f) return std::sqrt(squares);
+  }
+  // In double precision, which also takes the rows whose squares float32 cannot hold.
+  double total = p == -HUGE_VAL && width > 0 ? HUGE_VAL : 0;
+  for (int64_t i = 0; i < width; ++i) {
+    const double magnitude = std::abs(row[i]);
+    if (p == 0) {
+      total += magnitude != 0 ? 1 : 0;
+    } else if (std::isinf(p)) {
+      if (std::isnan(magnitude)) return magnitude;
+      total = p > 0 ? std::max(total, magnitude) : std::min(total, magnitude);
+    } else {
+      total += p == 1 ? magnitude : p == 2 ? magnitude * magnitude : std::pow(magnitude, p);
+    }
+  }
+  return p == 0 || std::isinf(p) || width == 0 ? total : std::pow(total, 1 / p);
+}
+
+// Copies a row into `scratch` and limits its norm there. Returns whether that changed it.
+bool LoadLimited(Strip row, int64_t width, const EmbeddingOptions& options, float* scratch) {
+  CopyFloats(row, {scratch, DType::kFloat32}, width);
+  const double limit = options.max_norm.value_or(HUGE_VAL);
+  const double norm = NormOf(scratch, width, options.norm_type);
+  if (!(norm > limit)) return false;
+  const Vec factor = Splat(static_cast<float>(limit / (norm + 1e-7)));
+  ForEachVector(width, [=](auto at) { at.Store(scratch, at.Load(scratch) * factor); });
+  return true;
+}
+
+}  // namespace
+
+void EmbeddingRenormKernel(Context& context, const EmbeddingRenormTensors& t,
+                           const EmbeddingOptions& options) {
+  const int64_t count = t.indices.size(), width = t.weight.shape[1];
+  bool* listed = context.Shared<bool>(t.weight.shape[0]);
+  auto* distinct = context.Shared<int64_t>(count);
+  const PerThread<float> scratch = context.Private<float>(width);
+  if (context.planning()) return;
+
+  // Only the flags in use are cleared, so the time does not grow with the vocabulary.
+  const auto* indices = t.indices.pointer<int64_t>();
+  for (int64_t i = 0; i < count; ++i) listed[indices[i]] = false;
+  int64_t found = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    distinct[found] = indices[i];
+    found += std::exchange(listed[indices[i]], true) ? 0 : 1;
+  }
+  Parallel(ThreadsFor(context.threads(), CyclesToMove(t.indices, width)), [&](const Team& team) {
+    float* row = scratch[team.thread()];
+    const Range mine = team.Share(found);
+    for (int64_t i = mine.begin; i < mine.end; ++i) {
+      if (i + kLookahead < mine.end) PrefetchRow(t.weight, distinct[i + kLookahead]);
+      const Strip stored = RowOf(t.weight, distinct[i]);
+      if (LoadLimited(stored, width, options, row))
+        CopyFloats({row, DType::kFloat32}, stored, width);
+    }
+  });
+}
+
+void EmbeddingKernel(Context& context, const EmbeddingTensors& t, const EmbeddingOptions& options) {
+  const int64_t width = t.weight.shape[1];
+  const bool limits_copies = options.max_norm && options.keep_table;
+  const PerThread<float> scratch = context.Private<float>(limits_copies ? width : 0);
+  if (options.max_norm && !options.keep_table) {
+    EmbeddingRenormKernel(context, {t.indices, t.weight}, options);
+  }
+  if (context.planning()) return;
+
+  const auto* indices = t.indices.pointer<int64_t>();
+  Parallel(ThreadsFor(context.threads(), CyclesToMove(t.indices, width)), [&](const Team& team) {
+    const Range mine = team.Share(t.indices.size());
+    for (int64_t i = mine.begin; i < mine.end; ++i) {
+      if (i + kLookahead < mine.end) PrefetchRow(t.weight, indices[i + kLookahead]);
+      Strip row = RowOf(t.weight, indices[i]);
+      if (limits_copies && LoadLimited(row, width, options, scratch[team.thread()])) {
+        row = {scratch[team.thread()], DType::kFloat32};
+      }
+      CopyFloats(row, RowOf(t.y, i), width, t.y.accumulate);
+    }
+  });
+}
+
+// A counting sort groups the positions by index. Each row of the gradient is then summed by one
+// thread in the order of its positions, and written once: no atomics, and always the same bits.
+void EmbeddingBackwardKernel(Context& context, const Backward<EmbeddingTensors>& t,
+                             const EmbeddingOptions& options) {
+  const Tensor& table = t.grad.weight;
+  if (!table) return;
+  const int64_t count = t.forward.indices.size(), vocabulary = table.shape[0],
+                width = table.shape[1];
+  auto* starts = context.Shared<int64_t>(vocabulary + 2);
+  auto* positions = context.Shared<int64_t>(count);
+  const PrivateMatrix scratch(context, 2, width);
+  if (context.planning()) return;
+
+  const auto* indices = t.forward.indices.pointer<int64_t>();
+  std::fill_n(starts, vocabulary + 2, 0);
+  for (int64_t i = 0; i < count; ++i) ++starts[indices[i] + 2];
+  for (int64_t row = 0; row < vocabulary; ++row) starts[row + 2] += starts[row + 1];
+  for (int64_t i = 0; i < count; ++i) positions[starts[indices[i] + 1]++] = i;
+
+  const auto sum_of = [&]<class T>(Range group, float* run, float* sum, T) {
+    // In runs, like a product's sums: a frequent token may have a million positions.
+    for (int64_t first = group.begin; first < group.end; first += kDepthBlock) {
+      float* into = first == group.begin ? sum : run;
+      for (int64_t i = first; i < group.From(first, kDepthBlock).end; ++i) {
+        if (i + kLookahead < count) PrefetchRow(t.grad.y, positions[i + kLookahead]);
+        const T* row = t.grad.y.pointer<T>(positions[i]);
+        ForEachVector(width, [=](auto at) {
+          at.Store(into, i == first ? at.Load(row) : at.Load(into) + at.Load(row));
+        });
+      }
+      if (into == run) AddRow(run, sum, width);
+    }
+    if (!options.scale_grad_by_freq) return;
+    const Vec frequency = Splat(static_cast<float>(group.size()));
+    ForEachVector(width, [=](auto at) { at.Store(sum, at.Load(sum) / frequency); });
+  };
+
+  constexpr int64_t kRowsPerTask = 64;
+  const int64_t padding = PaddingRow(options, vocabulary);
+  TaskQueue tasks(DivideUp(vocabulary, kRowsPerTask));
+  const double cycles = CyclesToMove(t.forward.indices, width) + 0.2 * double(table.size());
+  Parallel(ThreadsFor(context.threads(), cycles), [&](const Team& team) {
+    const Matrix sums = scratch[team.thread()];
+    for (int64_t task = 0; tasks.Take(task);) {
+      const Range rows = Range{0, vocabulary}.From(task * kRowsPerTask, kRowsPerTask);
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        const Range group = {starts[row], starts[row + 1]};
+        if (!group.empty() && row != padding) {
+          WithFloatType(table.dtype,
+                        [&](auto element) { sum_of(group, sums.At(0), sums.At(1), element); });
+          CopyFloats({sums.At(1), DType::kFloat32}, RowOf(table, row), width, table.accumulate);
+        } else if (!table.accumulate) {
+          std::memset(table.pointer(row), 0, width * SizeOf(table.dtype));
+        }
+      }
+    }
+  });
+}
+
+void SparseEmbeddingBackwardKernel(Context& context, const SparseEmbeddingGradient& t,
+                                   const EmbeddingOptions& options) {
+  const int64_t count = t.indices.size(), width = t.values.shape[1];
+  auto* positions = context.Shared<int64_t>(count);
+  if (context.planning()) return;
+
+  const int64_t padding = PaddingRow(options, options.num_embeddings.value_or(0));
+  int64_t kept = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (t.indices.at<int64_t>(i) != padding) positions[kept++] = i;
+  }
+  t.count.at<int64_t>() = kept;
+  ZeroView(t.rows.Slice(0, kept, count - kept));
+  ZeroView(t.values.Slice(0, kept, count - kept), context.threads());
+  Parallel(ThreadsFor(context.threads(), CyclesToMove(t.indices, width)), [&](const Team& team) {
+    const Range mine = team.Share(kept);
+    for (int64_t i = mine.begin; i < mine.end; ++i) {
+      t.rows.at<int64_t>(i) = t.indices.at<int64_t>(positions[i]);
+      CopyFloats(RowOf(t.grad_y, positions[i]), RowOf(t.values, i), width);
+    }
+  });
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+SEQFUSE_EXPORT(seqfuse::Embedding, EmbeddingKernel, .any_dtype = "weight y",
+               .any_strides = "weight", .adds_to = "y")
+SEQFUSE_EXPORT(seqfuse::EmbeddingRenorm, EmbeddingRenormKernel, .any_dtype = "weight",
+               .any_strides = "weight")
+SEQFUSE_EXPORT(seqfuse::EmbeddingBackward, EmbeddingBackwardKernel,
+               .any_dtype = "grad.y grad.weight", .adds_to = "grad.weight")
+SEQFUSE_EXPORT(seqfuse::SparseEmbeddingBackward, SparseEmbeddingBackwardKernel,
+               .any_dtype = "grad_y values")
+#endif

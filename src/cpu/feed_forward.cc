@@ -1,0 +1,154 @@
+// The feed-forward block. A block of rows goes through both products a slice of hidden columns at
+// a time, so that the hidden values go from one product to the other without leaving the cache.
+#include "core/block_dropout.h"
+#include "cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/feed_forward.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/matmul-inl.h"
+#include "cpu/norm-inl.h"
+#include "cpu/pointwise-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+// The weights are read once a block, so a block has enough rows to make that cost 1 or 2%.
+constexpr int64_t kBlockRows = 128 * kTileRows;
+// With this many rows each, threads take blocks of their own and never wait for each other.
+constexpr int64_t kRowsToWorkAlone = 32 * kTileRows;
+// Otherwise they share each block, and take wide slices so that there are columns for all.
+constexpr int64_t kSharedSlice = 16 * kDepthBlock;
+
+// The tensors that hold a block's rows on their way.
+struct Stations {
+  Matrix normalized;  // The first products' input, with pre-norm.
+  Matrix hidden;      // A slice.
+  Matrix ungated;     // A slice, if there is a gate.
+};
+
+class ForwardPass {
+ public:
+  ForwardPass(const FeedForwardTensors& t, const FeedForwardOptions& options,
+              const Multiplier& multiply)
+      : t_(t),
+        options_(options),
+        multiply_(multiply),
+        width_(t.x.shape[1]),
+        norm_(width_, options.epsilon, options.norm == Norm::kRms, t.norm_scale.pointer<float>(),
+              t.norm_shift.pointer<float>()),
+        hidden_dropout_(HiddenDropout(t, options)),
+        output_dropout_(OutputDropout(t, options)) {}
+
+  void Run(const Team& team, Range rows, const Stations& stations) const {
+    const Range mine = team.Share(rows.size());
+    Matrix input = Matrix::Of(t_.x).Rows(rows);
+    if (options_.norm != Norm::kNone && options_.normalize_before) {
+      for (int64_t i = mine.begin; i < mine.end; ++i) {
+        norm_.Forward(input.At(i), norm_.Measure(input.At(i)), stations.normalized.At(i));
+      }
+      input = stations.normalized.Rows({0, rows.size()});
+      team.Barrier();
+    }
+    const Range all = {0, t_.weight1.shape[0]};
+    int64_t first = 0;
+    do {  // With no hidden columns, one empty slice zeroes the product.
+      const Range slice = all.From(first, stations.hidden.columns);
+      const Matrix hidden = stations.hidden.Block({0, rows.size()}, slice - first);
+      Expand(team, input, rows.begin, slice, hidden,
+             stations.ungated.Block({0, rows.size()}, slice - first));
+      team.Barrier();
+      multiply_(team, {hidden, Matrix::OfWeight(t_.weight2).Rows(slice),
+                       Matrix::Of(t_.y).Rows(rows), first > 0});
+      team.Barrier();
+      first = slice.end;
+    } while (first < all.end);
+    for (int64_t row = rows.begin + mine.begin; row < rows.begin + mine.end; ++row) Finish(row);
+  }
+
+ private:
+  // hidden = dropout(activation(input · weight1')), or its gated form.
+  void Expand(const Team& team, const Matrix& input, int64_t first_row, Range slice,
+              const Matrix& hidden, const Matrix& ungated) const {
+    const auto product = [&](const Tensor& weight, const Tensor& bias, const Tensor& saved,
+                             const Matrix& out, bool last) {
+      const auto finish = [&](Range rows, Range columns) {
+        const Range global = columns + slice.begin;
+        for (int64_t i = rows.begin; i < rows.end; ++i) {
+          float* values = out.At(i, columns.begin);
+          ActivateRow(last ? options_.activation : Activation::kNone, values,
+                      bias.pointer<float>(global.begin),
+                      saved.pointer<float>(first_row + i, global.begin), columns.size());
+          if (!last) continue;
+          if (t_.gate_weight)
+            MultiplyRows(values, ungated.At(i, columns.begin), values, columns.size());
+          if (hidden_dropout_.active())
+            DropRow(hidden_dropout_, {first_row + i}, global, values, values);
+        }
+      };
+      multiply_(team, {input, Matrix::OfWeight(weight).Columns(slice), out}, finish);
+    };
+    product(t_.weight1, t_.bias1, t_.saved_hidden, t_.gate_weight ? ungated : hidden,
+            !t_.gate_weight);
+    if (t_.gate_weight) product(t_.gate_weight, t_.gate_bias, t_.saved_gate, hidden, true);
+  }
+
+  void Finish(int64_t row) const {
+    auto* y = t_.y.pointer<float>(row);
+    if (t_.bias2) AddRow(t_.bias2.pointer<float>(), y, width_);
+    DropRow(output_dropout_, {row}, {0, width_}, y, y);
+    if (options_.add_residual) AddRow(t_.x.pointer<float>(row), y, width_);
+    if (options_.norm == Norm::kNone || options_.normalize_before) return;
+    if (t_.saved_sum) CopyRow(y, t_.saved_sum.pointer<float>(row), width_);
+    norm_.Forward(y, norm_.Measure(y), y);
+  }
+
+  const FeedForwardTensors& t_;
+  const FeedForwardOptions& options_;
+  const Multiplier& multiply_;
+  int64_t width_;
+  RowNorm norm_;
+  Dropout hidden_dropout_, output_dropout_;
+};
+
+}  // namespace
+
+void FeedForwardKernel(Context& context, const FeedForwardTensors& t,
+                       const FeedForwardOptions& options) {
+  const int64_t rows = t.x.shape[0], width = t.x.shape[1], hidden = t.weight1.shape[0];
+  const int64_t block = std::min(rows, kBlockRows);
+  const int64_t normalized_rows = options.normalize_before ? block : 0;
+  const int64_t ungated_rows = t.gate_weight ? block : 0;
+  const int64_t own_slice = std::min(hidden, kDepthBlock),
+                shared_slice = std::min(hidden, kSharedSlice);
+  const PrivateMatrix own_normalized(context, normalized_rows, width);
+  const PrivateMatrix own_hidden(context, block, own_slice);
+  const PrivateMatrix own_ungated(context, ungated_rows, own_slice);
+  const Stations shared = {SharedMatrix(context, normalized_rows, width),
+                           SharedMatrix(context, block, shared_slice),
+                           SharedMatrix(context, ungated_rows, shared_slice)};
+  const Multiplier multiply(context);
+  if (context.planning()) return;
+
+  const ForwardPass pass(t, options, multiply);
+  Parallel(ThreadsFor(context.threads(), 2 * ProductCycles(rows, width, hidden)),
+           [&](const Team& all) {
+             const int thread = all.thread();
+             const bool alone = all.size() == 1 || rows >= kRowsToWorkAlone * all.size();
+             const Range mine = alone ? all.Share(rows) : Range{0, rows};
+             const Stations own = {own_normalized[thread], own_hidden[thread], own_ungated[thread]};
+             for (int64_t i = 0, blocks = DivideUp(mine.size(), kBlockRows); i < blocks; ++i) {
+               pass.Run(alone ? all.Subteam(1) : all, mine.Part(i, blocks, kTileRows),
+                        alone ? own : shared);
+             }
+           });
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+SEQFUSE_EXPORT(seqfuse::FeedForward, FeedForwardKernel)
+#endif

@@ -1,0 +1,47 @@
+// Who does what in an LSTM layer, forward and backward.
+#pragma once
+
+#include "core/implementation.h"
+#include "core/lstm_geometry.h"
+#include "core/team.h"
+
+namespace seqfuse::cpu {
+
+// The samples in order of falling length. Those still running at a step are then the first so many
+// ranks, so each step is one dense product and the work follows the real tokens.
+class LengthOrder {
+ public:
+  LengthOrder(Context& context, const LstmTensors& t);
+  void Sort();
+
+  int64_t sample(int64_t rank) const { return samples_[rank]; }
+  int64_t running(int64_t step) const { return tokens_before_[step + 1] - tokens_before_[step]; }
+  int64_t tokens_before(int64_t step) const { return tokens_before_[step]; }
+
+ private:
+  const LstmTensors& t_;
+  int64_t* samples_;
+  int64_t* tokens_before_;
+};
+
+// Every stride-th rank of one direction, so that strands have alike lengths. Strands never wait for
+// each other.
+struct Strand {
+  int64_t direction;
+  int64_t first;
+  int64_t stride;
+
+  int64_t rank(int64_t row) const { return first + row * stride; }
+  int64_t RowsAmong(int64_t ranks) const { return DivideUp(ranks - first, stride); }
+};
+
+// How many threads an LSTM can use.
+int LstmThreads(int available, const LstmTensors& t, const LstmOptions& options);
+
+// Cuts a layer into strands of at most `most_rows`, and calls body(crew, strand) for each on the
+// threads that share it. A crew of several cuts each product by columns, so that each thread keeps
+// its slice of the weights in its own cache, at the price of two barriers a step.
+void ForEachStrand(const Team& team, const LstmTensors& t, const LstmOptions& options,
+                   int64_t most_rows, FunctionRef<void(const Team& crew, const Strand&)> body);
+
+}  // namespace seqfuse::cpu

@@ -1,0 +1,143 @@
+// Transcendental functions and activations on vectors. A NaN goes in and comes out of each.
+// The polynomials are minimax fits, each with its error beside it.
+#if defined(SEQFUSE_CPU_MATH_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SEQFUSE_CPU_MATH_INL_H_
+#undef SEQFUSE_CPU_MATH_INL_H_
+#else
+#define SEQFUSE_CPU_MATH_INL_H_
+#endif
+
+#include <numbers>
+
+#include "cpu/simd-inl.h"
+#include "seqfuse/options.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+
+// c0 + c1 x + c2 x^2 + ...
+template <class... Rest>
+HWY_INLINE Vec Polynomial(Vec x, float c0, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return Splat(c0);
+  } else {
+    return hn::MulAdd(Polynomial(x, rest...), x, Splat(c0));
+  }
+}
+
+// min(x, limit), but a NaN stays. x86 returns the second operand for one; NEON returns the number.
+HWY_INLINE Vec AtMost(Vec x, Vec limit) {
+  return HWY_ARCH_X86 ? hn::Min(limit, x) : hn::IfThenElse(x > limit, limit, x);
+}
+HWY_INLINE Vec AtLeast(Vec x, Vec limit) {
+  return HWY_ARCH_X86 ? hn::Max(limit, x) : hn::IfThenElse(x < limit, limit, x);
+}
+
+// n = round(x / ln 2), and 2^n, for n from -127 (which gives 0) to 128 (which gives infinity).
+struct PowerOfTwo {
+  Vec exponent;
+  Vec value;
+};
+HWY_INLINE PowerOfTwo NearestPowerOfTwo(Vec x) {
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it, with a float's bias, in the low bits.
+  const Vec shifter = Splat(0x1.8p23f + 127);
+  const Vec shifted = hn::MulAdd(x, Splat(std::numbers::log2e_v<float>), shifter);
+  const auto bits = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<FloatTag>(), shifted));
+  return {shifted - shifter, hn::BitCast(kFloats, bits)};
+}
+
+// e^x = scale * (1 + fraction), for x from -88 to 89.
+struct Exponential {
+  Vec scale;
+  Vec fraction;
+};
+HWY_INLINE Exponential SplitExp(Vec x) {
+  const PowerOfTwo power = NearestPowerOfTwo(x);
+  // ln 2 in two parts; the first has few enough bits for its multiples to be exact.
+  Vec r = hn::NegMulAdd(power.exponent, Splat(0x1.63p-1f), x);
+  r = hn::NegMulAdd(power.exponent, Splat(static_cast<float>(std::numbers::ln2 - 0x1.63p-1)), r);
+  // e^r - 1 for |r| <= ln(2) / 2, to 1.4e-8 of itself.
+  const Vec higher =
+      Polynomial(r, 0.499999981f, 0.166665432f, 0.0416672018f, 0.00836658034f, 0.00138825101f);
+  return {power.value, hn::MulAdd(higher, r * r, r)};
+}
+
+// e^x for x <= 0, and exactly 0 below -88. It spends two operations fewer than SplitExp() on an
+// error of |x| / 2^24, which is largest where the result matters least.
+HWY_INLINE Vec ExpOfNonPositive(Vec x) {
+  x = AtLeast(x, Splat(-88));
+  const PowerOfTwo power = NearestPowerOfTwo(x);
+  const Vec r = hn::MulSub(x, Splat(std::numbers::log2e_v<float>), power.exponent);
+  // 2^r for |r| <= 1/2, to 9.2e-8 of itself.
+  return power.value * Polynomial(r, 1.0f, 0.693146978f, 0.240222421f, 0.0555073374f,
+                                  0.00967151265f, 0.00132647271f);
+}
+
+// e^-x. At the upper limit the scale is infinite and 1 + fraction positive, so it is infinite too.
+HWY_INLINE Vec Odds(Vec x) {
+  const Exponential e = SplitExp(AtMost(AtLeast(hn::Neg(x), Splat(-88)), Splat(88.8f)));
+  return e.scale * (e.fraction + Splat(1));
+}
+
+HWY_INLINE Vec Sigmoid(Vec x) { return Splat(1) / (Odds(x) + Splat(1)); }
+
+// (e^2x - 1) / (e^2x + 1), with the numerator formed so that nothing cancels near 0.
+HWY_INLINE Vec Tanh(Vec x) {
+  const Exponential e = SplitExp(AtMost(AtLeast(x + x, Splat(-20)), Splat(20)));
+  const Vec numerator = hn::MulAdd(e.scale, e.fraction, e.scale - Splat(1));
+  return numerator / (numerator + Splat(2));
+}
+
+// An activation's value and slope. The compiler drops whichever goes unused.
+struct Activated {
+  Vec value;
+  Vec slope;
+};
+
+HWY_INLINE Activated Gelu(Vec x) {
+  // The normal distribution's tail beyond |x| is the bell curve times a function that is nearly
+  // polynomial in t. The fit is within 1.3e-8 of the tail, and within 1e-5 of its size.
+  const Vec bell = ExpOfNonPositive(Splat(-0.5f) * x * x);
+  const Vec t = Splat(1) / hn::MulAdd(hn::Abs(x), Splat(0.25f), Splat(1));
+  const Vec tail = bell * t *
+                   Polynomial(t, 0.0988444288f, 0.111806655f, 0.0267081917f, 0.276752994f,
+                              -0.261633225f, 0.33830483f, -0.0907838629f);
+  const Vec cdf = hn::IfThenElse(x < Zero(), tail, Splat(1) - tail);
+  constexpr auto kDensityAtZero =
+      static_cast<float>(std::numbers::inv_sqrtpi / std::numbers::sqrt2);
+  return {x * cdf, hn::MulAdd(x * bell, Splat(kDensityAtZero), cdf)};
+}
+
+// x * sigmoid(u), given u and its slope in x.
+HWY_INLINE Activated SelfGated(Vec x, Vec u, Vec u_slope) {
+  const Vec odds = Odds(u);
+  const Vec gate = Splat(1) / (odds + Splat(1));
+  const Vec rest = hn::IfThenElse(u > Zero(), odds * gate, Splat(1) - gate);  // Without cancelling.
+  const Vec value = x * gate;
+  return {value, hn::MulAdd(value * rest, u_slope, gate)};
+}
+
+template <Activation kActivation>
+HWY_INLINE Activated Activate(Vec x) {
+  if constexpr (kActivation == Activation::kRelu) {
+    return {AtLeast(x, Zero()), hn::IfThenZeroElse(x <= Zero(), Splat(1))};
+  } else if constexpr (kActivation == Activation::kGelu) {
+    return Gelu(x);
+  } else if constexpr (kActivation == Activation::kGeluTanh) {
+    // (1 + tanh(u)) / 2 is sigmoid(2u). The gate is saturated long before the square is capped.
+    constexpr auto kLinear = static_cast<float>(2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi);
+    constexpr float kCubic = 0.044715f * kLinear;
+    const Vec square = AtMost(x * x, Splat(1e4f));
+    return SelfGated(x, x * Polynomial(square, kLinear, kCubic),
+                     Polynomial(square, kLinear, 3 * kCubic));
+  } else if constexpr (kActivation == Activation::kSilu) {
+    return SelfGated(x, x, Splat(1));
+  } else {
+    return {x, Splat(1)};
+  }
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

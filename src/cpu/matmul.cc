@@ -1,0 +1,277 @@
+// The loops around the tile kernel: blocking, packing and the split between threads.
+#include "cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/matmul.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/matmul-inl.h"
+#include "cpu/tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+// Rows that share one packing of the right operand. Their sums are revisited for each block of
+// depth, so they should stay in the last-level cache.
+constexpr int64_t kRowBlock = 256 * kTileRows;
+// Rows of a transposed left operand that are copied together: 6 cache lines from each of its rows.
+constexpr int64_t kRowGroup = 16 * kTileRows;
+
+// Calls body(r), where r.value is `rows`, which is from 1 to kMost, as a constant.
+template <int kMost, class Body>
+HWY_INLINE void WithRowCount(int64_t rows, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (rows < kMost) return WithRowCount<kMost - 1>(rows, body);
+  }
+  body(std::integral_constant<int, kMost>());
+}
+
+template <class T>
+void PackRows(const Matrix& source, const Matrix& panels) {
+  // A few rows at a time, so that neither side is walked a single cache line at a time.
+  constexpr int64_t kRowsAtOnce = 8;
+  const int64_t whole = source.packed ? source.columns : RoundDown(source.columns, kPanelWidth);
+  const int64_t stride = source.row_stride;
+  const int64_t step = source.packed ? source.rows : kRowsAtOnce;
+  for (int64_t first = 0; first < source.rows; first += step) {
+    const int64_t count = std::min(step, source.rows - first);
+    for (int64_t column = 0; column < source.columns; column += kPanelWidth) {
+      const T* from = source.At<T>(first, column);
+      float* to = panels.At(first, column);
+      for (int64_t row = 0; row < count; ++row, from += stride, to += kPanelWidth) {
+        if (column < whole) {
+          for (int64_t lane = 0; lane < kPanelWidth; lane += kLanes)
+            Store(to + lane, Load(from + lane));
+        } else {
+          FillRow(to, kPanelWidth);
+          CopyRow(from, to, source.columns - whole);
+        }
+      }
+    }
+  }
+}
+
+template <class T>
+void PackColumns(const Matrix& source, const Matrix& panels) {
+  const int64_t stride = source.column_stride;
+  for (int64_t column = 0; column < RoundUp(source.columns, kPanelWidth); column += kLanes) {
+    const T* from = source.At<T>(0, column);
+    float* to = panels.At(0, column);
+    const int64_t lanes = std::min(kLanes, source.columns - column);
+    int64_t row = 0;
+    for (const int64_t rows = lanes == kLanes ? source.rows : 0; row + 4 <= rows; row += 4) {
+      Vec steps[4];
+      LoadTransposed(from + row, stride, steps);
+      for (int step = 0; step < 4; ++step) Store(to + (row + step) * kPanelWidth, steps[step]);
+    }
+    for (; row < source.rows; ++row) {
+      Store(to + row * kPanelWidth, Zero());
+      for (int64_t lane = 0; lane < lanes; ++lane) {
+        to[row * kPanelWidth + lane] = Convert<float>(from[lane * stride + row]);
+      }
+    }
+  }
+}
+
+// One block of depth against float32 panels. Strips are of nearly equal height, so that 16 rows
+// are 6 + 5 + 5 and none is too short to keep the multiply-add units busy.
+void MultiplyStrips(const Product& product, FunctionRef<void(Range)> finished = {}) {
+  Product strip = product;
+  const int64_t rows = product.out.rows;
+  for (int64_t row = 0, left_over = DivideUp(rows, kTileRows); row < rows; --left_over) {
+    const int64_t spare = left_over * kTileRows - (rows - row);
+    const int64_t height = spare == 0 ? kTileRows : DivideUp(rows - row, left_over);
+    strip.left.data = static_cast<float*>(product.left.data) + row * product.left.row_stride;
+    strip.out.data = static_cast<float*>(product.out.data) + row * product.out.row_stride;
+    WithRowCount<kTileRows>(height, [&](auto count) { MultiplyStrip<float, count.value>(strip); });
+    if (finished) finished({row, row + height});
+    row += height;
+  }
+}
+
+// One block of depth, with no packing. The columns come in whole panels, unless they are packed.
+void MultiplyFewRows(const Product& product) {
+  WithFloatType(product.right.dtype, [&]<class T>(T) {
+    WithRowCount<kFewRows>(product.out.rows, [&](auto count) {
+      if (product.right.column_stride == 1) {
+        MultiplyStrip<T, count.value>(product);
+      } else {
+        MultiplyStripTransposing<T, count.value>(product);
+      }
+    });
+  });
+}
+
+Product DepthBlock(const Product& product, int64_t first) {
+  const Range depths = Range{0, product.left.columns}.From(first, kDepthBlock);
+  return {product.left.Columns(depths), product.right.Rows(depths), product.out,
+          product.add || first > 0};
+}
+
+Product Block(const Product& product, Range rows, Range columns) {
+  return {product.left.Rows(rows), product.right.Columns(columns), product.out.Block(rows, columns),
+          product.add};
+}
+
+void ZeroUnlessAdding(const Product& product) {
+  for (int64_t row = 0; !product.add && row < product.out.rows; ++row) {
+    FillRow(product.out.At(row), product.out.columns);
+  }
+}
+
+Matrix InPanels(const Matrix& right, float* scratch) {
+  if (right.packed && right.dtype == DType::kFloat32) return right;
+  const Matrix panels = Matrix::Panels(scratch, right.rows, right.columns);
+  Pack(right, panels);
+  return panels;
+}
+
+// A short product is limited by how fast the right operand arrives. It goes through a few columns
+// at a time, to their full depth, so that the operand is read in long runs and used from the
+// first-level cache.
+void MultiplyShort(const Product& product, float* scratch) {
+  const Matrix& right = product.right;
+  const bool few = product.out.rows <= kFewRows;
+  const bool by_rows = right.column_stride == 1 && !right.packed;
+  const int64_t width = by_rows        ? kColumnBlock
+                        : !few         ? std::max(kPanelWidth, TileVectors(kTileRows) * kLanes)
+                        : right.packed ? TileVectors(1) * kLanes
+                                       : kPanelWidth;
+  const int64_t readable = right.packed ? right.columns : RoundDown(right.columns, kPanelWidth);
+  for (int64_t column = 0; column < right.columns;) {
+    const bool direct = few && column < readable;
+    const Range columns = Range{0, direct ? readable : right.columns}.From(column, width);
+    const Product narrow = Block(product, {0, product.out.rows}, columns);
+    for (int64_t depth = 0; depth < right.rows; depth += kDepthBlock) {
+      Product block = DepthBlock(narrow, depth);
+      if (direct) {
+        MultiplyFewRows(block);
+      } else {
+        block.right = InPanels(block.right, scratch);
+        MultiplyStrips(block);
+      }
+    }
+    column = columns.end;
+  }
+}
+
+// A strip of a transposed left operand takes a cache line from each of kDepthBlock rows that may
+// be pages apart, so we copy a group of strips to where they are close together.
+Matrix Gathered(const Matrix& left, float* scratch) {
+  const Matrix copy = ScratchMatrix(scratch, left.columns, left.rows);
+  for (int64_t depth = 0; depth < left.columns; ++depth) {
+    CopyRow(left.At(0, depth), copy.At(depth), left.rows);
+  }
+  return copy.Transposed();
+}
+
+void MultiplyTall(const Product& product, float* right_scratch, float* left_scratch,
+                  FunctionRef<void(Range)> finished) {
+  const Range all = {0, product.out.rows};
+  const bool gathers = product.left.column_stride > 1;
+  for (int64_t depth = 0; depth < product.right.rows; depth += kDepthBlock) {
+    Product block = DepthBlock(product, depth);
+    block.right = InPanels(block.right, right_scratch);
+    const bool last = finished && depth + kDepthBlock >= product.right.rows;
+    for (int64_t first = 0; first < all.end; first += gathers ? kRowGroup : all.end) {
+      Product group =
+          Block(block, gathers ? all.From(first, kRowGroup) : all, {0, block.out.columns});
+      if (gathers) group.left = Gathered(group.left, left_scratch);
+      const auto shifted = [&](Range rows) { finished(rows + first); };
+      MultiplyStrips(group, last ? FunctionRef<void(Range)>(shifted) : FunctionRef<void(Range)>());
+    }
+  }
+}
+
+Product Upright(const Product& product) {
+  if (product.out.column_stride == 1) return product;
+  return {product.right.Transposed(), product.left.Transposed(), product.out.Transposed(),
+          product.add};
+}
+
+// Into how many bands of rows a team cuts a product; each band is then cut into columns.
+int ChooseRowBands(int members, int64_t rows, int64_t columns) {
+  // Reading a column of the right operand costs as much as this many rows of arithmetic, and a row
+  // of the left one as much as this many columns.
+  constexpr int64_t kRightCost = 12, kLeftCost = 6;
+  int best = 1;
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (int bands = 1; bands <= members; ++bands) {
+    if (members % bands != 0) continue;
+    const int64_t width = RoundUp(DivideUp(columns, members / bands), kPanelWidth);
+    const int64_t cost = (DivideUp(rows, bands) + kRightCost) * (width + kLeftCost);
+    if (cost < least) least = cost, best = bands;
+  }
+  return best;
+}
+
+}  // namespace
+
+void Pack(const Matrix& source, const Matrix& panels) {
+  WithFloatType(source.dtype, [&]<class T>(T) {
+    source.column_stride == 1 ? PackRows<T>(source, panels) : PackColumns<T>(source, panels);
+  });
+}
+
+void Pack(const Team& team, const Matrix& source, const Matrix& panels) {
+  const Range columns = team.Share(source.columns, kPanelWidth);
+  if (!columns.empty()) Pack(source.Columns(columns), panels.Columns(columns));
+}
+
+void MultiplyPanels(const Product& product) {
+  if (product.left.columns <= kDepthBlock) return MultiplyStrips(product);
+  for (int64_t depth = 0; depth < product.left.columns; depth += kDepthBlock) {
+    MultiplyStrips(DepthBlock(product, depth));
+  }
+}
+
+Multiplier::Multiplier(Context& context)
+    : right_(context.Private<float>(kDepthBlock, kColumnBlock)),
+      left_(context.Private<float>(kDepthBlock, Pitch(kRowGroup))) {}
+
+void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue) const {
+  constexpr int64_t kShortRows = 4 * kTileRows;
+  const Product product = Upright(given);
+  const Range all_rows = {0, product.out.rows};
+  const Range all_columns = {0, product.out.columns};
+  for (int64_t row = 0; row < all_rows.end; row += kRowBlock) {
+    for (int64_t column = 0; column < all_columns.end; column += kColumnBlock) {
+      const Range rows = all_rows.From(row, kRowBlock);
+      const Range columns = all_columns.From(column, kColumnBlock);
+      const Product block = Block(product, rows, columns);
+      const auto finished = [&](Range strip) {
+        if (epilogue) epilogue(strip + row, columns);
+      };
+      if (block.right.rows > 0 && rows.size() > kShortRows) {
+        MultiplyTall(block, right_[thread], left_[thread], finished);
+      } else {
+        block.right.rows > 0 ? MultiplyShort(block, right_[thread]) : ZeroUnlessAdding(block);
+        finished({0, rows.size()});
+      }
+    }
+  }
+}
+
+void Multiplier::operator()(const Team& team, const Product& given, Epilogue epilogue) const {
+  if (team.size() == 1) return (*this)(team.thread(), given, epilogue);
+  const Product product = Upright(given);
+  const int bands = ChooseRowBands(team.size(), product.out.rows, product.out.columns);
+  const int across = team.size() / bands;
+  const Range rows = Range{0, product.out.rows}.Part(team.index() / across, bands);
+  const Range columns =
+      Range{0, product.out.columns}.Part(team.index() % across, across, kPanelWidth);
+  (*this)(team.thread(), Block(product, rows, columns), [&](Range in_rows, Range in_columns) {
+    if (epilogue) epilogue(in_rows + rows.begin, in_columns + columns.begin);
+  });
+}
+
+void Multiplier::SumRows(const Team& team, const Matrix& matrix, float* sums, bool add) const {
+  if (sums == nullptr) return;
+  float one = 1;
+  const Matrix ones = {&one, 1, matrix.rows, 0, 0};
+  (*this)(team, {ones, matrix, {sums, 1, matrix.columns}, add});
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,199 @@
+// Vectors of floats, and loops over rows of any float dtype and any length.
+#if defined(SEQFUSE_CPU_SIMD_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SEQFUSE_CPU_SIMD_INL_H_
+#undef SEQFUSE_CPU_SIMD_INL_H_
+#else
+#define SEQFUSE_CPU_SIMD_INL_H_
+#endif
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include "core/copy.h"
+#include "core/scalar.h"
+#include "core/team.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::ScalableTag<float>;
+using Vec = hn::Vec<FloatTag>;
+inline constexpr FloatTag kFloats;
+inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+inline constexpr int kRegisters = HWY_ARCH_X86 && kLanes < 16 ? 16 : 32;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+HWY_INLINE Vec Splat(float value) { return hn::Set(kFloats, value); }
+HWY_INLINE Vec Zero() { return hn::Zero(kFloats); }
+HWY_INLINE float SumOfLanes(Vec v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
+HWY_INLINE float MaxOfLanes(Vec v) { return hn::GetLane(hn::MaxOfLanes(kFloats, v)); }
+
+// The floats between rows of scratch: whole cache lines, and never a multiple of 512 bytes, which
+// would put a column into only a few sets of the cache.
+constexpr int64_t Pitch(int64_t width) {
+  const int64_t lines = RoundUp(width, 16);
+  return lines % 128 == 0 ? lines + 16 : lines;
+}
+
+// Loads and stores that convert. We round to bfloat16 ourselves, since Highway truncates before
+// 1.2, and convert float16 ourselves on SSE4, where Highway's emulation has no infinities.
+
+template <class Tag, class T>
+HWY_INLINE hn::Vec<Tag> LoadAs(Tag tag, const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return hn::LoadU(tag, from);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    const auto bits = hn::LoadU(hn::Rebind<uint16_t, Tag>(), &from->bits);
+    return hn::BitCast(tag, hn::ShiftLeft<16>(hn::PromoteTo(hn::Rebind<uint32_t, Tag>(), bits)));
+  } else if constexpr (std::is_same_v<T, Float16> && HWY_TARGET == HWY_SSE4) {
+    const float lanes[] = {Widen(from[0]), Widen(from[1]), Widen(from[2]), Widen(from[3])};
+    return hn::LoadU(tag, lanes);
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    const hn::Rebind<hwy::float16_t, Tag> halves;
+    return hn::PromoteTo(tag, hn::LoadU(halves, reinterpret_cast<const hwy::float16_t*>(from)));
+  } else {  // Flags and random draws: unsigned integers, as floats.
+    using Unsigned = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
+    const auto narrow =
+        hn::LoadU(hn::Rebind<Unsigned, Tag>(), reinterpret_cast<const Unsigned*>(from));
+    return hn::ConvertTo(tag, hn::PromoteTo(hn::Rebind<int32_t, Tag>(), narrow));
+  }
+}
+
+template <class T>
+HWY_INLINE Vec Load(const T* from) {
+  return LoadAs(kFloats, from);
+}
+
+template <class T>
+HWY_INLINE void Store(T* to, Vec v) {
+  if constexpr (std::is_same_v<T, float>) {
+    hn::StoreU(v, kFloats, to);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    const hn::Rebind<uint32_t, FloatTag> words;
+    const hn::Rebind<uint16_t, FloatTag> halves;
+    const Vec nan = hn::BitCast(kFloats, hn::Set(words, 0x7FC00000));
+    const auto bits = hn::BitCast(words, hn::IfThenElse(v == v, v, nan));
+    const auto to_even = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
+    const auto rounded = hn::ShiftRight<16>(bits + hn::Set(words, 0x7FFF) + to_even);
+    hn::StoreU(hn::DemoteTo(halves, hn::BitCast(hn::RebindToSigned<FloatTag>(), rounded)), halves,
+               &to->bits);
+  } else if constexpr (HWY_TARGET == HWY_SSE4) {
+    float lanes[kLanes];
+    Store(lanes, v);
+    for (int lane = 0; lane < kLanes; ++lane) to[lane] = ToFloat16(lanes[lane]);
+  } else {
+    const hn::Rebind<hwy::float16_t, FloatTag> halves;
+    hn::StoreU(hn::DemoteTo(halves, v), halves, reinterpret_cast<hwy::float16_t*>(to));
+  }
+}
+
+// A place in a row. Loops are written once against this interface, so a row's tail goes through
+// the same arithmetic as its body, and nothing is read or written past its end.
+struct Whole {
+  int64_t index;
+
+  template <class T>
+  HWY_INLINE Vec Load(const T* row) const {
+    return LoadAs(kFloats, row + index);
+  }
+  template <class T>
+  HWY_INLINE void Store(T* row, Vec v) const {
+    HWY_NAMESPACE::Store(row + index, v);
+  }
+  // `v` in the lanes that lie within the row, and `outside` in the others.
+  HWY_INLINE Vec Within(Vec v, float /*outside*/ = 0) const { return v; }
+};
+
+struct Tail {
+  int64_t index;
+  int64_t count;  // Fewer than kLanes.
+
+  template <class T>
+  HWY_NOINLINE Vec Load(const T* row) const {
+    T lanes[kLanes] = {};
+    for (int lane = 0; lane < kLanes - 1; ++lane) {
+      if (lane < count) lanes[lane] = row[index + lane];
+    }
+    return LoadAs(kFloats, lanes);
+  }
+  template <class T>
+  HWY_NOINLINE void Store(T* row, Vec v) const {
+    T lanes[kLanes];
+    HWY_NAMESPACE::Store(lanes, v);
+    for (int lane = 0; lane < kLanes - 1; ++lane) {
+      if (lane < count) row[index + lane] = lanes[lane];
+    }
+  }
+  HWY_INLINE Vec Within(Vec v, float outside = 0) const {
+    return hn::IfThenElse(hn::FirstN(kFloats, count), v, Splat(outside));
+  }
+};
+
+// Calls body(place) on each vector of a row of `size`.
+template <class Body>
+HWY_INLINE HWY_FLATTEN void ForEachVector(int64_t size, const Body& body) {
+  int64_t index = 0;
+  for (; index + kLanes <= size; index += kLanes) body(Whole{index});
+  if (index < size) body(Tail{index, size - index});
+}
+
+// Calls body(place, sums), which adds to kSums running sums, and returns their totals. Alternate
+// vectors go to separate sums, to hide the adder's latency.
+template <int kSums, class Body>
+HWY_INLINE HWY_FLATTEN std::array<float, kSums> SumOver(int64_t size, const Body& body) {
+  constexpr int kChains = kSums == 1 ? 4 : 2;
+  Vec sums[kChains][kSums];
+  for (auto& chain : sums) {
+    for (Vec& sum : chain) sum = Zero();
+  }
+  int64_t index = 0;
+  for (; index + kChains * kLanes <= size; index += kChains * kLanes) {
+    for (int chain = 0; chain < kChains; ++chain) body(Whole{index + chain * kLanes}, sums[chain]);
+  }
+  for (; index + kLanes <= size; index += kLanes) body(Whole{index}, sums[0]);
+  if (index < size) body(Tail{index, size - index}, sums[1]);
+  std::array<float, kSums> totals;
+  for (int i = 0; i < kSums; ++i) {
+    for (int chain = 1; chain < kChains; ++chain) sums[0][i] += sums[chain][i];
+    totals[i] = SumOfLanes(sums[0][i]);
+  }
+  return totals;
+}
+
+// Calls body(T{}) with the element type of a float dtype of at most 32 bits.
+template <class Body>
+HWY_INLINE void WithFloatType(DType dtype, const Body& body) {
+  if (dtype == DType::kFloat32) {
+    body(float{});
+  } else if (dtype == DType::kBFloat16) {
+    body(BFloat16{});
+  } else {
+    body(Float16{});
+  }
+}
+
+template <class From, class To>
+HWY_INLINE void CopyRow(const From* from, To* to, int64_t size) {
+  ForEachVector(size, [=](auto at) { at.Store(to, at.Load(from)); });
+}
+
+HWY_INLINE void AddRow(const float* from, float* to, int64_t size) {
+  ForEachVector(size, [=](auto at) { at.Store(to, at.Load(to) + at.Load(from)); });
+}
+
+HWY_INLINE void FillRow(float* row, int64_t size, float value = 0) {
+  ForEachVector(size, [=](auto at) { at.Store(row, Splat(value)); });
+}
+
+// CopyStrip(), with vectors wherever both strips are dense floats.
+void CopyFloats(Strip from, Strip to, int64_t count, bool add = false);
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,41 @@
+// The instruction sets that Highway compiles each kernel for. A kernel's file includes this first,
+// sets HWY_TARGET_INCLUDE to its own name and includes hwy/foreach_target.h.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "cpu/kernels.h"
+
+#if defined(__x86_64__)
+#define HWY_WANT_SSE4 1
+#define HWY_COMPILE_ALL_ATTAINABLE
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE4))
+#define SEQFUSE_ON_EACH_TARGET(function) &N_AVX3::function, &N_AVX2::function, &N_SSE4::function
+#else
+// The kernels keep vectors in arrays, which SVE's cannot be in.
+#define HWY_COMPILE_ONLY_STATIC
+#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
+#define SEQFUSE_ON_EACH_TARGET(function) &HWY_STATIC_DISPATCH(function)
+#endif
+
+// Makes `kernel` the operator's tuned implementation. The other arguments are its Abilities.
+#define SEQFUSE_EXPORT(Op, kernel, ...)                                        \
+  template <>                                                                  \
+  std::vector<seqfuse::Implementation> seqfuse::cpu::Implementations<Op>() {   \
+    return OnEachBackend<Op>({SEQFUSE_ON_EACH_TARGET(kernel)}, {__VA_ARGS__}); \
+  }
+
+namespace seqfuse::cpu {
+
+template <class Op>
+std::vector<Implementation> OnEachBackend(std::initializer_list<Kernel<Op>> kernels,
+                                          const Abilities& abilities) {
+  std::vector<Implementation> implementations;
+  for (const Kernel<Op> kernel : kernels) {
+    implementations.push_back(Implement<Op>(Backends()[implementations.size()], kernel, abilities));
+  }
+  return implementations;
+}
+
+}  // namespace seqfuse::cpu

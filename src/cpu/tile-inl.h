@@ -1,0 +1,189 @@
+// The one tile kernel: a block of sums held in registers, in the broadcast form of BLIS.
+#if defined(SEQFUSE_CPU_TILE_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SEQFUSE_CPU_TILE_INL_H_
+#undef SEQFUSE_CPU_TILE_INL_H_
+#else
+#define SEQFUSE_CPU_TILE_INL_H_
+#endif
+
+#include <bit>
+
+#include "cpu/matmul-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+
+// Three quarters of the registers hold sums, and the rest operands. Six rows are 2 vectors wide on
+// AVX2 and 4 on AVX-512 and NEON. Fewer rows are wider, since two multiply-add units with a latency
+// of four cycles need eight independent sums.
+constexpr int TileVectors(int rows) {
+  return std::min(8, static_cast<int>(std::bit_floor(unsigned(kRegisters * 3 / 4 / rows))));
+}
+
+template <int kRows, int kVectors>
+class Tile {
+ public:
+  HWY_INLINE Tile() {
+    Each([&](int row, int vector) { sums_[row][vector] = Zero(); });
+  }
+
+  // One step of depth: adds the outer product of a column of `left` and a row of `right`.
+  template <class LoadRight>
+  HWY_INLINE void Step(const float* left, int64_t left_stride, const LoadRight& right) {
+    // The shorter operand is held in registers while the longer one passes through a single one.
+    if constexpr (kRows < kVectors) {
+      Vec held[kRows];
+      for (int row = 0; row < kRows; ++row) held[row] = Splat(left[row * left_stride]);
+#pragma GCC unroll 8
+      for (int vector = 0; vector < kVectors; ++vector) {
+        const Vec passing = right(vector);
+        for (int row = 0; row < kRows; ++row) Add(row, vector, held[row], passing);
+      }
+    } else {
+      Vec held[kVectors];
+      for (int vector = 0; vector < kVectors; ++vector) held[vector] = right(vector);
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row) {
+        const Vec passing = Splat(left[row * left_stride]);
+        for (int vector = 0; vector < kVectors; ++vector) Add(row, vector, passing, held[vector]);
+      }
+    }
+  }
+
+  // Only the last vector may reach past `columns`.
+  HWY_INLINE void Write(float* out, int64_t stride, int64_t columns, bool add) const {
+    if (HWY_UNLIKELY(columns < kVectors * kLanes)) {
+      float spilled[kRows][kVectors * kLanes];
+      Each([&](int row, int vector) { Store(spilled[row] + vector * kLanes, sums_[row][vector]); });
+      WriteRagged(spilled[0], out, stride, columns, add);
+    } else if (add) {
+      Each([&](int row, int vector) {
+        float* place = out + row * stride + vector * kLanes;
+        Store(place, Load(place) + sums_[row][vector]);
+      });
+    } else {
+      Each([&](int row, int vector) {
+        Store(out + row * stride + vector * kLanes, sums_[row][vector]);
+      });
+    }
+  }
+
+ private:
+  template <class Body>
+  static HWY_INLINE void Each(const Body& body) {
+#pragma GCC unroll 32
+    for (int index = 0; index < kRows * kVectors; ++index) body(index / kVectors, index % kVectors);
+  }
+
+  HWY_INLINE void Add(int row, int vector, Vec left, Vec right) {
+    sums_[row][vector] = hn::MulAdd(left, right, sums_[row][vector]);
+  }
+
+  static HWY_NOINLINE void WriteRagged(const float* spilled, float* out, int64_t stride,
+                                       int64_t columns, bool add) {
+    for (int row = 0; row < kRows; ++row, spilled += kVectors * kLanes, out += stride) {
+      for (int64_t i = 0; i < columns; ++i) out[i] = add ? out[i] + spilled[i] : spilled[i];
+    }
+  }
+
+  Vec sums_[kRows][kVectors];
+};
+
+// Four neighbouring elements from each of `lanes / 4` rows that lie `stride` apart.
+template <class Tag, class T>
+HWY_INLINE hn::Vec<Tag> LoadQuads(Tag tag, const T* first, int64_t stride) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    return LoadAs(tag, first);
+  } else {
+    const hn::Half<Tag> half;
+    constexpr int64_t kLowerQuads = hn::MaxLanes(hn::Half<Tag>()) / 4;
+    return hn::Combine(tag, LoadQuads(half, first + kLowerQuads * stride, stride),
+                       LoadQuads(half, first, stride));
+  }
+}
+
+// Reads kLanes rows of 4 elements as 4 vectors, one for each of those elements. The loads place
+// the 128-bit blocks, so that only the cheap shuffles within a block remain.
+template <class T>
+HWY_INLINE void LoadTransposed(const T* first, int64_t stride, Vec (&columns)[4]) {
+  Vec rows[4];
+  for (int row = 0; row < 4; ++row)
+    rows[row] = LoadQuads(kFloats, first + row * stride, 4 * stride);
+  const Vec low02 = hn::InterleaveLower(kFloats, rows[0], rows[2]);
+  const Vec low13 = hn::InterleaveLower(kFloats, rows[1], rows[3]);
+  const Vec high02 = hn::InterleaveUpper(kFloats, rows[0], rows[2]);
+  const Vec high13 = hn::InterleaveUpper(kFloats, rows[1], rows[3]);
+  columns[0] = hn::InterleaveLower(kFloats, low02, low13);
+  columns[1] = hn::InterleaveUpper(kFloats, low02, low13);
+  columns[2] = hn::InterleaveLower(kFloats, high02, high13);
+  columns[3] = hn::InterleaveUpper(kFloats, high02, high13);
+}
+
+// The two functions below take a product of kRows rows and at most kDepthBlock depth.
+
+// For a right operand that is in panels or in rows, from `column` on: tiles of kVectors while they
+// fit, and then narrower ones. It reads whole vectors.
+template <class T, int kRows, int kVectors = TileVectors(kRows)>
+HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, int64_t column = 0) {
+  const auto& [left, right, out, add] = product;
+  const int64_t left_stride = left.row_stride, left_step = left.column_stride;
+  const int64_t right_step = right.row_stride, panel_stride = right.panel_stride;
+  for (; out.columns - column > (kVectors - 1) * kLanes; column += kVectors * kLanes) {
+    float* sums = static_cast<float*>(out.data) + column;
+    for (int row = 0; row < kRows; ++row) __builtin_prefetch(sums + row * out.row_stride);
+    const float* a = static_cast<const float*>(left.data);
+    const T* b = static_cast<const T*>(right.data) + column / kPanelWidth * panel_stride +
+                 column % kPanelWidth;
+    Tile<kRows, kVectors> tile;
+#pragma GCC unroll 4
+    for (int64_t depth = left.columns; depth > 0; --depth, a += left_step, b += right_step) {
+      tile.Step(a, left_stride, [&](int vector) {
+        return Load(b + vector * kLanes / kPanelWidth * panel_stride +
+                    vector * kLanes % kPanelWidth);
+      });
+    }
+    tile.Write(sums, out.row_stride, out.columns - column, add);
+  }
+  if constexpr (kVectors > 1) {
+    if (column < out.columns) MultiplyStrip<T, kRows, kVectors / 2>(product, column);
+  }
+}
+
+// For a right operand that is stored by columns, as an [out, in] weight is: it is transposed in
+// registers on its way to the tile. The columns come in whole panels.
+template <class T, int kRows>
+HWY_NOINLINE HWY_FLATTEN void MultiplyStripTransposing(const Product& product) {
+  constexpr int kVectors = kRows <= 2 && kLanes < kPanelWidth ? 2 : 1;
+  const auto& [left, right, out, add] = product;
+  const int64_t depth = left.columns, left_stride = left.row_stride, left_step = left.column_stride;
+  const int64_t stride = right.column_stride;
+  const float* a = static_cast<const float*>(left.data);
+  for (int64_t column = 0; column < out.columns; column += kVectors * kLanes) {
+    const T* b = static_cast<const T*>(right.data) + column * stride;
+    Tile<kRows, kVectors> tile;
+    int64_t k = 0;
+    for (; k + 4 <= depth; k += 4) {
+      Vec steps[kVectors][4];
+      for (int vector = 0; vector < kVectors; ++vector) {
+        LoadTransposed(b + vector * kLanes * stride + k, stride, steps[vector]);
+      }
+#pragma GCC unroll 4
+      for (int step = 0; step < 4; ++step) {
+        tile.Step(a + (k + step) * left_step, left_stride,
+                  [&](int vector) { return steps[vector][step]; });
+      }
+    }
+    for (; k < depth; ++k) {
+      T gathered[kVectors * kLanes];
+      for (int lane = 0; lane < kVectors * kLanes; ++lane) gathered[lane] = b[lane * stride + k];
+      tile.Step(a + k * left_step, left_stride,
+                [&](int vector) { return Load(gathered + vector * kLanes); });
+    }
+    tile.Write(static_cast<float*>(out.data) + column, out.row_stride, kVectors * kLanes, add);
+  }
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,73 @@
+#include "ops/checks.h"
+
+namespace seqfuse::detail {
+namespace {
+
+// Looks from `axis` inwards for an entry outside `allowed`, and leaves its place in `position`.
+template <class Index>
+const Index* FindOutside(const Tensor& tensor, const Index* entries, int axis, Range allowed,
+                         Shape& position) {
+  if (axis == tensor.rank()) return allowed.contains(*entries) ? nullptr : entries;
+  const bool innermost = axis + 1 == tensor.rank();
+  const int64_t stride = tensor.strides[axis];
+  for (int64_t i = 0, extent = tensor.shape[axis]; i < extent; ++i) {
+    if (innermost && allowed.contains(entries[i * stride])) continue;
+    position[axis] = i;
+    const Index* found = FindOutside(tensor, entries + i * stride, axis + 1, allowed, position);
+    if (found != nullptr) return found;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+void CheckSeed(const Tensor& seed, bool drops) {
+  Require(seed || !drops, "seed is required when training with dropout");
+}
+
+void CheckNormParameters(Norm norm, bool given) {
+  Require(norm != Norm::kNone || !given, "a norm's scale or shift is given, but norm is none");
+}
+
+void CheckSequences(std::string_view side, const Sequences& sequences) {
+  if (sequences.offsets) {
+    Require(!sequences.lengths, side, "_lengths and ", side, "_offsets exclude each other");
+    Require(sequences.batch == 1, side, "_offsets go with a batch of 1, got ", sequences.batch);
+    Require(sequences.offsets.size() > 0, side, "_offsets must have at least one entry");
+  } else if (sequences.lengths) {
+    Require(sequences.lengths.size() == sequences.batch, side, "_lengths must have shape [",
+            sequences.batch, "], got ", sequences.lengths.shape);
+  }
+}
+
+void CheckSequenceData(std::string_view side, const Sequences& sequences) {
+  const std::string name(side);
+  if (sequences.lengths) {
+    CheckEntries(name + "_lengths", sequences.lengths, {0, sequences.positions + 1});
+  }
+  if (!sequences.offsets) return;
+  for (int64_t i = 0, previous = 0; i <= sequences.count(); ++i) {
+    const int64_t offset = IndexAt(sequences.offsets, i);
+    if (offset < previous || offset > (i == 0 ? 0 : sequences.positions) ||
+        (i == sequences.count() && offset != sequences.positions)) {
+      Fail<ErrorCode::kOutOfRange>(name, "_offsets must rise from 0 to ", sequences.positions,
+                                   ", got ", offset, " at position [", i, "]");
+    }
+    previous = offset;
+  }
+}
+
+void CheckEntries(std::string_view name, const Tensor& tensor, Range allowed) {
+  if (!tensor || tensor.size() == 0) return;
+  const auto check = [&]<class Index>(const Index* entries) {
+    Shape position = tensor.shape;
+    if (const Index* found = FindOutside(tensor, entries, 0, allowed, position)) {
+      Fail<ErrorCode::kOutOfRange>(name, " must be from ", allowed.begin, " to ", allowed.end - 1,
+                                   ", got ", *found, " at position ", position);
+    }
+  };
+  tensor.dtype == DType::kInt32 ? check(tensor.pointer<int32_t>())
+                                : check(tensor.pointer<int64_t>());
+}
+
+}  // namespace seqfuse::detail

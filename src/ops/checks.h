@@ -1,0 +1,21 @@
+// Checks that several operators share.
+#pragma once
+
+#include <string_view>
+
+#include "core/attention_geometry.h"
+#include "seqfuse/options.h"
+
+namespace seqfuse::detail {
+
+void CheckSeed(const Tensor& seed, bool drops);
+void CheckNormParameters(Norm norm, bool given);
+
+// `side` is "query" or "key". CheckSequences() reads no data; CheckSequenceData() does.
+void CheckSequences(std::string_view side, const Sequences& sequences);
+void CheckSequenceData(std::string_view side, const Sequences& sequences);
+
+// Every entry lies in `allowed`. `tensor` has any rank and strides, and may be left out.
+void CheckEntries(std::string_view name, const Tensor& tensor, Range allowed);
+
+}  // namespace seqfuse::detail

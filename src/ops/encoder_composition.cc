@@ -1,0 +1,172 @@
+// Encoder as a chain of stages on one stream of tokens: two blocks a layer, and the stack's norm.
+#include <array>
+
+#include "ops/compositions.h"
+#include "seqfuse/embedding.h"
+#include "seqfuse/feed_forward.h"
+#include "seqfuse/layer_norm.h"
+
+namespace seqfuse::detail {
+namespace {
+
+// Each of these gives a stage's tensors, or their gradients, from the stack's.
+
+MultiHeadAttentionTensors AttentionOf(const EncoderTensors& t, int64_t layer, const Tensor& x,
+                                      const Tensor& y) {
+  return {.query = x,
+          .query_weight = Entry(t.query_weight, layer),
+          .key_weight = Entry(t.key_weight, layer),
+          .value_weight = Entry(t.value_weight, layer),
+          .output_weight = Entry(t.output_weight, layer),
+          .query_bias = Entry(t.query_bias, layer),
+          .key_bias = Entry(t.key_bias, layer),
+          .value_bias = Entry(t.value_bias, layer),
+          .output_bias = Entry(t.output_bias, layer),
+          .norm_scale = Entry(t.attention_norm_scale, layer),
+          .norm_shift = Entry(t.attention_norm_shift, layer),
+          .hide_keys = t.hide_keys,
+          .query_offsets = t.token_offsets,
+          .seed = t.seed,
+          .y = y,
+          .saved_queries = t.saved_queries.Select(0, layer),
+          .saved_keys = t.saved_keys.Select(0, layer),
+          .saved_values = t.saved_values.Select(0, layer),
+          .saved_context = t.saved_context.Select(0, layer),
+          .saved_softmax = t.saved_softmax.Select(0, layer),
+          .saved_output = t.saved_output.Select(0, layer)};
+}
+
+FeedForwardTensors FeedForwardOf(const EncoderTensors& t, int64_t layer, const Tensor& x,
+                                 const Tensor& y) {
+  return {.x = x,
+          .weight1 = Entry(t.weight1, layer),
+          .bias1 = Entry(t.bias1, layer),
+          .gate_weight = Entry(t.gate_weight, layer),
+          .gate_bias = Entry(t.gate_bias, layer),
+          .weight2 = Entry(t.weight2, layer),
+          .bias2 = Entry(t.bias2, layer),
+          .norm_scale = Entry(t.feed_forward_norm_scale, layer),
+          .norm_shift = Entry(t.feed_forward_norm_shift, layer),
+          .seed = t.seed,
+          .y = y,
+          .saved_hidden = t.saved_hidden.Select(0, layer),
+          .saved_gate = t.saved_gate.Select(0, layer),
+          .saved_sum = t.saved_sum.Select(0, layer)};
+}
+
+LayerNormTensors StackNormOf(const EncoderTensors& t, const Tensor& x, const Tensor& y) {
+  return {.x = x, .scale = t.stack_norm_scale, .shift = t.stack_norm_shift, .y = y};
+}
+
+FeedForwardOptions FeedForwardOptionsOf(const EncoderOptions& options, int64_t layer) {
+  return {.activation = options.activation,
+          .dropout_rate = options.dropout,
+          .act_dropout_rate = options.act_dropout,
+          .norm = options.norm,
+          .epsilon = options.epsilon,
+          .normalize_before = options.normalize_before,
+          .training = options.training,
+          .dropout_layer = layer};
+}
+
+LayerNormOptions StackNormOptionsOf(const EncoderOptions& options) {
+  return {.epsilon = options.epsilon, .rms = options.norm == Norm::kRms};
+}
+
+struct Stage {
+  enum Kind : uint8_t { kAttention, kFeedForward, kStackNorm };
+  Kind kind;
+  int64_t layer;
+};
+
+int64_t StageCount(const EncoderOptions& options) {
+  return 2 * options.num_layers + (options.stack_norm ? 1 : 0);
+}
+
+Stage StageAt(const EncoderOptions& options, int64_t index) {
+  const int64_t block = options.stack_norm && !options.normalize_before ? index - 1 : index;
+  if (block < 0 || block == 2 * options.num_layers) return {Stage::kStackNorm, 0};
+  return {block % 2 == 0 ? Stage::kAttention : Stage::kFeedForward, block / 2};
+}
+
+std::array<Tensor, 2> TwoLike(Context& context, const Tensor& like) {
+  return {context.Scratch(like.dtype, like.shape), context.Scratch(like.dtype, like.shape)};
+}
+
+}  // namespace
+
+MultiHeadAttentionOptions AttentionOptionsOf(const EncoderOptions& options, int64_t layer) {
+  return {.d_model = options.d_model,
+          .n_heads = options.n_heads,
+          .n_key_heads = options.n_key_heads,
+          .causal = options.causal,
+          .window_left = options.window_left,
+          .window_right = options.window_right,
+          .dropout = options.attention_dropout,
+          .output_dropout = options.dropout,
+          .add_residual = true,
+          .norm = options.norm,
+          .epsilon = options.epsilon,
+          .normalize_before = options.normalize_before,
+          .training = options.training,
+          .dropout_layer = layer};
+}
+
+void Compose(Context& context, const EncoderTensors& t, const EncoderOptions& options) {
+  const std::array<Tensor, 2> spare =
+      t.saved_stream ? std::array<Tensor, 2>() : TwoLike(context, t.y);
+  const auto input_of = [&](int64_t stage) {
+    if (stage == StageCount(options)) return t.y;
+    return t.saved_stream ? t.saved_stream.Select(0, stage) : spare[stage % 2];
+  };
+  for (size_t i = 0; i < t.ids.size(); ++i) {
+    context.Run<Embedding>({.indices = t.ids[i],
+                            .weight = t.tables[i],
+                            .y = i == 0 ? input_of(0) : AddTo(input_of(0))});
+  }
+  for (int64_t index = 0; index < StageCount(options); ++index) {
+    const auto [kind, layer] = StageAt(options, index);
+    const Tensor x = input_of(index), y = input_of(index + 1);
+    if (kind == Stage::kAttention) {
+      context.Run<MultiHeadAttention>(AttentionOf(t, layer, x, y),
+                                      AttentionOptionsOf(options, layer));
+    } else if (kind == Stage::kFeedForward) {
+      context.Run<FeedForward>(FeedForwardOf(t, layer, x, y), FeedForwardOptionsOf(options, layer));
+    } else {
+      context.Run<LayerNorm>(StackNormOf(t, x, y), StackNormOptionsOf(options));
+    }
+  }
+}
+
+void Compose(Context& context, const Backward<EncoderTensors>& t, const EncoderOptions& options) {
+  const auto& [forward, grad] = t;
+  const std::array<Tensor, 2> spare = TwoLike(context, grad.y);
+  Tensor grad_y = grad.y;
+  for (int64_t index = StageCount(options) - 1; index >= 0; --index) {
+    const auto [kind, layer] = StageAt(options, index);
+    const Tensor& grad_x = spare[index % 2];
+    // A batch with no tokens saves nothing.
+    const Tensor x = forward.saved_stream ? forward.saved_stream.Select(0, index) : grad.y;
+    if (kind == Stage::kAttention) {
+      context.Run<MultiHeadAttentionBackward>(
+          {AttentionOf(forward, layer, x, {}), AttentionOf(grad, layer, grad_x, grad_y)},
+          AttentionOptionsOf(options, layer));
+    } else if (kind == Stage::kFeedForward) {
+      context.Run<FeedForwardBackward>(
+          {FeedForwardOf(forward, layer, x, {}), FeedForwardOf(grad, layer, grad_x, grad_y)},
+          FeedForwardOptionsOf(options, layer));
+    } else {
+      context.Run<LayerNormBackward>(
+          {StackNormOf(forward, x, {}), StackNormOf(grad, grad_x, grad_y)},
+          StackNormOptionsOf(options));
+    }
+    grad_y = grad_x;
+  }
+  for (size_t i = 0; i < grad.tables.size(); ++i) {
+    if (!grad.tables[i]) continue;
+    context.Run<EmbeddingBackward>(
+        {.forward = {.indices = forward.ids[i]}, .grad = {.weight = grad.tables[i], .y = grad_y}});
+  }
+}
+
+}  // namespace seqfuse::detail

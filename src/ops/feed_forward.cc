@@ -1,0 +1,64 @@
+#include "seqfuse/feed_forward.h"
+
+#include "ops/checks.h"
+#include "ops/describe.h"
+
+namespace seqfuse::detail {
+namespace {
+
+using T = FeedForwardTensors;
+using Options = FeedForwardOptions;
+
+void BindOptions(const Options& options, Extents& extents) {
+  if (options.norm == Norm::kNone || options.normalize_before) extents.Set("no_post_norm", 0);
+}
+
+void CheckBlock(const T& t, const Options& options) {
+  CheckSeed(t.seed, options.training &&
+                        (options.dropout_rate > 0 || options.act_dropout_rate.value_or(0) > 0));
+  CheckNormParameters(options.norm, t.norm_scale || t.norm_shift);
+  Require(t.gate_weight || !t.gate_bias, "gate_bias is given without gate_weight");
+  Require(!t.gate_weight || t.gate_weight.shape == t.weight1.shape, "gate_weight must have shape ",
+          t.weight1.shape, " like weight1, got ", t.gate_weight.shape);
+}
+
+}  // namespace
+
+template <>
+const Description& Describe<T>() {
+  static const Description description = Build<FeedForward>({
+      .name = "feed_forward",
+      .slots = {Input("x", &T::x, kData, "... width"),
+                Input("weight1", &T::weight1, kData, "hidden width", kWeight),
+                Parameter("bias1", &T::bias1, "hidden"),
+                Input("gate_weight", &T::gate_weight, kData, "gates width", kWeight | kOptional),
+                Parameter("gate_bias", &T::gate_bias, "hidden"),
+                Input("weight2", &T::weight2, kData, "width hidden", kWeight),
+                Parameter("bias2", &T::bias2, "width"),
+                Parameter("norm_scale", &T::norm_scale, "width"),
+                Parameter("norm_shift", &T::norm_shift, "width"), Seed(&T::seed),
+                Output("y", &T::y, kData, "... width"),
+                Saved("saved_hidden", &T::saved_hidden, kAccumulator, "... hidden"),
+                Saved("saved_gate", &T::saved_gate, kAccumulator, "... gates|0"),
+                Saved("saved_sum", &T::saved_sum, kAccumulator, "... no_post_norm|width")},
+      .options = {ActivationChoice(&Options::activation),
+                  Field("dropout_rate", &Options::dropout_rate),
+                  Field("act_dropout_rate", &Options::act_dropout_rate),
+                  Choice("mode", &Options::mode, {"upscale_in_train", "downscale_in_infer"}),
+                  NormChoice(&Options::norm), Epsilon(&Options::epsilon),
+                  Field("normalize_before", &Options::normalize_before),
+                  Field("add_residual", &Options::add_residual),
+                  Field("training", &Options::training), DropoutLayer(&Options::dropout_layer)},
+      .bind_options = BindOptions,
+      .check = CheckBlock,
+  });
+  return description;
+}
+
+template <>
+const Description& Describe<Backward<T>>() {
+  static const Description description = BuildBackward<FeedForwardBackward>();
+  return description;
+}
+
+}  // namespace seqfuse::detail

@@ -1,0 +1,38 @@
+#include "seqfuse/linear.h"
+
+#include "ops/checks.h"
+#include "ops/describe.h"
+
+namespace seqfuse::detail {
+
+template <>
+const Description& Describe<LinearTensors>() {
+  using T = LinearTensors;
+  using Options = LinearOptions;
+  static const Description description = Build<Linear>({
+      .name = "linear",
+      .slots = {Input("x", &T::x, kData, "... in"),
+                Input("weight", &T::weight, kData, "out in", kWeight),
+                Parameter("bias", &T::bias, "out"),
+                Input("residual", &T::residual, kData, "... out", kOptional | kForwardOnly),
+                Seed(&T::seed), Output("y", &T::y, kData, "... out"),
+                Saved("saved_pre_activation", &T::saved_pre_activation, kAccumulator,
+                      "... unused|out")},
+      .options = {ActivationChoice(&Options::activation), Field("dropout", &Options::dropout),
+                  Field("training", &Options::training), DropoutLayer(&Options::dropout_layer)},
+      .bind_options =
+          [](const Options& options, Extents& extents) {
+            if (options.activation == Activation::kNone) extents.Set("unused", 0);
+          },
+      .check = [](const T& t, const Options& o) { CheckSeed(t.seed, o.training && o.dropout > 0); },
+  });
+  return description;
+}
+
+template <>
+const Description& Describe<Backward<LinearTensors>>() {
+  static const Description description = BuildBackward<LinearBackward>();
+  return description;
+}
+
+}  // namespace seqfuse::detail

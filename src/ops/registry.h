@@ -1,0 +1,12 @@
+// The list of operators that the bindings expose.
+#pragma once
+
+#include <span>
+
+#include "core/description.h"
+
+namespace seqfuse::detail {
+
+std::span<const Description* const> PublicOperators();
+
+}  // namespace seqfuse::detail

@@ -1,0 +1,45 @@
+#include "core/token_movement.h"
+
+#include "ops/describe.h"
+
+namespace seqfuse::detail {
+
+template <>
+const Description& Describe<ClearRowsTensors>() {
+  using T = ClearRowsTensors;
+  static const Description description = Build<ClearRows>({
+      .name = "clear_rows",
+      .slots = {Input("x", &T::x, kData, "batch rows width"),
+                Input("lengths", &T::lengths, kIndex, "batch", kOptional),
+                Input("witness", &T::witness, kData, "batch rows _", kOptional),
+                Output("y", &T::y, kData, "batch rows width")},
+      .implementations = OnEveryBackend<ClearRows>(cpu::MoveTokens),
+  });
+  return description;
+}
+
+template <>
+const Description& Describe<AppendToCacheTensors>() {
+  using T = AppendToCacheTensors;
+  static const Description description = Build<AppendToCache>({
+      .name = "append_to_cache",
+      .slots = {Input("tokens", &T::tokens, kData, "batch heads tokens width", kForwardOnly),
+                Input("lengths", &T::lengths, kIndex, "samples", kOptional),
+                Input("offsets", &T::offsets, kIndex, "_", kOptional),
+                Input("cache", &T::cache, kData, "samples heads capacity width", kForwardOnly),
+                Input("cache_lengths", &T::cache_lengths, kIndex, "samples", kForwardOnly),
+                Output("next_cache", &T::next_cache, kData, "samples heads capacity width"),
+                Output("next_lengths", &T::next_lengths, kInt64, "samples", kOptional | kKept)},
+      .implementations = OnEveryBackend<AppendToCache>(cpu::MoveTokens),
+  });
+  return description;
+}
+
+template <>
+const Description& Describe<Backward<AppendToCacheTensors>>() {
+  static const Description description =
+      BuildBackward<AppendToCacheBackward>(OnEveryBackend<AppendToCacheBackward>(cpu::MoveTokens));
+  return description;
+}
+
+}  // namespace seqfuse::detail

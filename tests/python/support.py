@@ -1,0 +1,87 @@
+"""Comparing a seqfuse module or function with stock PyTorch: outputs, gradients and all."""
+
+import copy
+
+import seqfuse.torch as sf
+import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_leaves, tree_map
+
+# Relative to the largest value of a tensor. The tests' sums have at most a few hundred terms, and
+# their modules round to the dtype a handful of times in a row.
+TOLERANCES = {
+    torch.float64: 2**-53 * 4096,
+    torch.float32: 2**-24 * 256,
+    torch.float16: 2**-11 * 16,
+    torch.bfloat16: 2**-8 * 16,
+}
+
+
+def assert_close(actual, expected, dtype=None):
+    actual, expected = tree_leaves(actual), tree_leaves(expected)
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours is None) == (theirs is None)
+        if ours is None:
+            continue
+        ours, theirs = ours.detach().to_dense(), theirs.detach().to_dense()
+        scale = max(1.0, float(theirs.abs().max())) if theirs.numel() else 1.0
+        tolerance = TOLERANCES.get(dtype or ours.dtype, 0) * scale
+        torch.testing.assert_close(ours.double(), theirs.double(), rtol=0, atol=tolerance)
+
+
+def _converted(arguments, dtype):
+    """Fresh leaves. A tensor that is given twice stays one tensor, as self attention needs."""
+    made = {}
+
+    def convert(value):
+        if isinstance(value, PackedSequence):
+            return PackedSequence(convert(value.data), *value[1:])
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            return value
+        leaf = value.detach().to(dtype, copy=True).requires_grad_(value.requires_grad)
+        return made.setdefault(id(value), leaf)
+
+    converted = tree_map(convert, arguments, is_leaf=lambda v: isinstance(v, PackedSequence))
+    return converted, [leaf for leaf in made.values() if leaf.requires_grad]
+
+
+def run(function, arguments, keywords=None, dtype=torch.float32, rounding=None):
+    """The outputs, and the gradients of a fixed random loss. Values are rounded to `rounding` first."""
+    rounded, _ = _converted((arguments, keywords or {}), rounding or dtype)
+    (arguments, keywords), leaves = _converted(rounded, dtype)
+    if isinstance(function, torch.nn.Module):
+        function = copy.deepcopy(function).to(rounding or dtype).to(dtype)
+        leaves += [p for p in function.parameters() if p.requires_grad]
+    outputs = function(*arguments, **keywords)
+    generator = torch.Generator().manual_seed(1)
+    loss = sum(
+        (t * torch.randn(t.shape, generator=generator).to(rounding or dtype).to(t.dtype)).sum()
+        for t in tree_leaves(outputs)
+        if t is not None and t.requires_grad
+    )
+    return outputs, torch.autograd.grad(loss, leaves, allow_unused=True)
+
+
+def assert_same(ours, stock, *arguments, dtype=torch.float32, **keywords):
+    """Ours in `dtype` against stock in float64, on the same values."""
+    actual = run(ours, arguments, keywords, dtype)
+    for output in tree_leaves(actual[0]):
+        assert output is None or not output.is_floating_point() or output.dtype == dtype
+    assert_close(actual, run(stock, arguments, keywords, torch.float64, dtype), dtype)
+
+
+def accelerated(module):
+    return sf.accelerate(copy.deepcopy(module))
+
+
+def randomized(module):
+    """Biases and norms start at 0 and 1, which would hide mistakes."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return module
+
+
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)

@@ -1,0 +1,104 @@
+"""The NumPy interface, and the process-wide behaviour that shows from it."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import seqfuse
+
+random = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return random.standard_normal(shape, np.float32)
+
+
+def python(code, **environment):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        check=True,
+        timeout=120,
+        env=os.environ | environment,
+    )
+
+
+def test_it_works_without_pytorch():
+    code = """
+import sys
+sys.modules["torch"] = None
+import numpy as np, seqfuse
+print(seqfuse.layer_norm(x=np.array([1, 3], np.float32), epsilon=0).y)
+"""
+    assert python(code).stdout == "[-1.  1.]\n"
+
+
+def test_forward_and_backward():
+    x, weight, grad_y, total = normal(5, 7), normal(3, 7), normal(5, 3), np.ones((3, 7), np.float32)
+    result = seqfuse.linear(x=x, weight=weight, activation="relu", save_for_backward=True)
+    gradients = result.backward(y=grad_y, x=True, weight=seqfuse.AddTo(total))
+    through = grad_y * (x @ weight.T > 0)
+    np.testing.assert_allclose(result.y, np.maximum(x @ weight.T, 0), atol=1e-5)
+    np.testing.assert_allclose(gradients.x, through @ weight, atol=1e-5)
+    np.testing.assert_allclose(total, 1 + through.T @ x, atol=1e-5)
+
+
+def test_embedding_gradients():
+    indices, grad_y = np.array([2, 0, 2], np.int32), normal(3, 4)
+    dense = seqfuse.embedding(indices=indices, weight=normal(3, 4)).backward(y=grad_y, weight=True)
+    sparse = seqfuse.sparse_embedding_backward(
+        indices=indices, grad_y=grad_y, padding_idx=0, num_embeddings=3
+    )
+    np.testing.assert_array_equal(dense.weight, [grad_y[1], np.zeros(4), grad_y[0] + grad_y[2]])
+    assert sparse.count == 2 and sparse.rows.tolist() == [2, 2, 0]
+    np.testing.assert_array_equal(sparse.values[:2], grad_y[[0, 2]])
+
+
+def test_lists_flat_weights_and_packing():
+    weights = seqfuse.split_flat_lstm_weights(normal(4 * 5 * (3 + 5 + 2)), 3, 5)
+    x = normal(6, 2, 3)
+    result = seqfuse.lstm(x=x, state_size=5, hy=True, save_for_backward=True, **weights)
+    np.testing.assert_array_equal(result.hy[0], result.y[-1])
+    gradients = result.backward(y=np.ones_like(result.y), bias_ih=True, bias_hh=True)
+    np.testing.assert_array_equal(gradients.bias_ih[0], gradients.bias_hh[0])
+    weights["weight_hh"] = [seqfuse.pack_weight(weights["weight_hh"][0])]
+    np.testing.assert_array_equal(seqfuse.lstm(x=x, state_size=5, **weights).y, result.y)
+
+
+def test_the_seed_alone_decides_the_mask():
+    def mask(seed, index=None):
+        ones, eye = np.ones((9, 70), np.float32), np.eye(70, dtype=np.float32)
+        return seqfuse.linear(
+            x=ones, weight=eye, dropout=0.5, training=True, seed=seed, implementation_index=index
+        ).y
+
+    assert all(np.array_equal(mask(7, index), mask(7)) for index in seqfuse.linear.implementations)
+    assert not np.array_equal(mask(7), mask(8))
+
+
+def test_a_read_only_array_may_be_read_but_not_written():
+    weight = normal(3, 4)
+    weight.flags.writeable = False
+    np.testing.assert_array_equal(
+        seqfuse.embedding(indices=np.array(1), weight=weight).y, weight[1]
+    )
+    with pytest.raises(seqfuse.ArgumentError, match="weight is written to, but is read-only"):
+        seqfuse.embedding(indices=np.array(1), weight=weight, max_norm=1)
+
+
+def test_the_trace_gives_the_choice_the_refusals_and_the_time():
+    code = "import numpy as np, seqfuse; seqfuse.layer_norm(x=np.ones((2, 3)))"
+    trace = python(code, SEQFUSE_TRACE="1").stderr
+    assert trace.startswith("seqfuse: layer_norm ran reference in ")
+    assert " ms: x=float64[2, 3]" in trace and "refused: it computes in float32" in trace
+    assert python(code).stderr == ""
+
+
+def test_pytorch_and_seqfuse_share_one_openmp_runtime():
+    for imports in ("torch, seqfuse", "seqfuse, torch"):
+        code = f"import {imports}; print(len({{m.split()[-1] for m in open('/proc/self/maps') if 'omp.so' in m}}))"
+        assert python(code).stdout == "1\n"

@@ -1,0 +1,150 @@
+"""The modules under PyTorch's tracers, transforms and profiler: right, or a clear error."""
+
+import pytest
+import seqfuse.torch as sf
+import torch
+from models import Everything, tokens
+from support import accelerated, assert_close, leaf, run
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
+from torch.jit._trace import trace  # Newer releases no longer export it.
+
+
+def outputs_and_gradients(function, model, x):
+    y = function(x)
+    return y, torch.autograd.grad(y.square().sum(), list(model.parameters()))
+
+
+def test_no_arithmetic_runs_in_stock_kernels():
+    model, x = accelerated(Everything(dropout=0.1)), tokens()
+    q, gradients = leaf(2, 2, 5, 4), (torch.ones(21, 5), torch.ones(2, 2, 5, 4))
+    k, v = leaf(2, 2, 5, 4), leaf(2, 2, 5, 4)
+    with torch.profiler.profile() as profile:
+        outputs = model(x), sf.functional.scaled_dot_product_attention(q, k, v, dropout_p=0.1)
+        torch.autograd.backward(outputs, gradients)
+    allowed = [
+        "empty",
+        "empty_like",
+        "empty_strided",
+        "new_empty",
+        "new_empty_strided",
+        "new_zeros",
+        "zero_",
+        "fill_",
+        "expand",
+        "as_strided",
+        "view",
+        "reshape",
+        "_reshape_alias",
+        "_unsafe_view",
+        "flatten",
+        "transpose",
+        "t",
+        "detach",
+        "alias",
+        "contiguous",
+        "clone",
+        "copy_",
+        "randint",
+        "random_",
+        "resize_",
+    ]
+    ran = {
+        event.name.removeprefix("aten::")
+        for event in profile.events()
+        if event.name.startswith("aten::")
+    }
+    assert ran <= set(allowed)
+
+
+def test_compile_with_a_full_graph_and_dynamic_shapes():
+    model = accelerated(Everything())
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    for x in (tokens(3, 7), tokens(4, 9)):
+        assert_close(
+            outputs_and_gradients(compiled, model, x), outputs_and_gradients(model, model, x)
+        )
+    assert counter.frame_count == 1
+
+
+def test_compile_a_frozen_model():
+    model, x = sf.freeze(Everything()), tokens()
+    with torch.no_grad():
+        assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
+
+
+@pytest.mark.parametrize("with_gradients", [True, False])
+def test_export_keeps_outputs_and_gradients(with_gradients):
+    model = accelerated(Everything())
+    with torch.set_grad_enabled(with_gradients):
+        exported = torch.export.export(model, (tokens(),)).module()
+    x = tokens()
+    y, expected = exported(x), outputs_and_gradients(model, model, x)
+    parameters = [exported.get_parameter(name) for name, _ in model.named_parameters()]
+    assert_close((y, torch.autograd.grad(y.square().sum(), parameters)), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_records_the_operators():
+    model = accelerated(Everything())
+    traced, x = trace(model, tokens(), check_trace=False), tokens()
+    assert_close(outputs_and_gradients(traced, model, x), outputs_and_gradients(model, model, x))
+
+
+def test_max_norm_is_traced_as_a_write():
+    stock = torch.nn.Embedding(20, 4, max_norm=0.5)
+    ours, x = accelerated(stock), tokens()
+    y = torch.compile(ours, fullgraph=True, backend="aot_eager")(x)
+    assert_close((y, ours.weight), (stock(x), stock.weight))
+
+
+def test_a_second_derivative_is_an_error():
+    x = leaf(3, 4)
+    (gradient,) = torch.autograd.grad(sf.LayerNorm(4)(x).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        gradient.sum().backward()
+
+
+def test_a_forward_mode_derivative_is_an_error():
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        sf.LayerNorm(4)(forward_ad.make_dual(torch.randn(4), torch.randn(4)))
+
+
+def test_a_pending_negation_is_applied():
+    x, module = torch.randn(3, 4), sf.LayerNorm(4)
+    assert torch.equal(module(torch._neg_view(x)), module(-x))
+
+
+@pytest.mark.parametrize(
+    "name", ["embedding", "lstm", "layer", "attention", "block", "norm", "cell"]
+)
+def test_outputs_allow_edits_in_place_and_incoming_gradients_are_untouched(name):
+    module, x = getattr(accelerated(Everything()), name), leaf(3, 7, 16)
+    inputs = {"embedding": (tokens(),), "attention": (x, x, x), "cell": (x[0],)}.get(name, (x,))
+    y = module(*inputs)
+    y = (y[0] if isinstance(y, tuple) else y).add_(1)
+    incoming = torch.randn_like(y)
+    before = incoming.clone()
+    y.backward(incoming)
+    assert torch.equal(incoming, before)
+
+
+def test_autocast_gives_stocks_dtypes():
+    stock, x = Everything(), torch.randn(3, 7, 16)
+    ours = accelerated(stock)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert ours.layer(x).dtype == stock.layer(x).dtype
+        assert ours.attention(x, x, x)[0].dtype == stock.attention(x, x, x)[0].dtype
+        assert sf.functional.scaled_dot_product_attention(x, x, x).dtype == torch.bfloat16
+        arguments = (tokens(),)
+        narrowed = run(ours, arguments)
+    assert_close(narrowed, run(stock, arguments), torch.bfloat16)
+
+
+def test_inference_mode():
+    model, x = accelerated(Everything()), tokens()
+    expected = model(x)
+    with torch.inference_mode():
+        assert torch.equal(model(x), expected)
+        assert torch.equal(sf.freeze(model)(x), expected)

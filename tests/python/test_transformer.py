@@ -1,0 +1,190 @@
+"""The encoder layer, alone and inside stock containers, and the encoder stack."""
+
+import pytest
+import seqfuse.torch as sf
+import torch
+from support import accelerated, assert_close, assert_same, leaf, randomized, run
+from torch import nn
+
+PADDING = torch.arange(7) >= torch.tensor([[7], [2], [5]])
+
+
+def layer(**options):
+    defaults = {"dropout": 0.0, "activation": "gelu", "batch_first": True}
+    return randomized(nn.TransformerEncoderLayer(16, 4, 24, **defaults | options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"norm_first": True},
+        {"bias": False, "activation": nn.GELU("tanh")},
+        {"activation": torch.tanh},
+    ],
+)
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_layer_matches_stock(dtype, options, masked):
+    stock = layer(**options)
+    masks = (torch.ones(7, 7, dtype=torch.bool).triu(1), PADDING, True) if masked else ()
+    assert_same(accelerated(stock), stock, leaf(3, 7, 16), *masks, dtype=dtype)
+
+
+@pytest.mark.parametrize("shape", [(7, 16), (7, 3, 16)])
+def test_time_first_and_unbatched_input(shape):
+    stock = layer(batch_first=False, activation="relu")
+    assert_same(accelerated(stock), stock, leaf(*shape))
+
+
+def test_a_constructed_layer_loads_stocks_state_dict():
+    stock, ours = layer(), sf.TransformerEncoderLayer(16, 4, 24, 0.0, "gelu", batch_first=True)
+    ours.load_state_dict(stock.state_dict())
+    assert all(entry.fused for entry in sf.report(ours))
+    assert_same(ours, stock, leaf(3, 7, 16))
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.float64])
+def test_inside_a_whole_transformer(precision):
+    stock = randomized(nn.Transformer(16, 4, 2, 2, 24, dropout=0.0, batch_first=True))
+    masks = {
+        "tgt_mask": nn.Transformer.generate_square_subsequent_mask(5),
+        "src_key_padding_mask": PADDING,
+        "memory_key_padding_mask": PADDING,
+    }
+    assert_same(accelerated(stock), stock, leaf(3, 7, 16), leaf(3, 5, 16), dtype=precision, **masks)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("convert", [sf.accelerate, sf.freeze])
+@pytest.mark.parametrize("nested", [True, False])
+@torch.no_grad()
+def test_a_stock_encoder_in_eval_mode_runs_our_kernels(convert, nested):
+    model = nn.TransformerEncoder(layer(), 2, nn.LayerNorm(16), enable_nested_tensor=nested).eval()
+    x = torch.randn(3, 7, 16)
+    expected = model(x, src_key_padding_mask=PADDING)
+    convert(model)
+    with torch.profiler.profile() as profile:
+        assert_close(model(x, src_key_padding_mask=PADDING), expected)
+    assert not {e.name for e in profile.events()} & {
+        "aten::_transformer_encoder_layer_fwd",
+        "aten::addmm",
+    }
+
+
+def test_the_block_follows_its_dropout_children():
+    module, x = accelerated(layer(dropout=0.5)).eval(), torch.randn(3, 7, 16)
+    quiet = module(x)
+    for child in (module.dropout, module.dropout1, module.dropout2):
+        child.train()
+        assert not torch.equal(module(x), quiet)
+        child.p = 0.0
+        assert torch.equal(module(x), quiet)
+
+
+class LowRank(nn.Module):
+    """An adapter that, like LoRA's, also exposes the wrapped layer's weight."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.down, self.up = base, nn.Linear(16, 2), nn.Linear(2, 24)
+
+    weight = property(lambda self: self.base.weight)
+    bias = property(lambda self: self.base.bias)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def test_a_wrapped_child_is_called_and_trains():
+    stock = layer()
+    stock.linear1 = LowRank(stock.linear1)
+    ours = accelerated(stock)
+    assert_same(ours, stock, leaf(3, 7, 16))
+    assert "linear1 is a LowRank" in str(sf.report(ours))
+
+
+@pytest.mark.parametrize("child", ["self_attn", "norm1", "dropout1", "linear2", "norm2"])
+def test_hooks_on_children_run(child):
+    stock = layer()
+    getattr(stock, child).register_forward_pre_hook(lambda _, inputs: tuple(2 * t for t in inputs))
+    assert_same(accelerated(stock), stock, leaf(3, 7, 16))
+
+
+def test_checkpointing_gives_the_same_gradients_with_dropout():
+    module, x = accelerated(layer(dropout=0.3)), leaf(3, 7, 16)
+
+    def gradients(function):
+        torch.manual_seed(4)
+        return torch.autograd.grad(function(x).square().sum(), [x, *module.parameters()])
+
+    recomputed = gradients(
+        lambda t: torch.utils.checkpoint.checkpoint(module, t, use_reentrant=False)
+    )
+    assert all(map(torch.equal, recomputed, gradients(module)))
+
+
+@torch.no_grad()
+def test_a_sentence_has_the_same_bits_alone_and_in_a_padded_batch():
+    stack = nn.TransformerEncoderLayer(96, 3, 300, activation="gelu", batch_first=True)
+    model = sf.freeze(nn.TransformerEncoder(randomized(stack), 2, enable_nested_tensor=False))
+    x, lengths = torch.randn(64, 280, 96), torch.randint(1, 280, (64,))
+    lengths[:4] = torch.tensor([1, 3, 17, 270])
+    batched = model(x, src_key_padding_mask=torch.arange(280) >= lengths[:, None])
+    for sample, length in enumerate(lengths[:4]):
+        assert torch.equal(model(x[sample : sample + 1, :length])[0], batched[sample, :length])
+
+
+class Stack(nn.Module):
+    def __init__(self, norm_first, fused):
+        super().__init__()
+        torch.manual_seed(1)
+        self.words, self.positions = nn.Embedding(11, 16), nn.Embedding(9, 16)
+        self.layers = nn.ModuleList(layer(norm_first=norm_first) for _ in range(2))
+        self.norm, self.norm_first, self.fused = randomized(nn.LayerNorm(16)), norm_first, fused
+
+    def forward(self, words, lengths):
+        positions = torch.cat([torch.arange(length) for length in lengths])
+        if self.fused:
+            return self.in_one_call(
+                words, positions, [0, *torch.tensor(lengths).cumsum(0).tolist()]
+            )
+        samples = (self.words(words) + self.positions(positions)).split(lengths)
+        stages = [*self.layers, self.norm] if self.norm_first else [self.norm, *self.layers]
+        return torch.cat([nn.Sequential(*stages)(sample) for sample in samples])
+
+    def in_one_call(self, words, positions, offsets):
+        sources = {
+            "output_weight": "self_attn.out_proj.weight",
+            "output_bias": "self_attn.out_proj.bias",
+            "attention_norm_scale": "norm1.weight",
+            "attention_norm_shift": "norm1.bias",
+            "feed_forward_norm_scale": "norm2.weight",
+            "feed_forward_norm_shift": "norm2.bias",
+            **{f"{kind}{i}": f"linear{i}.{kind}" for kind in ("weight", "bias") for i in (1, 2)},
+        }
+        lists = {
+            name: [m.get_parameter(path) for m in self.layers] for name, path in sources.items()
+        }
+        for index, name in enumerate(("query", "key", "value")):
+            lists[f"{name}_weight"] = [
+                m.self_attn.in_proj_weight.chunk(3)[index] for m in self.layers
+            ]
+            lists[f"{name}_bias"] = [m.self_attn.in_proj_bias.chunk(3)[index] for m in self.layers]
+        return sf.functional.encoder(
+            [words, positions],
+            [self.words.weight, self.positions.weight],
+            token_offsets=offsets,
+            stack_norm_scale=self.norm.weight,
+            stack_norm_shift=self.norm.bias,
+            n_heads=4,
+            normalize_before=self.norm_first,
+            **lists,
+        )
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("precision", [torch.float32, torch.float64])
+def test_the_encoder_runs_a_packed_batch_in_one_call(norm_first, precision):
+    arguments = torch.randint(11, (14,)), [9, 1, 4]
+    actual = run(Stack(norm_first, True), arguments, dtype=precision)
+    assert_close(actual, run(Stack(norm_first, False), arguments, dtype=torch.float64))
