@@ -30,6 +30,12 @@ target_compile_features(seqfuse PUBLIC cxx_std_20)
 target_include_directories(seqfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(seqfuse PRIVATE $<BUILD_INTERFACE:seqfuse_internal> hwy::hwy OpenMP::OpenMP_CXX)
 
+# GCC weaves independent chains of vector operations together only if asked; see MapVectors().
+set(transcendental attention.cc attention_backward.cc lstm_cell.cc pointwise.cc)
+list(TRANSFORM transcendental PREPEND src/cpu/)
+set_source_files_properties(${transcendental} PROPERTIES
+  COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+
 if(SKBUILD)
   add_subdirectory(python)
 endif()

@@ -1,12 +1,13 @@
 # Every target sets up what it needs: system packages, .venv and the build.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+ONEDNN := $(CURDIR)/.venv/onednn
 export PATH := $(BIN):$(PATH)
 
 CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cc' ':!third_party')
 SYSTEM_PACKAGES := g++ libgtest-dev libhwy-dev python3-dev python3-venv
 
-.PHONY: build demo test benchmark lint format clean
+.PHONY: build demo test benchmark benchmark-all lint format clean
 
 build: .venv/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -20,14 +21,19 @@ test: build
 	$(BIN)/pytest -q
 
 benchmark: build
-	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(BIN)/python benchmarks/run.py --peers pytorch $(ARGS)
+
+# conda-forge's oneDNN needs a newer libstdc++ than the system's, and PyTorch loads that one first.
+benchmark-all: BUILD_FLAGS += -Ccmake.define.dnnl_DIR=$(ONEDNN)/lib/cmake/dnnl
+benchmark-all: .venv/peers build
+	LD_PRELOAD=$(ONEDNN)/lib/libstdc++.so.6 $(BIN)/python benchmarks/run.py $(ARGS)
 
 lint: build
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	printf '%s\n' $(filter %.cc,$(CPP_FILES)) | xargs -n 1 -P "$$(nproc)" $(BIN)/clang-tidy -p build --quiet
+	$(BIN)/python .ci/tidy.py build
 
 format: .venv/installed
 	$(BIN)/clang-format -i $(CPP_FILES)
@@ -44,4 +50,9 @@ clean:
 	fi
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+.venv/peers: .venv/installed
+	$(BIN)/pip install --quiet matplotlib onnx onnxruntime openvino
+	micromamba create --yes --quiet --prefix $(ONEDNN) --channel conda-forge 'onednn=3.*=omp*'
 	touch $@

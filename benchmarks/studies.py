@@ -13,7 +13,7 @@ import seqfuse.torch as sf
 import torch
 from comparison import milliseconds
 from problems import Problem, build, cpu_rows, modes_of
-from timing import Call, native_library, race
+from timing import Call, alternate, native_library
 from torch import Tensor, nn
 
 Lines = Iterator[str]
@@ -93,7 +93,7 @@ def options(_pattern: str) -> Lines:
             _layer_norm_loop, sf.LSTM(width, width, layer_norm="each_product")
         ),
     }
-    times = race(ours | loops)
+    times = alternate(ours | loops, 2)
     title = f"LSTM options, training at {steps} steps, batch {batch}, input and hidden {width}"
     yield _header(title, "Option", "ms", "Of the plain time", "Against the fastest PyTorch loop")
     for name in ours:
@@ -108,7 +108,7 @@ def options(_pattern: str) -> Lines:
             lambda: [sf.functional.scaled_dot_product_attention(*operands, **extras)], operands
         )
 
-    times = race(
+    times = alternate(
         {
             "full": attention(),
             "half padding, as lengths": attention(query_lengths=half, key_lengths=half),
@@ -131,7 +131,7 @@ def small_calls(_pattern: str) -> Lines:
     frozen, x = sf.freeze(copy.deepcopy(stock)), torch.randn(1, 128)
     state = stock(x)
     size = ctypes.c_int64(128)
-    in_cpp = race(
+    in_cpp = alternate(
         {
             f"A frozen LSTM step from C++, {threads} threads": lambda: machine.seqfuse_lstm_steps(
                 threads, size, size, calls
@@ -142,7 +142,7 @@ def small_calls(_pattern: str) -> Lines:
             ),
         }
     )
-    in_python = race(
+    in_python = alternate(
         {
             "A frozen LSTMCell from Python": lambda: frozen(x, state),
             "A stock LSTMCell": lambda: stock(x, state),
@@ -196,7 +196,7 @@ def variations(pattern: str) -> Lines:
                         "unfrozen": problem.call(problem.ours, mode),
                         "stock": problem.call(problem.stock, mode),
                     }
-                times = race(calls)
+                times = alternate(calls)
 
             def rate(p: Problem, seconds: float, training: bool = mode == "train") -> float:
                 return (p.flops or p.bytes or (0, 0))[training] / seconds

@@ -37,6 +37,28 @@ def race(calls: dict[str, Call]) -> dict[str, float]:
     return {name: min(times[name] for times in rounds) for name in calls}
 
 
+def alternate(calls: dict[str, Call], seconds: float = 0.4) -> dict[str, float]:
+    """For calls that share one thread pool: they take short turns, so all meet the same noise.
+
+    Each gets about `seconds`, and its time is the median of its turns.
+    """
+    turns: dict[str, list[float]] = {name: [] for name in calls}
+    stop = time.perf_counter() + seconds * len(calls)
+    while time.perf_counter() < stop or min(map(len, turns.values())) < 3:
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            if time.perf_counter() - start < SECONDS_A_ROUND:  # That call only warmed the caches.
+                start = time.perf_counter()
+                call()
+            count = 1
+            while time.perf_counter() - start < 0.005:
+                call()
+                count += 1
+            turns[name].append((time.perf_counter() - start) / count)
+    return {name: statistics.median(times) for name, times in turns.items()}
+
+
 def native_library(name: str) -> ctypes.CDLL:
     return ctypes.CDLL(
         str(Path(__file__).parents[1] / "build" / "benchmarks" / f"libseqfuse_{name}.so")

@@ -42,8 +42,8 @@ inline constexpr DType kDTypeOf = std::is_same_v<T, bool>       ? DType::kBool
                                                                 : DType::kNone;
 
 constexpr int64_t SizeOf(DType dtype) {
-  constexpr std::array<int64_t, 8> kBytes = {0, 1, 4, 8, 2, 2, 4, 8};
-  return kBytes[static_cast<size_t>(dtype)];
+  constexpr int64_t kBytes = 0x0804'0202'0804'0100;  // A byte for each dtype, the first lowest.
+  return (kBytes >> (8 * static_cast<int>(dtype))) & 0xFF;
 }
 constexpr bool IsFloat(DType dtype) { return dtype >= DType::kFloat16; }
 
@@ -125,7 +125,7 @@ struct Tensor {
 
   // The address of an element; axes without an index are at 0. Null for a tensor left out.
   template <class T = void, class... Index>
-  T* pointer(Index... index) const {
+  [[gnu::always_inline]] T* pointer(Index... index) const {
     [[maybe_unused]] int axis = 0;
     int64_t offset = 0;
     ((offset += static_cast<int64_t>(index) * strides[axis++]), ...);

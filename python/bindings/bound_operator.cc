@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "core/function_ref.h"
+#include "core/huge_pages.h"
 #include "core/plan_cache.h"
 #include "core/signature.h"
 
@@ -47,7 +48,6 @@ nb::handle Lookup(const nb::dict& dict, nb::handle key) {
 class BoundOperator::Arguments {
  public:
   using Viewer = FunctionRef<void(const Slot&, nb::handle array, Tensor& view)>;
-  using ExtentMaker = FunctionRef<void(int64_t extent, nb::object& made)>;
 
   Arguments(BoundOperator& op, const nb::dict& tensors, const nb::tuple& wanted, Viewer view)
       : description_(op.description_), tensors_(description_.new_tensors(nullptr)), view_(view) {
@@ -71,20 +71,26 @@ class BoundOperator::Arguments {
 
   void* tensors() const { return tensors_.get(); }
 
-  nb::list AllocateOutputs(const void* options, bool save, nb::handle allocate,
-                           ExtentMaker extent) {
+  // A negative extent -n stands for symbols[n - 1].
+  nb::list AllocateOutputs(const void* options, bool save, const Allocator& allocator,
+                           nb::handle symbols = {}) {
     for (const detail::Allocation& output :
          detail::MissingOutputs(description_, tensors(), options, save)) {
       const Place place = {static_cast<int>(output.slot - description_.slots.data()), output.entry};
-      auto shape = nb::steal<nb::tuple>(PyTuple_New(output.shape.size()));
-      for (int axis = 0; axis < output.shape.size(); ++axis) {
-        nb::object made;
-        extent(output.shape[axis], made);
-        PyTuple_SET_ITEM(shape.ptr(), axis, made.release().ptr());
+      nb::object array;
+      if (const Given* twin = FindTwin(output)) {
+        array = allocator.like(twin->array);
+      } else {
+        auto shape = nb::steal<nb::tuple>(PyTuple_New(output.shape.size()));
+        for (int axis = 0; axis < output.shape.size(); ++axis) {
+          const int64_t extent = output.shape[axis];
+          nb::object made = extent < 0 ? nb::object(symbols[-extent - 1]) : nb::int_(extent);
+          PyTuple_SET_ITEM(shape.ptr(), axis, made.release().ptr());
+        }
+        const Given* model = *output.model ? Find({output.slot->like, output.entry}) : nullptr;
+        array = allocator.make(shape, static_cast<int>(output.dtype),
+                               model != nullptr ? model->array : nb::none(), given_[0].array);
       }
-      const Given* model = *output.model ? Find({output.slot->like, output.entry}) : nullptr;
-      nb::object array = allocate(shape, static_cast<int>(output.dtype),
-                                  model != nullptr ? model->array : nb::none(), given_[0].array);
       Given* given = Find(place);
       if (given == nullptr) {
         if (output.slot->role != detail::Role::kSaved) Fail(Name(place), " is required");
@@ -101,7 +107,10 @@ class BoundOperator::Arguments {
   }
 
   void ViewOutputs() {
-    for (const Given& given : std::span(given_).subspan(first_wanted_)) Fill(given);
+    for (const Given& given : std::span(given_).subspan(first_wanted_)) {
+      Fill(given);
+      AskForHugePages(At(given.place).data, At(given.place).size() * SizeOf(At(given.place).dtype));
+    }
   }
 
  private:
@@ -136,6 +145,23 @@ class BoundOperator::Arguments {
     } catch (const Error& error) {
       Fail(Name(given.place), ": ", error.what());
     }
+  }
+
+  // A given array that the output can simply be like: its model, or else any dense one.
+  const Given* FindTwin(const detail::Allocation& output) const {
+    for (const Given& given : std::span(given_).first(first_wanted_)) {
+      const Tensor& view = At(given.place);
+      if (view.dtype != output.dtype || view.shape != output.shape || view.packed ||
+          view.accumulate || view.strides.size() != view.rank() ||
+          view.device != At(given_[0].place).device) {
+        continue;
+      }
+      if (*output.model ? &view == output.model
+                        : view.strides == Tensor(nullptr, view.dtype, view.shape).strides) {
+        return &given;
+      }
+    }
+    return nullptr;
   }
 
   Given* Find(Place place) {
@@ -196,8 +222,8 @@ std::shared_ptr<void> BoundOperator::ParseOptions(const nb::dict& options) const
 }
 
 nb::list BoundOperator::Call(const nb::dict& tensors, const nb::dict& options,
-                             const nb::tuple& wanted, bool save, nb::handle allocate, int threads,
-                             std::optional<int> implementation) {
+                             const nb::tuple& wanted, bool save, const Allocator& allocator,
+                             int threads, std::optional<int> implementation) {
   return NamingErrors(description_.name, [&] {
     std::vector<nb::object> keep_alive;
     const auto view = [&](const Slot& slot, nb::handle array, Tensor& tensor) {
@@ -208,9 +234,7 @@ nb::list BoundOperator::Call(const nb::dict& tensors, const nb::dict& options,
     };
     const std::shared_ptr<void> parsed = ParseOptions(options);
     Arguments arguments(*this, tensors, wanted, view);
-    nb::list outputs = arguments.AllocateOutputs(
-        parsed.get(), save, allocate,
-        [](int64_t extent, nb::object& made) { made = nb::int_(extent); });
+    nb::list outputs = arguments.AllocateOutputs(parsed.get(), save, allocator);
     arguments.ViewOutputs();
     {
       const nb::gil_scoped_release unlocked;
@@ -224,7 +248,7 @@ nb::list BoundOperator::Call(const nb::dict& tensors, const nb::dict& options,
 // Every extent of an output is a constant or an extent of an input. So we give each input extent
 // a negative placeholder, derive the shapes as usual, and put the real extents back.
 nb::list BoundOperator::Allocate(const nb::dict& tensors, const nb::dict& options,
-                                 const nb::tuple& wanted, bool save, nb::handle allocate,
+                                 const nb::tuple& wanted, bool save, const Allocator& allocator,
                                  nb::handle dtype_of) {
   return NamingErrors(description_.name, [&] {
     nb::list extents;
@@ -239,9 +263,7 @@ nb::list BoundOperator::Allocate(const nb::dict& tensors, const nb::dict& option
     };
     const std::shared_ptr<void> parsed = ParseOptions(options);
     return Arguments(*this, tensors, wanted, view)
-        .AllocateOutputs(parsed.get(), save, allocate, [&](int64_t extent, nb::object& made) {
-          made = extent < 0 ? nb::object(extents[-extent - 1]) : nb::int_(extent);
-        });
+        .AllocateOutputs(parsed.get(), save, allocator, extents);
   });
 }
 

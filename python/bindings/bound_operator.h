@@ -15,10 +15,16 @@ struct AddedTo {
   nb::object array;
 };
 
+// How an array library makes outputs.
+struct Allocator {
+  nb::object like;  // like(array) has that array's shape, dtype and order of axes.
+  nb::object
+      make;  // make(shape, the dtype's number, an array to take after or None, the first array)
+};
+
 // Tensors come in a dict, by the names of their entries: "x", "weight_ih[1]", "grad.x". A None
-// among them or among the options is left out. `wanted` names the outputs to allocate, and
-// allocate(shape, dtype's number, a tensor to take after or None, the first tensor) makes each.
-// Both calls return those outputs in order, and then the saved state if `save` is true.
+// among them or among the options is left out. `wanted` names the outputs to allocate. Both calls
+// return those in order, and then the saved state if `save` is true.
 class BoundOperator {
  public:
   explicit BoundOperator(const detail::Description& description);
@@ -26,11 +32,12 @@ class BoundOperator {
   const detail::Description& description() const { return description_; }
 
   nb::list Call(const nb::dict& tensors, const nb::dict& options, const nb::tuple& wanted,
-                bool save, nb::handle allocate, int threads, std::optional<int> implementation);
+                bool save, const Allocator& allocator, int threads,
+                std::optional<int> implementation);
 
   // Only allocates. The tensors may have symbolic shapes; dtype_of(tensor) gives a dtype's number.
   nb::list Allocate(const nb::dict& tensors, const nb::dict& options, const nb::tuple& wanted,
-                    bool save, nb::handle allocate, nb::handle dtype_of);
+                    bool save, const Allocator& allocator, nb::handle dtype_of);
 
  private:
   class Arguments;

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bound_operator.h"
+#include "core/huge_pages.h"
 #include "ops/registry.h"
 #include "seqfuse/lstm.h"
 #include "seqfuse/packed_weight.h"
@@ -42,6 +43,9 @@ void BindOperators(nb::module_& module) {
       .def(nb::init<nb::object>(), "array"_a)
       .def_ro("array", &AddedTo::array);
 
+  nb::class_<Allocator>(module, "Allocator")
+      .def(nb::init<nb::object, nb::object>(), "like"_a, "make"_a);
+
   nb::class_<Slot>(module, "Slot")
       .def_ro("name", &Slot::name)
       .def_ro("pattern", &Slot::pattern)
@@ -62,7 +66,7 @@ void BindOperators(nb::module_& module) {
 
   nb::class_<BoundOperator>(module, "Operator")
       .def("call", &BoundOperator::Call, "tensors"_a, "options"_a, "wanted"_a, "save"_a,
-           "allocate"_a, "threads"_a, "implementation"_a.none())
+           "allocator"_a, "threads"_a, "implementation"_a.none())
       .def("allocate", &BoundOperator::Allocate)
       .def_prop_ro("slots", [](const BoundOperator& op) { return op.description().slots; })
       .def_prop_ro("options", [](const BoundOperator& op) { return op.description().options; })
@@ -81,6 +85,24 @@ void BindOperators(nb::module_& module) {
   module.attr("operators") = operators;
 }
 
+// PyTorch's side asks this about every call's tensors, and a loop in Python would take longer than
+// a small operator does. Returns whether all are plain, and whether any of those requires a
+// gradient.
+nb::tuple Survey(const nb::dict& tensors, nb::handle tensor_type, nb::handle parameter_type) {
+  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+  bool any_requires_grad = false;
+  for (const auto [name, tensor] : tensors) {
+    if (tensor.is_none()) continue;
+    // DLPack would drop a pending negation.
+    const bool plain = (tensor.type().is(tensor_type) || tensor.type().is(parameter_type)) &&
+                       !nb::cast<bool>(tensor.attr(is_neg)());
+    if (!plain) return nb::make_tuple(false, false);
+    any_requires_grad = any_requires_grad || nb::cast<bool>(tensor.attr(requires_grad));
+  }
+  return nb::make_tuple(true, any_requires_grad);
+}
+
 void BindWeights(nb::module_& module) {
   module.attr("PANEL_WIDTH") = kPanelWidth;
   module.def("pack", [](nb::handle weight, nb::handle packed) {
@@ -89,6 +111,7 @@ void BindWeights(nb::module_& module) {
     Require(from.rank() == 2 && to.rank() == 4 && AsPacked(to).shape == from.shape &&
                 to.dtype == from.dtype && from.device == Device{} && to.device == Device{},
             "pack: cannot pack ", from, " on ", from.device, " into ", to);
+    AskForHugePages(to.data, from.size() * SizeOf(from.dtype));
     PackWeight(from, to.data);
   });
   module.def("unpack", [](nb::handle packed, nb::handle weight) {
@@ -137,6 +160,7 @@ NB_MODULE(_native, module) {
   BindWeights(module);
   module.def("clear_cache", clear_cache, "Empties the plan cache and frees this thread's scratch.");
   module.def("cached_plan_count", cached_plan_count);
+  module.def("survey", Survey);
 }
 
 }  // namespace seqfuse::python

@@ -15,6 +15,9 @@ def _allocate(shape: tuple[int, ...], dtype: int, model: Any, _first: Any) -> ND
     return np.empty(shape, DTYPE_NAMES[dtype])
 
 
+_ALLOCATOR = _native.Allocator(np.empty_like, _allocate)
+
+
 class Result:
     """The tensors of a finished call, as attributes: ``result.y``."""
 
@@ -92,7 +95,7 @@ class Operator:
         wanted = tuple(name for name, value in entries.items() if value is True)
         given = {name: value for name, value in entries.items() if value is not True}
         outputs = self._native.call(
-            given, options, wanted, save_for_backward, _allocate, threads, implementation_index
+            given, options, wanted, save_for_backward, _ALLOCATOR, threads, implementation_index
         )
 
         saved = [name for name, slot in self.slots.items() if slot.role == "saved"]

@@ -10,6 +10,11 @@ class AddTo:
     @property
     def array(self) -> Any: ...
 
+class Allocator:
+    def __init__(
+        self, like: Callable[[Any], Any], make: Callable[[tuple[int, ...], int, Any, Any], Any]
+    ) -> None: ...
+
 class Slot:
     name: str
     pattern: str
@@ -32,7 +37,7 @@ class Operator:
         options: dict[str, Any],
         wanted: tuple[str, ...],
         save: bool,
-        allocate: Callable[[tuple[int, ...], int, Any, Any], Any],
+        allocator: Allocator,
         threads: int,
         implementation: int | None,
     ) -> list[Any]: ...
@@ -42,7 +47,7 @@ class Operator:
         options: dict[str, Any],
         wanted: tuple[str, ...],
         save: bool,
-        allocate: Callable[[tuple[int, ...], int, Any, Any], Any],
+        allocator: Allocator,
         dtype_of: Callable[[Any], int],
     ) -> list[Any]: ...
 
@@ -58,5 +63,8 @@ def flat_lstm_layout(
     bidirectional: bool,
     projection_size: int | None,
 ) -> dict[str, list[tuple[int, list[int]]]]: ...
+def survey(
+    tensors: dict[str, Any], tensor_type: type, parameter_type: type
+) -> tuple[bool, bool]: ...
 def clear_cache() -> None: ...
 def cached_plan_count() -> int: ...

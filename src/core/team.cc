@@ -19,6 +19,7 @@ constexpr FloatControl kFlushSubnormals = 0x9FC0;  // Also: no traps, and round 
 FloatControl ReadFloatControl() { return _mm_getcsr(); }
 void WriteFloatControl(FloatControl control) { _mm_setcsr(control); }
 void Pause() { _mm_pause(); }
+void FinishStreaming() { _mm_sfence(); }
 #elif defined(__aarch64__)
 using FloatControl = uint64_t;
 constexpr FloatControl kFlushSubnormals = 1 << 24;  // Also: no traps, and round to nearest.
@@ -29,6 +30,7 @@ FloatControl ReadFloatControl() {
 }
 void WriteFloatControl(FloatControl control) { asm volatile("msr fpcr, %0" : : "r"(control)); }
 void Pause() { asm volatile("isb"); }
+void FinishStreaming() {}
 #else
 #error "seqfuse supports x86-64 and AArch64"
 #endif
@@ -37,6 +39,7 @@ void RunMember(const Team& team, FunctionRef<void(const Team&)> body) {
   const FloatControl callers = ReadFloatControl();
   WriteFloatControl(kFlushSubnormals);
   body(team);
+  FinishStreaming();  // Stores that go around the caches are not ordered with the others.
   WriteFloatControl(callers);
 }
 

@@ -79,6 +79,14 @@ class TaskQueue {
     return task < count_;
   }
 
+  // Several in a row while there are plenty left, so that a thread can see what it will do next.
+  bool Take(const Team& team, Range& tasks) {
+    const int64_t left_over = count_ - next_.load(std::memory_order_relaxed);
+    const int64_t many = std::max<int64_t>(1, left_over / (int64_t{6} * team.size()));
+    tasks = Range{0, count_}.From(next_.fetch_add(many, std::memory_order_relaxed), many);
+    return !tasks.empty();
+  }
+
  private:
   alignas(64) std::atomic<int64_t> next_ = 0;
   int64_t count_;

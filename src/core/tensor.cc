@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "core/huge_pages.h"
 #include "seqfuse/operator.h"
 
 namespace seqfuse {
@@ -93,6 +94,7 @@ Tensor Tensor::Transposed(int first, int second) const {
 Array::Array(DType dtype, const Shape& shape) : Tensor(nullptr, dtype, shape) {
   static constexpr std::align_val_t kAlignment{kWorkspaceAlignment};
   data = operator new(size() * SizeOf(dtype), kAlignment);
+  AskForHugePages(data, size() * SizeOf(dtype));
   storage_.reset(data, [](void* memory) { operator delete(memory, kAlignment); });
 }
 

@@ -68,16 +68,30 @@ class ForwardPass {
 
     Parallel(threads, [&](const Team& team) {
       problem_.masks.Scan(team);
-      for (int64_t task = 0; tasks.Take(task);) {
-        const Head head(t_, task / heads % samples, task % heads);
-        const int64_t span = task / heads / samples;
-        if (span == 0) ZeroPaddedRows(head);
-        Attend(team.thread(), head, rows_of(span, head));
+      const auto head_of = [&](int64_t task) {
+        return Head(t_, task / heads % samples, task % heads);
+      };
+      for (Range batch; tasks.Take(team, batch);) {
+        for (int64_t task = batch.begin; task < batch.end; ++task) {
+          Prefetcher upcoming;
+          if (task + 1 < batch.end) {
+            const Head next = head_of(task + 1);
+            const Range rows = rows_of((task + 1) / heads / samples, next);
+            for (const Tensor* tensor : {&t_.query, &t_.y})
+              upcoming.Add(QueryRows(*tensor, next).Rows(rows));
+            for (const Tensor* tensor : {&t_.key, &t_.value})
+              upcoming.Add(FirstKeyBlock(*tensor, next));
+          }
+          const Head head = head_of(task);
+          const int64_t span = task / heads / samples;
+          if (span == 0) ZeroPaddedRows(head);
+          Attend(team.thread(), head, rows_of(span, head), upcoming);
+        }
       }
       if (t_.weights || t_.mean_weights) team.Barrier();
       for (int64_t task = 0; weight_tasks.Take(task);) {
         for (int64_t i = task * heads_together; i < (task + 1) * heads_together; ++i) {
-          const Head head(t_, i / heads % samples, i % heads);
+          const Head head = head_of(i);
           WriteWeights(team.thread(), head, rows_of(i / heads / samples, head));
         }
       }
@@ -92,7 +106,7 @@ class ForwardPass {
     }
   }
 
-  void Attend(int thread, const Head& head, Range rows) const {
+  void Attend(int thread, const Head& head, Range rows, Prefetcher& upcoming) const {
     if (rows.empty()) return;
     ScoreTiles tiles(problem_, thread);
     const Range seen = tiles.SelectRows(head, rows);
@@ -122,7 +136,7 @@ class ForwardPass {
         const Matrix strip_sums = sums.Rows(strip - rows.begin);
         tiles.Compute(head, strip, columns, scores);
         AdvanceSoftmax(weights, running + (first - rows.begin), strip_sums,
-                       block.begin > seen.begin);
+                       block.begin > seen.begin, upcoming);
         for (int64_t i = 0; dropout_.active() && i < strip.size(); ++i) {
           DropRow(dropout_, {first + i, head.sample, head.index}, columns, weights.At(i),
                   weights.At(i));
@@ -136,7 +150,7 @@ class ForwardPass {
   // Replaces scores by e^(score - the row's new maximum), and rescales the sums to that maximum.
   // The rows go through each stage together, so that one's horizontal sums overlap the next's work.
   static void AdvanceSoftmax(const Matrix& scores, Running* running, const Matrix& sums,
-                             bool rescale) {
+                             bool rescale, Prefetcher& upcoming) {
     const int64_t padded = RoundUp(scores.columns, kPanelWidth);
     constexpr int64_t kPaddedRows = RoundUp(kStripRows, kLanes);
     float shifts[kPaddedRows], decays[kPaddedRows] = {};
@@ -160,11 +174,13 @@ class ForwardPass {
       float* values = scores.At(row);
       const Vec shift = Splat(shifts[row]);
       Vec sum = Zero();
-      for (int64_t i = 0; i < padded; i += kLanes) {
-        const Vec weight = ExpOfNonPositive(Load(values + i) - shift);
-        Store(values + i, weight);
-        sum += weight;
-      }
+      upcoming.Step();
+      MapVectors(
+          padded, [=](auto at) { return ExpOfNonPositive(at.Load(values) - shift); },
+          [&](auto at, Vec weight) {
+            at.Store(values, weight);
+            sum += weight;
+          });
       running[row].sum = running[row].sum * decays[row] + SumOfLanes(sum);
       if (!rescale) continue;
       ForEachVector(sums.columns, [to = sums.At(row), decay = Splat(decays[row])](auto at) {

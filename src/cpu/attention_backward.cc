@@ -68,10 +68,13 @@ class BackwardPass {
     TaskQueue tasks(group_ > 0 ? lanes_ * key_heads_ : 0);
     Parallel(threads, [&](const Team& team) {
       problem_.masks.Scan(team);
-      for (int64_t task = 0; tasks.Take(task);) {
-        for (int64_t sample = task / key_heads_; sample < QuerySequences(t_).count();
-             sample += lanes_) {
-          RunGroup(team.thread(), sample, task % key_heads_ * group_);
+      for (Range batch; tasks.Take(team, batch);) {
+        for (int64_t task = batch.begin; task < batch.end; ++task) {
+          Prefetcher upcoming = task + 1 < batch.end ? PrefetcherFor(task + 1) : Prefetcher();
+          for (int64_t sample = task / key_heads_; sample < QuerySequences(t_).count();
+               sample += lanes_) {
+            RunGroup(team.thread(), sample, task % key_heads_ * group_, upcoming);
+          }
         }
       }
       if (!grad_.bias) return;
@@ -93,7 +96,21 @@ class BackwardPass {
     Matrix values;  // Transposed, in panels.
   };
 
-  void RunGroup(int thread, int64_t sample, int64_t first_head) const {
+  // Only for short sequences. Long ones hide the wait in their own work, and need the cache for it.
+  Prefetcher PrefetcherFor(int64_t task) const {
+    const Head head(t_, task / key_heads_, task % key_heads_ * group_);
+    Prefetcher prefetcher;
+    if (head.rows() > kKeyBlock) return prefetcher;
+    for (const Tensor* tensor : {&t_.y, &grad_.y, &t_.query, &grad_.query}) {
+      if (*tensor) prefetcher.Add(QueryRows(*tensor, head));
+    }
+    for (const Tensor* tensor : {&t_.key, &t_.value, &grad_.key, &grad_.value}) {
+      if (*tensor) prefetcher.Add(FirstKeyBlock(*tensor, head));
+    }
+    return prefetcher;
+  }
+
+  void RunGroup(int thread, int64_t sample, int64_t first_head, Prefetcher& upcoming) const {
     const Head first(t_, sample, first_head);
     Range seen;
     for (int64_t i = 0; i < group_; ++i)
@@ -125,7 +142,7 @@ class BackwardPass {
         if (grad_.query && std::exchange(keys_for, tile.head.index) != tile.head.index) {
           keys = ScaledKeys(tile);
         }
-        RunTile(tiles, tile, keys, grad_keys, grad_values);
+        RunTile(tiles, tile, keys, grad_keys, grad_values, upcoming);
       });
       if (grad_.key) StoreRows(grad_keys, KeyRows(grad_.key, first).Rows(block));
       if (grad_.value) StoreRows(grad_values, KeyRows(grad_.value, first).Rows(block));
@@ -182,7 +199,7 @@ class BackwardPass {
   }
 
   void RunTile(const ScoreTiles& tiles, const Tile& tile, const Matrix& keys,
-               const Matrix& grad_keys, const Matrix& grad_values) const {
+               const Matrix& grad_keys, const Matrix& grad_values, Prefetcher& upcoming) const {
     const Range local_rows = {0, tile.rows.size()};
     const Matrix weights = weights_[tile.thread].Block(local_rows, {0, tile.columns.size()});
     const Matrix grad_scores =
@@ -203,6 +220,7 @@ class BackwardPass {
                       tile.values.Columns(padded + (tile.columns.begin - tile.block.begin)),
                       grad_scores.Block(rows, padded)});
       for (int64_t row = strip.begin; row < strip.end; ++row) {
+        upcoming.Step();
         ThroughSoftmax(tile, row, columns, weights.At(row - tile.rows.begin, local.begin),
                        grad_scores.At(row - tile.rows.begin, local.begin));
       }
@@ -237,13 +255,21 @@ class BackwardPass {
       DropRow(dropout_, {row, head.sample, head.index}, Range{0, padded} + columns.begin, nullptr,
               factors);
     }
-    for (int64_t i = 0; i < padded; i += kLanes) {
-      const Vec score = Load(scores + i);
-      const Vec softmax = Softmax(score, maximum, inverse_sum);
-      const Vec incoming = drops ? Load(gradient + i) * Load(factors + i) : Load(gradient + i);
-      Store(scores + i, drops ? softmax * Load(factors + i) : softmax);
-      Store(gradient + i,
-            hn::IfThenZeroElse(score == Splat(-kInfinity), softmax * (incoming - expectation)));
+    const auto softmax = [=](auto at) { return Softmax(at.Load(scores), maximum, inverse_sum); };
+    const auto finish = [=](auto at, Vec probability, Vec weight, Vec incoming) {
+      const auto hidden = at.Load(scores) == Splat(-kInfinity);
+      at.Store(scores, weight);
+      at.Store(gradient, hn::IfThenZeroElse(hidden, probability * (incoming - expectation)));
+    };
+    if (drops) {
+      MapVectors(padded, softmax, [&](auto at, Vec probability) {
+        finish(at, probability, probability * at.Load(factors),
+               at.Load(gradient) * at.Load(factors));
+      });
+    } else {
+      MapVectors(padded, softmax, [=](auto at, Vec probability) {
+        finish(at, probability, probability, at.Load(gradient));
+      });
     }
     if (!bias_sums_) return;
     AddRow(gradient,

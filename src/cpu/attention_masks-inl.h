@@ -49,10 +49,13 @@ class Masks {
       const Range mine = team.Share(source.distinct[0] * source.distinct[1]);
       for (int64_t plane = mine.begin; plane < mine.end; ++plane) {
         if (source.effect == kAdds) {
-          ScanPlane<float>(source, plane, [](float bias) { return bias != -kInfinity; });
+          ScanPlane<float>(
+              source, plane, [](float bias) { return bias != -kInfinity; },
+              [](float bias) { return bias == 0; });
         } else {
           const uint8_t hiding = source.effect == kHides ? 1 : 0;
-          ScanPlane<uint8_t>(source, plane, [=](uint8_t flag) { return (flag != 0) != hiding; });
+          const auto shows = [=](uint8_t flag) { return (flag != 0) != hiding; };
+          ScanPlane<uint8_t>(source, plane, shows, shows);
         }
       }
     }
@@ -82,10 +85,11 @@ class Masks {
     }
   }
 
-  // `scores` starts at columns.begin. A hidden one becomes -inf, whatever it was.
+  // `scores` starts at columns.begin, within the row's window. A hidden one becomes -inf, even NaN.
   HWY_INLINE void Apply(const Head& head, int64_t row, Range columns, float* scores) const {
     const Vec hidden = Splat(-kInfinity);
     for (const Source& source : sources()) {
+      if (!source.acts_within_spans[source.Plane(head)]) continue;
       const void* start =
           source.mask.pointer(source.Batch(head), head.index, head.queries.positions.begin + row,
                               head.keys.positions.begin + columns.begin);
@@ -114,6 +118,7 @@ class Masks {
     std::array<int64_t, 3> distinct{};  // Its first three extents, or 1 where it is broadcast.
     Range* spans = nullptr;             // [batch, heads, queries], distinct ones only
     uint8_t* seen = nullptr;            // [batch, heads, keys], likewise
+    bool* acts_within_spans = nullptr;  // [batch, heads]. Plain padding and causal masks do not.
 
     int64_t Batch(const Head& head) const { return per_key ? head.keys.batch : head.queries.batch; }
     int64_t Plane(const Head& head) const {
@@ -131,23 +136,30 @@ class Masks {
     }
     const auto [batches, heads, queries] = source.distinct;
     source.spans = context.Shared<Range>(batches, heads, queries);
+    source.acts_within_spans = context.Shared<bool>(batches, heads);
     source.seen = context.Shared<uint8_t>(batches, heads, mask.shape[3]);
   }
 
-  template <class T, class Shows>
-  static void ScanPlane(const Source& source, int64_t plane, const Shows& shows) {
+  template <class T, class Shows, class LeavesAlone>
+  static void ScanPlane(const Source& source, int64_t plane, const Shows& shows,
+                        const LeavesAlone& leaves_alone) {
     const int64_t keys = source.mask.shape[3];
     uint8_t* HWY_RESTRICT seen = source.seen + plane * keys;
     std::fill_n(seen, keys, 0);
+    uint8_t acts = 0;
     for (int64_t query = 0; query < source.distinct[2]; ++query) {
       const T* HWY_RESTRICT row =
           source.mask.pointer<T>(plane / source.distinct[1], plane % source.distinct[1], query);
       Range span = {0, keys};
       while (!span.empty() && !shows(row[span.end - 1])) --span.end;
       while (!span.empty() && !shows(row[span.begin])) ++span.begin;
-      for (int64_t key = span.begin; key < span.end; ++key) seen[key] |= shows(row[key]) ? 1 : 0;
+      for (int64_t key = span.begin; key < span.end; ++key) {
+        seen[key] |= shows(row[key]) ? 1 : 0;
+        acts |= leaves_alone(row[key]) ? 0 : 1;
+      }
       source.spans[plane * source.distinct[2] + query] = span;
     }
+    source.acts_within_spans[plane] = acts != 0;
   }
 
   const AttentionOptions& options_;

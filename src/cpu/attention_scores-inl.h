@@ -13,6 +13,7 @@
 #include "cpu/math-inl.h"
 #include "cpu/matmul-inl.h"
 #include "cpu/pointwise-inl.h"
+#include "cpu/prefetcher.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
@@ -28,6 +29,10 @@ inline Matrix QueryRows(const Tensor& tensor, const Head& head) {
 }
 inline Matrix KeyRows(const Tensor& tensor, const Head& head) {
   return Matrix::Of(tensor, head.keys.batch, head.key_index).Rows(head.keys.positions);
+}
+
+inline Matrix FirstKeyBlock(const Tensor& tensor, const Head& head) {
+  return KeyRows(tensor, head).Rows({0, std::min(head.columns(), kKeyBlock)});
 }
 
 inline void ZeroRows(const Matrix& matrix) {

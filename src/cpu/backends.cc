@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -9,14 +11,36 @@
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 
+namespace {
+
+// For rows of a few kilobytes memcpy turns to rep movsb, which has half this speed on AMD's cores.
+void CopyBytes(const void* from, void* to, int64_t count) {
+  const hn::Repartition<uint8_t, FloatTag> bytes;
+  const auto* source = static_cast<const uint8_t*>(from);
+  auto* target = static_cast<uint8_t*>(to);
+  const int64_t whole = RoundDown(count, 4 * kLanes);
+  for (int64_t i = 0; i < whole; i += 4 * kLanes)
+    hn::StoreU(hn::LoadU(bytes, source + i), bytes, target + i);
+  if (whole < count) std::memmove(target + whole, source + whole, count - whole);
+}
+
+}  // namespace
+
+bool Streams(const Tensor& tensor) {
+  constexpr int64_t kLine = 16, kLargeElements = 4 << 20;
+  if (tensor.dtype != DType::kFloat32 || tensor.size() < kLargeElements) return false;
+  int64_t floats = tensor.shape[-1] | reinterpret_cast<intptr_t>(tensor.data) / 4;
+  for (int axis = 0; axis < tensor.rank() - 1; ++axis) floats |= tensor.strides[axis];
+  return floats % kLine == 0;
+}
+
 void CopyFloats(Strip from, Strip to, int64_t count, bool add) {
   const auto suits = [](Strip strip) {
     return strip.stride == 1 && IsFloat(strip.dtype) && strip.dtype != DType::kFloat64;
   };
-  if (!suits(from) || !suits(to) || (from.dtype == to.dtype && !add)) {
-    CopyStrip(from, to, count, add);
-    return;
-  }
+  if (!suits(from) || !suits(to)) return CopyStrip(from, to, count, add);
+  if (from.dtype == to.dtype && !add)
+    return CopyBytes(from.data, to.data, count * SizeOf(to.dtype));
   WithFloatType(from.dtype, [&]<class From>(From) {
     WithFloatType(to.dtype, [&]<class To>(To) {
       const From* source = static_cast<const From*>(from.data);

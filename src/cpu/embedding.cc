@@ -111,6 +111,7 @@ void EmbeddingKernel(Context& context, const EmbeddingTensors& t, const Embeddin
   if (context.planning()) return;
 
   const auto* indices = t.indices.pointer<int64_t>();
+  const bool streams = Streams(t.y) && !t.y.accumulate && t.weight.strides[1] == 1;
   Parallel(ThreadsFor(context.threads(), CyclesToMove(t.indices, width)), [&](const Team& team) {
     const Range mine = team.Share(t.indices.size());
     for (int64_t i = mine.begin; i < mine.end; ++i) {
@@ -119,7 +120,11 @@ void EmbeddingKernel(Context& context, const EmbeddingTensors& t, const Embeddin
       if (limits_copies && LoadLimited(row, width, options, scratch[team.thread()])) {
         row = {scratch[team.thread()], DType::kFloat32};
       }
-      CopyFloats(row, RowOf(t.y, i), width, t.y.accumulate);
+      if (streams) {
+        SaveRow(static_cast<const float*>(row.data), t.y.pointer<float>(i), width, true);
+      } else {
+        CopyFloats(row, RowOf(t.y, i), width, t.y.accumulate);
+      }
     }
   });
 }

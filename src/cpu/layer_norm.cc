@@ -65,12 +65,17 @@ RowNorm NormOf(const LayerNormTensors& t, const LayerNormOptions& options) {
 template <class T>
 void ForwardRows(const LayerNormTensors& t, const RowNorm& norm, Range rows,
                  const Matrix& scratch) {
+  const bool streams = Streams(t.y) && t.y.data != t.x.data && t.y.data != t.residual.data;
   ForEachGroup<T>(t, rows, scratch, [&]<class In>(int64_t first, const Matrix& group, In) {
     Moments moments[kMaxGroup];
     FindMoments<In>(norm, group, first, t.given_mean, t.given_variance, moments);
     for (int64_t i = 0, row = first; i < group.rows; ++i, ++row) {
       if (t.sum) CopyRow(group.At<In>(i), t.sum.pointer<T>(row), norm.width);
-      norm.Forward(group.At<In>(i), moments[i], t.y.pointer<T>(row));
+      if (std::is_same_v<T, float> && streams) {
+        norm.Forward(group.At<In>(i), moments[i], t.y.pointer<Streamed>(row));
+      } else {
+        norm.Forward(group.At<In>(i), moments[i], t.y.pointer<T>(row));
+      }
       if (t.mean) t.mean.at<float>(row) = moments[i].pivot + moments[i].offset;
       if (t.variance) t.variance.at<float>(row) = moments[i].variance;
     }

@@ -87,6 +87,7 @@ class ForwardPass {
           unit_(t_, pass.options_, layer, strand.direction),
           cell_(t_, pass.options_, unit_.index, pass.cell_scratch_[crew.thread()]),
           recurrent_dropout_(RecurrentDropout(t_, pass.options_, unit_.index)),
+          streams_(Streams(t_.saved_products)),
           products_(pass.products_[crew.leader()]),
           h_(pass.h_[crew.leader()]),
           c_(pass.c_[crew.leader()]),
@@ -153,8 +154,8 @@ class ForwardPass {
       crew_.Barrier();
       ForMyRows(rows.end, [&](int64_t row, int64_t sample) {
         if (t_.saved_products) {
-          CopyRow(products.At(row), t_.saved_products.pointer<float>(unit_.index, step, sample),
-                  products.columns);
+          SaveRow(products.At(row), t_.saved_products.pointer<float>(unit_.index, step, sample),
+                  products.columns, streams_);
         }
         cell_.Forward(products.At(row), c_.At(row), c_.At(row),
                       (projects ? unprojected_ : h_).At(row));
@@ -221,6 +222,7 @@ class ForwardPass {
     LstmUnit unit_;
     LstmCell cell_;
     Dropout recurrent_dropout_;
+    bool streams_;
     Matrix products_, h_, c_, unprojected_, masks_;
   };
 

@@ -46,16 +46,16 @@ void LstmCell::ActivateGates(const float* products) {
     recurrent_moments_ = adding.Measure(products + 4 * hidden);
     adding.Forward(products + 4 * hidden, recurrent_moments_, gates_);
   }
-  ForEachVector(hidden, [=, bias = bias_, gates = gates_](auto at) {
-    Vec sums[4];
-    for (int gate = 0; gate < 4; ++gate) {
-      sums[gate] = at.Load(summed + gate * hidden) + at.Load(bias + gate * hidden);
-    }
-    at.Store(gates, Sigmoid(sums[0]));
-    at.Store(gates + hidden, Sigmoid(sums[1]));
-    at.Store(gates + 2 * hidden, Tanh(sums[2]));
-    at.Store(gates + 3 * hidden, Sigmoid(sums[3]));
-  });
+  const auto activate = [&](int64_t first, int64_t count, const auto& function) {
+    const float *from = summed + first * hidden, *bias = bias_ + first * hidden;
+    MapVectors(
+        count * hidden, [=](auto at) { return function(at.Load(from) + at.Load(bias)); },
+        [to = gates_ + first * hidden](auto at, Vec gate) { at.Store(to, gate); });
+  };
+  const auto sigmoid = [](Vec x) { return Sigmoid(x); };
+  activate(0, 2, sigmoid);
+  activate(2, 1, [](Vec x) { return Tanh(x); });
+  activate(3, 1, sigmoid);
 }
 
 void LstmCell::Forward(const float* products, const float* c_in, float* c_out, float* output) {
@@ -83,12 +83,14 @@ void LstmCell::Forward(const float* products, const float* c_in, float* c_out, f
     shown = squashed;
   }
   const float* carried = options_.norm == LstmNorm::kSummedGates ? shown : cell;
-  ForEachVector(hidden, [=](auto at) {
-    if (c_out) at.Store(c_out, at.Load(carried));
-    const Vec tanh = Tanh(at.Load(shown));
-    at.Store(squashed, tanh);
-    if (output) at.Store(output, at.Load(o) * tanh);
-  });
+  if (c_out) CopyRow(carried, c_out, hidden);
+  float* product = output ? output : spare_;
+  MapVectors(
+      hidden, [=](auto at) { return Tanh(at.Load(shown)); },
+      [=](auto at, Vec tanh) {
+        at.Store(squashed, tanh);
+        at.Store(product, at.Load(o) * tanh);
+      });
 }
 
 void LstmCell::Backward(const float* products, const float* c_in, float* output,

@@ -66,7 +66,9 @@ void ForEachStrand(const Team& team, const LstmTensors& t, const LstmOptions& op
   for (int64_t direction = team.index() / threads; direction < directions;
        direction += side_by_side) {
     for (int64_t first = team.index() % threads / crew.size(); first < strands; first += crews) {
-      body(crew, {direction, first, strands});
+      const Range run = Range{0, batch}.Part(first, strands);
+      body(crew, t.lengths ? Strand{direction, first, strands, DivideUp(batch - first, strands)}
+                           : Strand{direction, run.begin, 1, run.size()});
       crew.Barrier();
     }
   }

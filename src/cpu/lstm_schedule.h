@@ -24,15 +24,18 @@ class LengthOrder {
   int64_t* tokens_before_;
 };
 
-// Every stride-th rank of one direction, so that strands have alike lengths. Strands never wait for
-// each other.
+// Some ranks of one direction: neighbours, or with lengths every stride-th, so that strands have
+// alike lengths. Strands never wait for each other.
 struct Strand {
   int64_t direction;
   int64_t first;
   int64_t stride;
+  int64_t rows;
 
   int64_t rank(int64_t row) const { return first + row * stride; }
-  int64_t RowsAmong(int64_t ranks) const { return DivideUp(ranks - first, stride); }
+  int64_t RowsAmong(int64_t ranks) const {
+    return ranks > rank(rows - 1) ? rows : DivideUp(ranks - first, stride);
+  }
 };
 
 // How many threads an LSTM can use.

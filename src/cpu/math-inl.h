@@ -33,33 +33,39 @@ HWY_INLINE Vec AtLeast(Vec x, Vec limit) {
   return HWY_ARCH_X86 ? hn::Max(limit, x) : hn::IfThenElse(x < limit, limit, x);
 }
 
-// n = round(x / ln 2), and 2^n, for n from -127 (which gives 0) to 128 (which gives infinity).
+// n = round(kFactor * x / ln 2), and 2^n, for n from -127 (giving 0) to 128 (giving infinity).
 struct PowerOfTwo {
   Vec exponent;
   Vec value;
 };
+template <int kFactor = 1>
 HWY_INLINE PowerOfTwo NearestPowerOfTwo(Vec x) {
   // Adding 1.5 * 2^23 rounds to an integer and leaves it, with a float's bias, in the low bits.
   const Vec shifter = Splat(0x1.8p23f + 127);
-  const Vec shifted = hn::MulAdd(x, Splat(std::numbers::log2e_v<float>), shifter);
+  const Vec shifted = hn::MulAdd(x, Splat(kFactor * std::numbers::log2e_v<float>), shifter);
   const auto bits = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<FloatTag>(), shifted));
   return {shifted - shifter, hn::BitCast(kFloats, bits)};
 }
 
-// e^x = scale * (1 + fraction), for x from -88 to 89.
+// e^(kFactor * x) = scale * mantissa, for exponents from -88 to 89. The factor is a power of two or
+// its negative, so it folds exactly into the constants.
 struct Exponential {
   Vec scale;
-  Vec fraction;
+  Vec mantissa;
+  Vec fraction;  // mantissa - 1, without cancelling.
 };
+template <int kFactor>
 HWY_INLINE Exponential SplitExp(Vec x) {
-  const PowerOfTwo power = NearestPowerOfTwo(x);
+  constexpr float k = kFactor, k2 = k * k, k4 = k2 * k2;
+  const PowerOfTwo power = NearestPowerOfTwo<kFactor>(x);
   // ln 2 in two parts; the first has few enough bits for its multiples to be exact.
-  Vec r = hn::NegMulAdd(power.exponent, Splat(0x1.63p-1f), x);
-  r = hn::NegMulAdd(power.exponent, Splat(static_cast<float>(std::numbers::ln2 - 0x1.63p-1)), r);
-  // e^r - 1 for |r| <= ln(2) / 2, to 1.4e-8 of itself.
-  const Vec higher =
-      Polynomial(r, 0.499999981f, 0.166665432f, 0.0416672018f, 0.00836658034f, 0.00138825101f);
-  return {power.value, hn::MulAdd(higher, r * r, r)};
+  Vec r = hn::NegMulAdd(power.exponent, Splat(0x1.63p-1f / k), x);
+  r = hn::NegMulAdd(power.exponent, Splat(static_cast<float>(std::numbers::ln2 - 0x1.63p-1) / k),
+                    r);
+  // (e^kr - 1) / r for |kr| <= ln(2) / 2, to 1.4e-8 of itself.
+  const Vec slope = Polynomial(r, k, k2 * 0.499999981f, k2 * k * 0.166665432f, k4 * 0.0416672018f,
+                               k4 * k * 0.00836658034f, k4 * k2 * 0.00138825101f);
+  return {power.value, hn::MulAdd(slope, r, Splat(1)), slope * r};
 }
 
 // e^x for x <= 0, and exactly 0 below -88. It spends two operations fewer than SplitExp() on an
@@ -73,17 +79,17 @@ HWY_INLINE Vec ExpOfNonPositive(Vec x) {
                                   0.00967151265f, 0.00132647271f);
 }
 
-// e^-x. At the upper limit the scale is infinite and 1 + fraction positive, so it is infinite too.
+// e^-x. At the lower limit the scale is infinite and the mantissa positive, so it is infinite too.
 HWY_INLINE Vec Odds(Vec x) {
-  const Exponential e = SplitExp(AtMost(AtLeast(hn::Neg(x), Splat(-88)), Splat(88.8f)));
-  return e.scale * (e.fraction + Splat(1));
+  const Exponential e = SplitExp<-1>(AtMost(AtLeast(x, Splat(-88.8f)), Splat(88)));
+  return e.scale * e.mantissa;
 }
 
 HWY_INLINE Vec Sigmoid(Vec x) { return Splat(1) / (Odds(x) + Splat(1)); }
 
 // (e^2x - 1) / (e^2x + 1), with the numerator formed so that nothing cancels near 0.
 HWY_INLINE Vec Tanh(Vec x) {
-  const Exponential e = SplitExp(AtMost(AtLeast(x + x, Splat(-20)), Splat(20)));
+  const Exponential e = SplitExp<2>(AtMost(AtLeast(x, Splat(-10)), Splat(10)));
   const Vec numerator = hn::MulAdd(e.scale, e.fraction, e.scale - Splat(1));
   return numerator / (numerator + Splat(2));
 }

@@ -74,17 +74,21 @@ void PackColumns(const Matrix& source, const Matrix& panels) {
   }
 }
 
-// One block of depth against float32 panels. Strips are of nearly equal height, so that 16 rows
-// are 6 + 5 + 5 and none is too short to keep the multiply-add units busy.
-void MultiplyStrips(const Product& product, FunctionRef<void(Range)> finished = {}) {
+// One block of depth against float32 panels. The last strips share their rows evenly, so that 16
+// rows are 6 + 5 + 5 and none is too short to keep the multiply-add units busy.
+void MultiplyStrips(const Product& product, FunctionRef<void(Range)> finished = {},
+                    bool fetches = false) {
   Product strip = product;
   const int64_t rows = product.out.rows;
+  Turn turn = {0, fetches ? static_cast<int>(DivideUp(rows, kTileRows)) : 0};
   for (int64_t row = 0, left_over = DivideUp(rows, kTileRows); row < rows; --left_over) {
-    const int64_t spare = left_over * kTileRows - (rows - row);
-    const int64_t height = spare == 0 ? kTileRows : DivideUp(rows - row, left_over);
+    const bool whole = left_over > 4 || rows - row == left_over * kTileRows;
+    const int64_t height = whole ? kTileRows : DivideUp(rows - row, left_over);
     strip.left.data = static_cast<float*>(product.left.data) + row * product.left.row_stride;
     strip.out.data = static_cast<float*>(product.out.data) + row * product.out.row_stride;
-    WithRowCount<kTileRows>(height, [&](auto count) { MultiplyStrip<float, count.value>(strip); });
+    WithRowCount<kTileRows>(
+        height, [&](auto count) { MultiplyStrip<float, true, count.value>(strip, turn); });
+    ++turn.strip;
     if (finished) finished({row, row + height});
     row += height;
   }
@@ -94,8 +98,10 @@ void MultiplyStrips(const Product& product, FunctionRef<void(Range)> finished = 
 void MultiplyFewRows(const Product& product) {
   WithFloatType(product.right.dtype, [&]<class T>(T) {
     WithRowCount<kFewRows>(product.out.rows, [&](auto count) {
-      if (product.right.column_stride == 1) {
-        MultiplyStrip<T, count.value>(product);
+      if (product.right.packed) {
+        MultiplyStrip<T, true, count.value>(product);
+      } else if (product.right.column_stride == 1) {
+        MultiplyStrip<T, false, count.value>(product);
       } else {
         MultiplyStripTransposing<T, count.value>(product);
       }
@@ -103,13 +109,13 @@ void MultiplyFewRows(const Product& product) {
   });
 }
 
-Product DepthBlock(const Product& product, int64_t first) {
+HWY_INLINE Product DepthBlock(const Product& product, int64_t first) {
   const Range depths = Range{0, product.left.columns}.From(first, kDepthBlock);
   return {product.left.Columns(depths), product.right.Rows(depths), product.out,
           product.add || first > 0};
 }
 
-Product Block(const Product& product, Range rows, Range columns) {
+HWY_INLINE Product Block(const Product& product, Range rows, Range columns) {
   return {product.left.Rows(rows), product.right.Columns(columns), product.out.Block(rows, columns),
           product.add};
 }
@@ -134,10 +140,11 @@ void MultiplyShort(const Product& product, float* scratch) {
   const Matrix& right = product.right;
   const bool few = product.out.rows <= kFewRows;
   const bool by_rows = right.column_stride == 1 && !right.packed;
-  const int64_t width = by_rows        ? kColumnBlock
-                        : !few         ? std::max(kPanelWidth, TileVectors(kTileRows) * kLanes)
-                        : right.packed ? TileVectors(1) * kLanes
-                                       : kPanelWidth;
+  constexpr int64_t kTileColumns = std::max(kPanelWidth, TileVectors(kTileRows) * kLanes);
+  const int64_t shallow = kDepthBlock / std::min(right.rows, kDepthBlock);
+  const int64_t width = by_rows || (few && right.packed) ? kColumnBlock
+                        : few ? shallow * kPanelWidth
+                              : std::min(shallow * kTileColumns, kColumnBlock);
   const int64_t readable = right.packed ? right.columns : RoundDown(right.columns, kPanelWidth);
   for (int64_t column = 0; column < right.columns;) {
     const bool direct = few && column < readable;
@@ -149,7 +156,9 @@ void MultiplyShort(const Product& product, float* scratch) {
         MultiplyFewRows(block);
       } else {
         block.right = InPanels(block.right, scratch);
-        MultiplyStrips(block);
+        MultiplyStrips(
+            block, {},
+            block.right.data != scratch && right.panel_stride >= kDepthBlock * kPanelWidth);
       }
     }
     column = columns.end;

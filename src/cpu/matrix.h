@@ -38,24 +38,28 @@ struct Matrix {
                          : Of(weight).Transposed();
   }
 
+  // These run for every strip and row, and the compiler would not inline them by itself.
   template <class T = float>
-  T* At(int64_t row, int64_t column = 0) const {
-    const int64_t across = packed ? column / kPanelWidth * panel_stride + column % kPanelWidth
-                                  : column * column_stride;
+  [[gnu::always_inline]] T* At(int64_t row, int64_t column = 0) const {
+    const auto at = static_cast<uint64_t>(column);
+    const int64_t across =
+        packed ? int64_t(at / kPanelWidth) * panel_stride + int64_t(at % kPanelWidth)
+               : column * column_stride;
+    int64_t bytes = SizeOf(dtype);
+    if constexpr (!std::is_void_v<T>) bytes = sizeof(T);
     return reinterpret_cast<T*>(reinterpret_cast<intptr_t>(data) +
-                                (row * row_stride + across) * SizeOf(dtype));
+                                (row * row_stride + across) * bytes);
   }
-
   // Of a packed matrix, the columns start at a panel's edge.
-  Matrix Block(Range row_range, Range column_range) const {
+  [[gnu::always_inline]] Matrix Block(Range row_range, Range column_range) const {
     Matrix block = *this;
     block.data = At<void>(row_range.begin, column_range.begin);
     block.rows = row_range.size();
     block.columns = column_range.size();
     return block;
   }
-  Matrix Rows(Range range) const { return Block(range, {0, columns}); }
-  Matrix Columns(Range range) const { return Block({0, rows}, range); }
+  [[gnu::always_inline]] Matrix Rows(Range range) const { return Block(range, {0, columns}); }
+  [[gnu::always_inline]] Matrix Columns(Range range) const { return Block({0, rows}, range); }
   Matrix Transposed() const { return {data, columns, rows, column_stride, row_stride, dtype}; }
 };
 

@@ -92,23 +92,25 @@ void Draw(const Dropout& dropout, MaskRow row, Range columns, uint16_t* draws) {
 }  // namespace
 
 void ActivateRow(Activation activation, float* row, const float* bias, float* saved, int64_t size) {
+  if (bias) AddRow(bias, row, size);
+  if (saved) CopyRow(row, saved, size);
+  if (activation == Activation::kNone) return;
   WithActivation(activation, [=](auto constant) {
-    ForEachVector(size, [=](auto at) {
-      const Vec x = bias ? at.Load(row) + at.Load(bias) : at.Load(row);
-      if (saved) at.Store(saved, x);
-      at.Store(row, Activate<decltype(constant)::value>(x).value);
-    });
+    MapVectors(
+        size, [=](auto at) { return Activate<decltype(constant)::value>(at.Load(row)).value; },
+        [=](auto at, Vec value) { at.Store(row, value); });
   });
 }
 
 void DifferentiateRow(Activation activation, const float* x, float* value, float* slope,
                       int64_t size) {
   WithActivation(activation, [=](auto constant) {
-    ForEachVector(size, [=](auto at) {
-      const Activated result = Activate<decltype(constant)::value>(at.Load(x));
-      at.Store(value, result.value);
-      at.Store(slope, result.slope);
-    });
+    MapVectors(
+        size, [=](auto at) { return Activate<decltype(constant)::value>(at.Load(x)); },
+        [=](auto at, Activated result) {
+          at.Store(value, result.value);
+          at.Store(slope, result.slope);
+        });
   });
 }
 

@@ -69,10 +69,17 @@ HWY_INLINE Vec Load(const T* from) {
   return LoadAs(kFloats, from);
 }
 
+// A float that is stored around the caches, which spares reading its line first. See Streams().
+struct Streamed {
+  float value;
+};
+
 template <class T>
 HWY_INLINE void Store(T* to, Vec v) {
   if constexpr (std::is_same_v<T, float>) {
     hn::StoreU(v, kFloats, to);
+  } else if constexpr (std::is_same_v<T, Streamed>) {
+    hn::Stream(v, kFloats, &to->value);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     const hn::Rebind<uint32_t, FloatTag> words;
     const hn::Rebind<uint16_t, FloatTag> halves;
@@ -123,7 +130,7 @@ struct Tail {
   }
   template <class T>
   HWY_NOINLINE void Store(T* row, Vec v) const {
-    T lanes[kLanes];
+    HWY_ALIGN T lanes[kLanes];
     HWY_NAMESPACE::Store(lanes, v);
     for (int lane = 0; lane < kLanes - 1; ++lane) {
       if (lane < count) row[index + lane] = lanes[lane];
@@ -140,6 +147,25 @@ HWY_INLINE HWY_FLATTEN void ForEachVector(int64_t size, const Body& body) {
   int64_t index = 0;
   for (; index + kLanes <= size; index += kLanes) body(Whole{index});
   if (index < size) body(Tail{index, size - index});
+}
+
+// Calls finish(place, compute(place)) on each vector of a row. An exponential is one chain of some
+// 20 operations and 70 cycles, and a core looks too few operations ahead to overlap enough of them.
+// So kChains are computed before any is stored, which lets the compiler weave them together.
+template <int kChains = 4, class Compute, class Finish>
+HWY_INLINE HWY_FLATTEN void MapVectors(int64_t size, const Compute& compute, const Finish& finish) {
+  int64_t index = 0;
+  for (; index + kChains * kLanes <= size; index += kChains * kLanes) {
+    decltype(compute(Whole{})) results[kChains];
+#pragma GCC unroll 8
+    for (int chain = 0; chain < kChains; ++chain)
+      results[chain] = compute(Whole{index + chain * kLanes});
+#pragma GCC unroll 8
+    for (int chain = 0; chain < kChains; ++chain)
+      finish(Whole{index + chain * kLanes}, results[chain]);
+  }
+  for (; index + kLanes <= size; index += kLanes) finish(Whole{index}, compute(Whole{index}));
+  if (index < size) finish(Tail{index, size - index}, compute(Tail{index, size - index}));
 }
 
 // Calls body(place, sums), which adds to kSums running sums, and returns their totals. Alternate
@@ -188,6 +214,15 @@ HWY_INLINE void AddRow(const float* from, float* to, int64_t size) {
 
 HWY_INLINE void FillRow(float* row, int64_t size, float value = 0) {
   ForEachVector(size, [=](auto at) { at.Store(row, Splat(value)); });
+}
+
+// Whether a tensor's rows should be written as Streamed: they are whole cache lines of float32, and
+// the whole is too large to be in any cache when it is next read.
+bool Streams(const Tensor& tensor);
+
+// CopyRow() for whole cache lines of such a tensor, if `streams`.
+HWY_INLINE void SaveRow(const float* from, float* to, int64_t size, bool streams) {
+  streams ? CopyRow(from, reinterpret_cast<Streamed*>(to), size) : CopyRow(from, to, size);
 }
 
 // CopyStrip(), with vectors wherever both strips are dense floats.

@@ -119,33 +119,60 @@ HWY_INLINE void LoadTransposed(const T* first, int64_t stride, Vec (&columns)[4]
   columns[3] = hn::InterleaveUpper(kFloats, high02, high13);
 }
 
+// A short product's right operand comes from far away and is used by only a few strips. So each of
+// them fetches its share of what follows the panel that they are all working on.
+struct Turn {
+  int strip = 0;
+  int strips = 0;  // None: nothing is fetched.
+};
+
 // The two functions below take a product of kRows rows and at most kDepthBlock depth.
 
 // For a right operand that is in panels or in rows, from `column` on: tiles of kVectors while they
 // fit, and then narrower ones. It reads whole vectors.
-template <class T, int kRows, int kVectors = TileVectors(kRows)>
-HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, int64_t column = 0) {
-  const auto& [left, right, out, add] = product;
-  const int64_t left_stride = left.row_stride, left_step = left.column_stride;
-  const int64_t right_step = right.row_stride, panel_stride = right.panel_stride;
+template <class T, bool kPacked, int kRows, int kVectors = TileVectors(kRows)>
+HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, Turn turn = {},
+                                            int64_t column = 0) {
+  const Matrix& left = product.left;
+  const Matrix& right = product.right;
+  const Matrix& out = product.out;
+  const int64_t right_step = kPacked ? kPanelWidth : right.row_stride;
+  const int64_t panel_stride = kPacked ? right.panel_stride : kPanelWidth;
   for (; out.columns - column > (kVectors - 1) * kLanes; column += kVectors * kLanes) {
     float* sums = static_cast<float*>(out.data) + column;
     for (int row = 0; row < kRows; ++row) __builtin_prefetch(sums + row * out.row_stride);
-    const float* a = static_cast<const float*>(left.data);
-    const T* b = static_cast<const T*>(right.data) + column / kPanelWidth * panel_stride +
-                 column % kPanelWidth;
     Tile<kRows, kVectors> tile;
+    const auto run = [&](const int64_t left_stride, const int64_t left_step, const bool fetches) {
+      const float* a = static_cast<const float*>(left.data);
+      const T* b = static_cast<const T*>(right.data) + column / kPanelWidth * panel_stride +
+                   column % kPanelWidth;
+      const int64_t pace = fetches ? kPanelWidth / turn.strips : 0;
+      const T* ahead = b + left.columns * (kPanelWidth + turn.strip * pace);
 #pragma GCC unroll 4
-    for (int64_t depth = left.columns; depth > 0; --depth, a += left_step, b += right_step) {
-      tile.Step(a, left_stride, [&](int vector) {
-        return Load(b + vector * kLanes / kPanelWidth * panel_stride +
-                    vector * kLanes % kPanelWidth);
-      });
+      for (int64_t depth = left.columns; depth > 0; --depth, a += left_step, b += right_step) {
+        if (fetches) {
+          for (int panel = 0; panel * kPanelWidth < kVectors * kLanes; ++panel)
+            __builtin_prefetch(ahead + panel * panel_stride, 0, 2);
+          ahead += pace;
+        }
+        tile.Step(a, left_stride, [&](int vector) {
+          return Load(b + vector * kLanes / kPanelWidth * panel_stride +
+                      vector * kLanes % kPanelWidth);
+        });
+      }
+    };
+    // With one stride known to be 1, the addresses fit in the registers and take no arithmetic.
+    if (kRows == 1 || left.column_stride != 1) {
+      run(1, left.column_stride, false);
+    } else if (kPacked && kRows > 3 && kVectors == TileVectors(kRows) && turn.strips > 1) {
+      run(left.row_stride, 1, true);
+    } else {
+      run(left.row_stride, 1, false);
     }
-    tile.Write(sums, out.row_stride, out.columns - column, add);
+    tile.Write(sums, out.row_stride, out.columns - column, product.add);
   }
   if constexpr (kVectors > 1) {
-    if (column < out.columns) MultiplyStrip<T, kRows, kVectors / 2>(product, column);
+    if (column < out.columns) MultiplyStrip<T, kPacked, kRows, kVectors / 2>(product, turn, column);
   }
 }
 
@@ -154,7 +181,9 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, int64_t colu
 template <class T, int kRows>
 HWY_NOINLINE HWY_FLATTEN void MultiplyStripTransposing(const Product& product) {
   constexpr int kVectors = kRows <= 2 && kLanes < kPanelWidth ? 2 : 1;
-  const auto& [left, right, out, add] = product;
+  const Matrix& left = product.left;
+  const Matrix& right = product.right;
+  const Matrix& out = product.out;
   const int64_t depth = left.columns, left_stride = left.row_stride, left_step = left.column_stride;
   const int64_t stride = right.column_stride;
   const float* a = static_cast<const float*>(left.data);
@@ -179,7 +208,8 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStripTransposing(const Product& product) {
       tile.Step(a + k * left_step, left_stride,
                 [&](int vector) { return Load(gathered + vector * kLanes); });
     }
-    tile.Write(static_cast<float*>(out.data) + column, out.row_stride, kVectors * kLanes, add);
+    tile.Write(static_cast<float*>(out.data) + column, out.row_stride, kVectors * kLanes,
+               product.add);
   }
 }
 

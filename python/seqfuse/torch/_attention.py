@@ -186,7 +186,7 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
             "output_bias": self.out_proj.bias,
         }
         if not self._qkv_same_embed_dim:
-            weights = [self._weight(f"{letter}_proj_weight") for letter in "qkv"]
+            weights = [weight_of(self, f"{letter}_proj_weight") for letter in "qkv"]
         elif self._packed and "in_proj_weight" in self._packed:
             weights = list(self._packed["in_proj_weight"])
         else:

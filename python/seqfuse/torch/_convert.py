@@ -50,6 +50,8 @@ def accelerate(model: Model) -> Model:
     for module in model.modules():
         if not _why_left_alone(module):
             module.__class__ = _OURS[type(module)]
+            if isinstance(module, LSTM | LSTMCell):
+                module._list_parameters()
     return model
 
 
@@ -104,6 +106,7 @@ def restore(model: Model) -> Model:
                 getattr(module, name).__class__ = stock
         if type(module) in _STOCK and not _has_extras(module):
             module.__class__ = _STOCK[type(module)]
+            vars(module).pop("_entries", None)
     return model
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch import functional
-from seqfuse.torch._packing import Freezable
+from seqfuse.torch._packing import Freezable, weight_of
 from seqfuse.torch._support import needs_stock
 
 Initializer = Callable[[Tensor], Any]
@@ -154,22 +154,22 @@ class FusedFeedForward(Freezable):
         return "ln1" if self.normalize_before else "ln2"
 
     def _out_in(self, name: str) -> Any:
-        weight = self._weight(name)
+        weight = weight_of(self, name)
         return weight.t() if weight is not None and weight.dim() == 2 else weight
 
     def forward(self, src: Tensor, cache: Any = None) -> Tensor:
         """``cache`` is unused, as in Paddle."""
-        scale, shift = (self._weight(self._norm_prefix() + part) for part in ("_scale", "_bias"))
+        scale, shift = (weight_of(self, self._norm_prefix() + part) for part in ("_scale", "_bias"))
         if needs_stock("feed_forward", src):
             return self._forward_stock(src, scale, shift)
         return functional.feed_forward(
             src,
             self._out_in("linear1_weight"),
             self._out_in("linear2_weight"),
-            bias1=self._weight("linear1_bias"),
-            bias2=self._weight("linear2_bias"),
+            bias1=weight_of(self, "linear1_bias"),
+            bias2=weight_of(self, "linear2_bias"),
             gate_weight=self._out_in("gate_weight") if self.gated else None,
-            gate_bias=self._weight("gate_bias") if self.gated else None,
+            gate_bias=weight_of(self, "gate_bias") if self.gated else None,
             norm_scale=scale,
             norm_shift=shift,
             activation=self.activation,
@@ -193,7 +193,9 @@ class FusedFeedForward(Freezable):
             )
 
         def linear(rows: Tensor, name: str) -> Tensor:
-            return stock.linear(rows, self._out_in(name + "_weight"), self._weight(name + "_bias"))
+            return stock.linear(
+                rows, self._out_in(name + "_weight"), weight_of(self, name + "_bias")
+            )
 
         activate = _STOCK_ACTIVATIONS[self.activation]
         u = norm(x) if self.normalize_before else x

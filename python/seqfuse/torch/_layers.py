@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from seqfuse.torch import functional
-from seqfuse.torch._packing import Freezable
+from seqfuse.torch._packing import Freezable, weight_of
 
 
 class Embedding(nn.Embedding):
@@ -20,7 +20,7 @@ class Embedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         return functional.embedding(
             input,
-            self.weight,
+            weight_of(self),
             self.padding_idx,
             self.max_norm,
             self.norm_type,
@@ -41,7 +41,12 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
         return functional.layer_norm(
-            input, self.normalized_shape, self.weight, self.bias, self.eps, residual=residual
+            input,
+            self.normalized_shape,
+            weight_of(self),
+            weight_of(self, "bias"),
+            self.eps,
+            residual=residual,
         )
 
 
@@ -50,7 +55,7 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
         return functional.rms_norm(
-            x, self.normalized_shape, self.weight, self.eps, residual=residual
+            x, self.normalized_shape, weight_of(self), self.eps, residual=residual
         )
 
 
@@ -58,7 +63,7 @@ class Linear(Freezable, nn.Linear):
     """``torch.nn.Linear``. ``freeze`` also puts it inside the blocks whose weights it packs."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.linear(input, self._weight("weight"), self.bias)
+        return functional.linear(input, weight_of(self), weight_of(self, "bias"))
 
     def _packable(self) -> dict[str, tuple[int, bool]]:
         return {"weight": (1, False)}

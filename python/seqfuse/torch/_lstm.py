@@ -9,8 +9,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch import _operators, functional
-from seqfuse.torch._packing import Freezable
-from seqfuse.torch._support import needs_stock, run_with_products
+from seqfuse.torch._operators import Tensors
+from seqfuse.torch._packing import Freezable, weight_of
+from seqfuse.torch._support import as_tensor, needs_stock, run_with_products, why_stock
+from seqfuse.torch.functional._lstm import run_lstm
 
 State = tuple[Tensor, Tensor]
 
@@ -56,6 +58,7 @@ class _Cell(Freezable):
                 for name in (f"{norm}_scale{suffix}", f"{norm}_shift{suffix}"):
                     setattr(self, name, nn.Parameter(like.new_empty(multiple * self.hidden_size)))
         self._reset_norms()
+        self._list_parameters()
 
     def _reset_norms(self) -> None:
         for name, parameter in self.named_parameters(recurse=False):
@@ -70,15 +73,29 @@ class _Cell(Freezable):
     def _packable(self) -> dict[str, tuple[int, bool]]:
         return {name: (1, False) for name in self._parameters if name.startswith("weight_")}
 
-    def _parameter_kinds(self) -> list[str]:
+    def _list_parameters(self) -> None:
+        """Notes each parameter's name in the operator and in the module, to save time in calls."""
         kinds = ["weight_ih", "weight_hh"]
-        if self.bias:
-            kinds += ["bias_ih", "bias_hh"]
-        return kinds + [
+        kinds += ["weight_hr"] if getattr(self, "proj_size", 0) else []
+        kinds += ["bias_ih", "bias_hh"] if self.bias else []
+        kinds += [
             norm + part
             for norm in _NORM_PARAMETERS[self.layer_norm]
             for part in ("_scale", "_shift")
         ]
+        self._entries = [
+            (f"{kind}[{i}]", kind + suffix)
+            for kind in kinds
+            for i, suffix in enumerate(self._suffixes())
+        ]
+
+    def _tensors(self, x: Tensor, state: State | None) -> Tensors:
+        tensors: Tensors = {"x": x}
+        if state is not None:
+            tensors["hx"], tensors["cx"] = state
+        for entry, name in self._entries:
+            tensors[entry] = weight_of(self, name)
+        return tensors
 
     def _cell_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"state_size": self.hidden_size}
@@ -163,8 +180,8 @@ class LSTM(_Cell, nn.RNNBase):
         The cell states are ``[layers x directions, steps, batch, hidden]``, likewise.
         """
         data = input.data if isinstance(input, PackedSequence) else input
-        has_extras = lengths is not None or resets is not None or return_cells or self._has_extras()
-        if needs_stock("lstm", data, has_extras):
+        has_extras = lengths is not None or resets is not None or return_cells
+        if why_stock(data) and needs_stock("lstm", data, has_extras or self._has_extras()):
             return nn.LSTM.forward(self, input, hx)  # type: ignore[call-overload]
 
         unbatched = data is input and data.dim() == 2
@@ -184,23 +201,19 @@ class LSTM(_Cell, nn.RNNBase):
         if resets is not None and batch_first and resets.dim() == 2:
             resets = resets.t()
 
-        kinds = self._parameter_kinds() + (["weight_hr"] if self.proj_size else [])
-        suffixes = self._suffixes()
-        y, state, *cells = functional.lstm(
-            x,
-            hx,
-            lengths=lengths,
-            resets=resets,
-            return_cells=return_cells,
+        tensors, options = self._tensors(x, hx), self._cell_options()
+        tensors["lengths"], tensors["resets"] = as_tensor(lengths), resets
+        options.update(
+            num_layers=self.num_layers,
             bidirectional=self.bidirectional,
             reverse=self.reverse,
+            projection_size=self.proj_size or None,
             p=self.dropout,
             recurrent_dropout=self.recurrent_dropout,
             training=self.training,
             low_memory=self.low_memory,
-            **self._cell_options(),
-            **{kind: [self._weight(kind + suffix) for suffix in suffixes] for kind in kinds},
         )
+        y, state, *cells = run_lstm(tensors, options, return_cells)
 
         state = (state[0].contiguous(), state[1].contiguous())
         if unbatched:
@@ -265,18 +278,14 @@ class LSTMCell(_Cell, nn.LSTMCell):
         self._set_up_cell(layer_norm, layer_norm_eps, cell_clip, cell_clip_nan)
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
-        if needs_stock("lstm", input, self._has_extras()):
+        if why_stock(input) and needs_stock("lstm", input, self._has_extras()):
             return super().forward(input, hx)
         if input.dim() == 1:
             h, c = self.forward(input[None], hx if hx is None else (hx[0][None], hx[1][None]))
             return h[0], c[0]
         if input.dim() != 2:
             raise ArgumentError(f"lstm: input must have 1 or 2 axes, got {input.dim()}")
-        tensors: _operators.Tensors = {"x": input}
-        if hx is not None:
-            tensors["hx"], tensors["cx"] = hx
-        for kind in self._parameter_kinds():
-            tensors[kind + "[0]"] = self._weight(kind)
+        tensors = self._tensors(input, hx)
         # y is h, unless the state is carried in a wider dtype than the data's.
         wanted = ("y", "cy") if hx is None or hx[0].dtype == input.dtype else ("y", "cy", "hy")
         outputs = run_with_products(

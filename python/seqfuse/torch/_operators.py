@@ -4,11 +4,14 @@ All of it is derived from the operators' descriptions, so nothing here knows any
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 from seqfuse import _native
 from seqfuse._arguments import DTYPE_NAMES, slot_of
@@ -17,13 +20,15 @@ Tensors = dict[str, Tensor | None]
 Options = dict[str, Any]
 
 _DTYPES = [getattr(torch, name, None) for name in DTYPE_NAMES]
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def _allocate(shape: tuple[int, ...], dtype: int, model: Tensor | None, first: Tensor) -> Tensor:
     if model is not None and model.shape == shape:
         return torch.empty_like(model, dtype=_DTYPES[dtype])
     return first.new_empty(shape, dtype=_DTYPES[dtype])
+
+
+ALLOCATOR = _native.Allocator(torch.empty_like, _allocate)
 
 
 def _dtype_number(tensor: Tensor) -> int:
@@ -42,9 +47,16 @@ def is_tracing() -> bool:
     )
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds its values. DLPack would drop a pending negation."""
-    return type(tensor) in _PLAIN_TYPES and not tensor.is_neg()
+@dataclass(frozen=True)
+class _Tape:
+    """What a kind of call keeps for backward, as places in its inputs followed by its outputs."""
+
+    inputs: tuple[str, ...]
+    wanted: tuple[str, ...]
+    saves: bool
+    kept: tuple[int, ...]
+    kept_names: tuple[str, ...]
+    incoming: tuple[str | None, ...]  # For each output, the name of its gradient if it has one.
 
 
 class Operator:
@@ -65,119 +77,116 @@ class Operator:
         has_backward = name + "_backward" in _native.operators
         self.gradient = Operator(name + "_backward") if has_backward else None
         self.registered = self._register()
+        self._tapes: dict[tuple[Any, ...], _Tape] = {}
 
     def __call__(
         self, tensors: Tensors, options: Options, wanted: tuple[str, ...] = ("y",)
     ) -> Sequence[Tensor]:
         """Returns the wanted outputs in order. Others may follow them."""
-        plain = not is_tracing()
-        needs_grad = False
-        for name, tensor in tensors.items():
-            if tensor is None:
-                continue
-            if not isinstance(tensor, Tensor):
-                kind = type(tensor).__name__
-                raise _native.ArgumentError(f"{self.name}: {name} must be a tensor, got {kind}")
-            plain = plain and _is_plain(tensor)
-            needs_grad = needs_grad or tensor.requires_grad
-        needs_grad = needs_grad and torch.is_grad_enabled()
         if forward_ad._current_level >= 0:
             raise NotImplementedError(f"seqfuse's {self.name} has no forward-mode derivative")
-        if plain and not needs_grad:
+        plain, needs_grad = (
+            (False, False) if is_tracing() else _native.survey(tensors, Tensor, Parameter)
+        )
+        if plain and not (needs_grad and torch.is_grad_enabled()):
             return self.run(tensors, options, wanted, False)
 
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        if not plain:
+            for name, tensor in given.items():
+                if not isinstance(tensor, Tensor):
+                    kind = type(tensor).__name__
+                    raise _native.ArgumentError(f"{self.name}: {name} must be a tensor, got {kind}")
+            needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in given.values())
         save = needs_grad and self.gradient is not None and not self._has_packed(given)
-        if save:
-            wanted += self.cheap_to_keep
+        extended = wanted + self.cheap_to_keep if save else wanted
         if plain:
-            return _Eager.apply(self, tuple(given), options, wanted, save, *given.values())
-        values = [options.get(name) for name in self.option_names]
-        return self.registered(
-            list(given.values()), " ".join(given), " ".join(wanted), save, *values
-        )
+            call = self, given, options, self._tape(tuple(given), extended, save), len(wanted)
+            return _apply_eager(call, *given.values())
+        return self._dispatch(given, options, extended, save)
 
     def run(
         self, tensors: Any, options: Options, wanted: tuple[str, ...], save: bool
     ) -> list[Tensor]:
         return self.native.call(
-            tensors, options, wanted, save, _allocate, torch.get_num_threads(), None
+            tensors, options, wanted, save, ALLOCATOR, torch.get_num_threads(), None
+        )
+
+    def _dispatch(
+        self, tensors: dict[str, Tensor], options: Options, wanted: tuple[str, ...], save: bool
+    ) -> list[Tensor]:
+        values = [options.get(name) for name in self.option_names]
+        return self.registered(
+            list(tensors.values()), " ".join(tensors), " ".join(wanted), save, *values
         )
 
     def _has_packed(self, tensors: dict[str, Tensor]) -> bool:
-        return any(t.dim() == 4 and slot_of(name) in self.packable for name, t in tensors.items())
+        return bool(self.packable) and any(
+            t.dim() == 4 and slot_of(name) in self.packable for name, t in tensors.items()
+        )
+
+    def _tape(self, inputs: tuple[str, ...], wanted: tuple[str, ...], saves: bool) -> _Tape:
+        key = inputs, wanted, saves
+        if key not in self._tapes:
+            slots = self.gradient.slot_names if self.gradient else frozenset()
+            outputs = wanted + self.saved_names if saves else wanted
+            # A program that was exported without gradients saves nothing, so it keeps all inputs.
+            names = inputs + outputs if saves else inputs
+            kept = {i: name for i, name in enumerate(names) if not saves or slot_of(name) in slots}
+            has_gradient = [self.gradient is None or "grad." + name in slots for name in outputs]
+            incoming = tuple(
+                "grad." + name if has else None
+                for name, has in zip(outputs, has_gradient, strict=True)
+            )
+            self._tapes[key] = _Tape(
+                inputs, wanted, saves, tuple(kept), tuple(kept.values()), incoming
+            )
+        return self._tapes[key]
 
     def remember(
         self,
         ctx: Any,
-        inputs: dict[str, Tensor],
+        tape: _Tape,
         options: Options,
-        wanted: tuple[str, ...],
-        save: bool,
+        inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
     ) -> None:
-        """Keeps in ``ctx`` what the backward operator reads."""
-        names = wanted + self.saved_names if save else wanted
-        kept = inputs | dict(zip(names, outputs, strict=True))
-        differentiable = self.gradient.slot_names if self.gradient else None
-        if differentiable is not None:
-            ctx.mark_non_differentiable(
-                *(
-                    t
-                    for name, t in zip(names, outputs, strict=True)
-                    if "grad." + name not in differentiable
-                )
-            )
-            # A program that was exported without gradients saves nothing, so it keeps all inputs.
-            kept = (
-                {name: t for name, t in kept.items() if slot_of(name) in differentiable}
-                if save
-                else inputs
-            )
+        everything = (*inputs, *outputs)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*kept.values())
-        ctx.call = (
-            tuple(inputs),
-            options,
-            wanted,
-            save,
-            tuple(kept),
-            outputs[0].shape,
-            outputs[0].dtype,
-        )
+        ctx.save_for_backward(*[everything[place] for place in tape.kept])
+        ctx.call = self, tape, options, outputs[0].shape, outputs[0].dtype
 
     def backward(
         self, ctx: Any, needed: Sequence[bool], gradients: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
         if self.gradient is None:
             raise RuntimeError(f"seqfuse has no second derivatives: {self.name} was differentiated")
-        inputs, options, wanted, save, kept, shape, dtype = ctx.call
-        tensors = dict(zip(kept, ctx.saved_tensors, strict=True))
-        if not save:
-            tensors = self._run_again(tensors, options, wanted)
-        for name, gradient in zip(wanted, gradients, strict=False):
-            if "grad." + name in self.gradient.slot_names:
-                tensors["grad." + name] = gradient
+        _, tape, options, shape, dtype = ctx.call
+        tensors = dict(zip(tape.kept_names, ctx.saved_tensors, strict=True))
+        if not tape.saves:
+            tensors = self._run_again(tensors, options, tape.wanted)
         if gradients[0] is None:  # Only the optional outputs were used.
-            tensors["grad." + wanted[0]] = tensors[kept[0]].new_zeros((), dtype=dtype).expand(shape)
-        asked = tuple("grad." + name for name, needs in zip(inputs, needed, strict=True) if needs)
+            gradients = [
+                tensors[tape.kept_names[0]].new_zeros((), dtype=dtype).expand(shape),
+                *gradients[1:],
+            ]
+        tensors.update(pair for pair in zip(tape.incoming, gradients, strict=False) if pair[0])
+        asked = tuple(["grad." + name for name in compress(tape.inputs, needed)])
         found = iter(self.gradient(tensors, options, asked))
         return [next(found) if needs else None for needs in needed]
 
     def _run_again(
         self, inputs: dict[str, Tensor], options: Options, wanted: tuple[str, ...]
     ) -> dict[str, Tensor]:
-        assert self.gradient is not None
         if self._has_packed(inputs):
             raise RuntimeError(
                 f"{self.name}: a frozen model has no backward pass; call seqfuse.torch.restore first"
             )
-        values = [options.get(name) for name in self.option_names]
-        outputs = self.registered(
-            list(inputs.values()), " ".join(inputs), " ".join(wanted), True, *values
-        )
-        tensors = inputs | dict(zip(wanted + self.saved_names, outputs, strict=True))
-        return {name: t for name, t in tensors.items() if slot_of(name) in self.gradient.slot_names}
+        tape = self._tape(tuple(inputs), wanted, True)
+        everything = (*inputs.values(), *self._dispatch(inputs, options, wanted, True))
+        return {
+            name: everything[place] for name, place in zip(tape.kept_names, tape.kept, strict=True)
+        }
 
     def _register(self) -> Any:
         qualified = f"seqfuse::{self.name}"
@@ -196,6 +205,14 @@ class Operator:
                 save,
             )
 
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+            tensors, options, wanted, save = unpack(*inputs)
+            tape = self._tape(tuple(tensors), wanted, save)
+            ctx.mark_non_differentiable(
+                *(t for t, name in zip(output, tape.incoming, strict=True) if not name)
+            )
+            self.remember(ctx, tape, options, inputs[0], output)
+
         def backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
             of_tensors = self.backward(ctx, ctx.needs_input_grad[0], gradients)
             return of_tensors, *[None] * (3 + len(self.option_names))
@@ -203,37 +220,27 @@ class Operator:
         torch.library.impl(qualified, "default", lambda *arguments: self.run(*unpack(*arguments)))
         torch.library.register_fake(
             qualified,
-            lambda *arguments: self.native.allocate(*unpack(*arguments), _allocate, _dtype_number),
+            lambda *arguments: self.native.allocate(*unpack(*arguments), ALLOCATOR, _dtype_number),
         )
-        torch.library.register_autograd(
-            qualified,
-            backward,
-            setup_context=lambda ctx, inputs, output: self.remember(ctx, *unpack(*inputs), output),
-        )
+        torch.library.register_autograd(qualified, backward, setup_context=setup_context)
         return getattr(torch.ops.seqfuse, self.name).default
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        operator: Operator,
-        names: tuple[str, ...],
-        options: Options,
-        wanted: tuple[str, ...],
-        save: bool,
-        *tensors: Tensor,
-    ) -> tuple[Tensor, ...]:
-        inputs = dict(zip(names, tensors, strict=True))
-        outputs = operator.run(inputs, options, wanted, save)
-        ctx.operator = operator
-        operator.remember(ctx, inputs, options, wanted, save, outputs)
-        return tuple(outputs)
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        operator, inputs, options, tape, returned = call
+        outputs = operator.run(inputs, options, tape.wanted, tape.saves)
+        operator.remember(ctx, tape, options, tensors, outputs)
+        return tuple(outputs[:returned])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *[None] * 5, *ctx.operator.backward(ctx, ctx.needs_input_grad[5:], gradients)
+        return None, *ctx.call[0].backward(ctx, ctx.needs_input_grad[1:], gradients)
 
+
+# Function.apply itself only adds handling for torch.func, which never comes this way.
+_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
 
 ATTENTION = Operator("attention")
 EMBEDDING = Operator("embedding")

@@ -76,13 +76,6 @@ class Freezable(nn.Module):
     def _weights_replaced(self) -> None:
         """For a module that keeps its own references to its weights."""
 
-    def _weight(self, name: str) -> Any:
-        """A weight as the operators take it: packed, or whatever the attribute now is."""
-        if self._packed and name in self._packed:
-            return self._packed[name][0]
-        parameter = self._parameters.get(name)
-        return getattr(self, name, None) if parameter is None else parameter
-
     def _freeze(self, names: tuple[str, ...]) -> None:
         self._frozen = names
         packed = dict(self._packed or {})
@@ -157,4 +150,12 @@ class Freezable(nn.Module):
 
 
 def weight_of(module: nn.Module, name: str = "weight") -> Any:
-    return module._weight(name) if isinstance(module, Freezable) else getattr(module, name)
+    """A parameter as the operators take it: packed, or whatever the attribute now is.
+
+    Module.__getattr__ takes a microsecond, so it is the last resort.
+    """
+    parameter = module._parameters.get(name)
+    if parameter is not None:
+        return parameter
+    packed = module._packed if isinstance(module, Freezable) else None
+    return packed[name][0] if packed and name in packed else getattr(module, name)

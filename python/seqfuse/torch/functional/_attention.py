@@ -12,6 +12,7 @@ from seqfuse.torch._support import (
     needs_stock,
     run_with_products,
     split_arguments,
+    why_stock,
 )
 
 Integers = Tensor | Sequence[int] | None
@@ -108,8 +109,10 @@ def scaled_dot_product_attention(
         "query_offsets": as_tensor(query_offsets),
         "key_offsets": as_tensor(key_offsets),
     }
-    has_extras = any(extra is not None for extra in (*extras.values(), *window, return_weights))
-    if needs_stock("attention", query, has_extras or quiet_softmax or alignment != "start"):
+    others = (*window, return_weights, quiet_softmax or alignment != "start" or None)
+    if why_stock(query) and needs_stock(
+        "attention", query, any(x is not None for x in (*extras.values(), *others))
+    ):
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -120,11 +123,18 @@ def scaled_dot_product_attention(
         alignment = "end" if attn_mask.variant.name == "LOWER_RIGHT" else "start"
         is_causal, attn_mask = True, None
 
-    # Where one side is packed, the other keeps its own batch axis.
     packed = query_offsets is not None or key_offsets is not None
-    batch = query.shape[:-3] if packed else _batch_shape(query, key, value)
-    operands = [_four_axes(t, t.shape[:-3] if packed else batch) for t in (query, key, value)]
-    tensors = _match_heads(operands, enable_gqa)
+    if (
+        query.dim() == key.dim() == value.dim() == 4
+        and query.shape[:2] == key.shape[:2] == value.shape[:2]
+    ):
+        batch: tuple[int, ...] = query.shape[:1]
+        tensors: Tensors = {"query": query, "key": key, "value": value}
+    else:
+        # Where one side is packed, the other keeps its own batch axis.
+        batch = query.shape[:-3] if packed else _batch_shape(query, key, value)
+        operands = [_four_axes(t, t.shape[:-3] if packed else batch) for t in (query, key, value)]
+        tensors = _match_heads(operands, enable_gqa)
     if attn_mask is not None:
         slot = "keep_pairs" if attn_mask.dtype == torch.bool else "bias"
         tensors[slot] = _four_axes(as_bias(attn_mask, query), batch, may_stay_broadcast=True)

@@ -4,7 +4,13 @@ import torch
 from torch import Tensor
 
 from seqfuse import _native
-from seqfuse.torch._operators import EMBEDDING, SPARSE_EMBEDDING_BACKWARD, Options, is_tracing
+from seqfuse.torch._operators import (
+    ALLOCATOR,
+    EMBEDDING,
+    SPARSE_EMBEDDING_BACKWARD,
+    Options,
+    is_tracing,
+)
 from seqfuse.torch._support import needs_stock
 
 _RENORM = _native.operators["embedding_renorm"]
@@ -14,7 +20,7 @@ _RENORM = _native.operators["embedding_renorm"]
 def _renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> None:
     options = {"max_norm": max_norm, "norm_type": norm_type}
     tensors = {"indices": indices, "weight": weight}
-    _RENORM.call(tensors, options, (), False, lambda *_: None, torch.get_num_threads(), None)
+    _RENORM.call(tensors, options, (), False, ALLOCATOR, torch.get_num_threads(), None)
 
 
 class _SparseLookup(torch.autograd.Function):

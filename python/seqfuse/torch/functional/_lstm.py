@@ -5,7 +5,7 @@ from torch import Tensor
 
 from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
-from seqfuse.torch._operators import LSTM
+from seqfuse.torch._operators import LSTM, Options, Tensors
 from seqfuse.torch._support import draw_seed, run_with_products, split_arguments
 
 
@@ -33,9 +33,13 @@ def lstm(
     options.setdefault("num_layers", len(weight_hh) // (2 if options.get("bidirectional") else 1))
     if arguments.get("weight_hr"):
         options.setdefault("projection_size", arguments["weight_hr"][0].shape[0])
+    return run_lstm(tensors, options, return_cells)
+
+
+def run_lstm(tensors: Tensors, options: Options, return_cells: bool) -> Any:
     drops = (options.get("p") and options["num_layers"] > 1) or options.get("recurrent_dropout")
     tensors["seed"] = draw_seed(bool(drops and options.get("training")))
     wanted = ("y", "hy", "cy", "cells") if return_cells else ("y", "hy", "cy")
-    outputs = run_with_products(LSTM, tensors, options, wanted, weight=weight_hh[0])
+    outputs = run_with_products(LSTM, tensors, options, wanted, weight=tensors["weight_hh[0]"])
     result = outputs[0], (outputs[1], outputs[2])
     return (*result, outputs[3]) if return_cells else result

@@ -1,0 +1,30 @@
+"""Runs clang-tidy on each of the project's files that the given build compiles."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+build = Path(sys.argv[1]).resolve()
+commands = json.loads((build / "compile_commands.json").read_text())
+tracked = subprocess.check_output(
+    ["git", "ls-files", "-co", "--exclude-standard", "*.cc"], text=True
+).split()
+files = {command["file"] for command in commands} & {str(Path(name).resolve()) for name in tracked}
+
+
+def passes(file: str) -> bool:
+    result = subprocess.run(
+        ["clang-tidy", "-p", build, "--quiet", file], capture_output=True, text=True
+    )
+    if result.returncode != 0:
+        print(result.stdout, result.stderr, flush=True)
+    return result.returncode == 0
+
+
+with ThreadPoolExecutor(os.cpu_count()) as pool:
+    verdicts = list(pool.map(passes, sorted(files)))
+print(f"clang-tidy: {sum(verdicts)} of {len(verdicts)} files are clean")
+sys.exit(not (verdicts and all(verdicts)))
