@@ -15,9 +15,15 @@ tracked = subprocess.check_output(
 files = {command["file"] for command in commands} & {str(Path(name).resolve()) for name in tracked}
 
 
+# PyPI's clang-tidy comes without omp.h.
+gcc_headers = subprocess.check_output(["g++", "-print-file-name=include"], text=True).strip()
+
+
 def passes(file: str) -> bool:
     result = subprocess.run(
-        ["clang-tidy", "-p", build, "--quiet", file], capture_output=True, text=True
+        ["clang-tidy", "-p", build, "--quiet", f"--extra-arg=-idirafter{gcc_headers}", file],
+        capture_output=True,
+        text=True,
     )
     if result.returncode != 0:
         print(result.stdout, result.stderr, flush=True)

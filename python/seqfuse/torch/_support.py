@@ -35,9 +35,15 @@ def needs_stock(name: str, tensor: Tensor, has_extras: bool = False) -> bool:
     return bool(reason)
 
 
-def draw_seed(drops: bool) -> Tensor | None:
-    """From PyTorch's generator, so that manual_seed and activation checkpointing govern it."""
-    return torch.randint(2**63 - 1, (), device="cpu") if drops else None
+def draw_seed(training: bool | None, *rates: float | None) -> Tensor | None:
+    """If anything is to be dropped. A rate of None is the operator's default, which may be above 0.
+
+    It comes from PyTorch's generator, so manual_seed and activation checkpointing govern it.
+    """
+    for rate in rates if training else ():
+        if rate is None or rate > 0:
+            return torch.randint(2**63 - 1, (), device="cpu")
+    return None
 
 
 def as_tensor(integers: Tensor | Sequence[int] | None) -> Tensor | None:

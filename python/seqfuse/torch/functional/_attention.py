@@ -149,7 +149,7 @@ def scaled_dot_product_attention(
         "training": True,
     }
     wanted = ("y", *_weight_outputs(return_weights))
-    tensors = {**tensors, **extras, "seed": draw_seed(dropout_p > 0)}
+    tensors = {**tensors, **extras, "seed": draw_seed(True, dropout_p)}
     outputs = run_with_products(ATTENTION, tensors, options, wanted, weight=None)
 
     rank = query.dim() if packed else max(query.dim(), key.dim(), value.dim())
@@ -213,8 +213,9 @@ def multi_head_attention(
     tensors, options = split_arguments(MULTI_HEAD_ATTENTION, given)
     weight = tensors.get("output_weight")
     options.setdefault("d_model", weight.shape[0] if weight is not None and weight.dim() else None)
-    drops = options.get("dropout") != 0 or bool(options.get("output_dropout"))
-    tensors["seed"] = draw_seed(drops and bool(options.get("training")))
+    tensors["seed"] = draw_seed(
+        options.get("training"), options.get("dropout"), options.get("output_dropout") or 0
+    )
     wanted = ("y", *_weight_outputs(return_weights))
     count = len(wanted)
 

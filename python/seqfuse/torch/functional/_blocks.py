@@ -33,7 +33,7 @@ def linear(
         "weight": weight,
         "bias": bias,
         "residual": residual,
-        "seed": draw_seed(dropout > 0),
+        "seed": draw_seed(True, dropout),
     }
     options = {"activation": activation, "dropout": dropout, "training": True}
     return run_with_products(
@@ -46,8 +46,9 @@ def feed_forward(x: Tensor, weight1: Tensor, weight2: Tensor, **arguments: Any) 
     tensors, options = split_arguments(
         FEED_FORWARD, {"x": x, "weight1": weight1, "weight2": weight2} | arguments
     )
-    drops = options.get("dropout_rate") != 0 or bool(options.get("act_dropout_rate"))
-    tensors["seed"] = draw_seed(drops and bool(options.get("training")))
+    tensors["seed"] = draw_seed(
+        options.get("training"), options.get("dropout_rate"), options.get("act_dropout_rate") or 0
+    )
     keeps_residual = options.get("add_residual", True)
     return run_with_products(
         FEED_FORWARD, tensors, options, weight=weight1, keeps_residual=keeps_residual
@@ -115,6 +116,6 @@ def encoder(
     tensors, options = split_arguments(ENCODER, flatten(given))
     options.setdefault("d_model", tables[0].shape[-1])
     options.setdefault("num_layers", len(arguments.get("query_weight", ())))
-    drops = any(options.get(name) for name in ("dropout", "attention_dropout", "act_dropout"))
-    tensors["seed"] = draw_seed(drops and bool(options.get("training")))
+    rates = [options.get(name) or 0 for name in ("dropout", "attention_dropout", "act_dropout")]
+    tensors["seed"] = draw_seed(options.get("training"), *rates)
     return run_with_products(ENCODER, tensors, options, weight=tables[0], keeps_residual=True)[0]

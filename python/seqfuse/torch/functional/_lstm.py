@@ -37,8 +37,10 @@ def lstm(
 
 
 def run_lstm(tensors: Tensors, options: Options, return_cells: bool) -> Any:
-    drops = (options.get("p") and options["num_layers"] > 1) or options.get("recurrent_dropout")
-    tensors["seed"] = draw_seed(bool(drops and options.get("training")))
+    between_layers = options.get("p", 0) if options["num_layers"] > 1 else 0
+    tensors["seed"] = draw_seed(
+        options.get("training"), between_layers, options.get("recurrent_dropout", 0)
+    )
     wanted = ("y", "hy", "cy", "cells") if return_cells else ("y", "hy", "cy")
     outputs = run_with_products(LSTM, tensors, options, wanted, weight=tensors["weight_hh[0]"])
     result = outputs[0], (outputs[1], outputs[2])
