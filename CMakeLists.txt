@@ -18,17 +18,29 @@ include(cmake/Highway.cmake)
 # The flags of everything that we compile. Contraction is off so that a formula rounds the same way
 # wherever it is inlined; the kernels ask for fused multiply-adds by name.
 add_library(seqfuse_internal INTERFACE)
-target_include_directories(seqfuse_internal INTERFACE src)
+target_compile_features(seqfuse_internal INTERFACE cxx_std_20)
+target_include_directories(seqfuse_internal INTERFACE include src)
+target_include_directories(seqfuse_internal SYSTEM INTERFACE ${highway_headers})
 target_compile_options(seqfuse_internal INTERFACE
   -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
   $<$<BOOL:${SEQFUSE_WERROR}>:-Werror>)
 
-file(GLOB sources CONFIGURE_DEPENDS src/cpu/*.cc src/core/*.cc src/ops/*.cc src/reference/*.cc)
-add_library(seqfuse STATIC ${sources})
+# The Python module and the tests link this, and reach the internals.
+file(GLOB sources CONFIGURE_DEPENDS src/cpu/*.cc src/core/*.cc src/ops/*.cc src/reference/*.cc src/c_api/*.cc)
+add_library(seqfuse_static STATIC ${sources})
+target_link_libraries(seqfuse_static PUBLIC seqfuse_internal OpenMP::OpenMP_CXX)
+
+# Users link this, which exports only the public API.
+set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+add_library(seqfuse SHARED $<TARGET_OBJECTS:seqfuse_static>)
 add_library(seqfuse::seqfuse ALIAS seqfuse)
-target_compile_features(seqfuse PUBLIC cxx_std_20)
-target_include_directories(seqfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(seqfuse PRIVATE $<BUILD_INTERFACE:seqfuse_internal> hwy::hwy OpenMP::OpenMP_CXX)
+set_target_properties(seqfuse PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINK_DEPENDS ${exports})
+target_compile_features(seqfuse INTERFACE cxx_std_20)
+target_include_directories(seqfuse INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(seqfuse PRIVATE OpenMP::OpenMP_CXX)
+target_link_options(seqfuse PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined)
+include(cmake/Install.cmake)
 
 # GCC weaves independent chains of vector operations together only if asked; see MapVectors().
 set(transcendental attention.cc attention_backward.cc lstm_cell.cc pointwise.cc)
@@ -40,6 +52,7 @@ if(SKBUILD)
   add_subdirectory(python)
 endif()
 if(SEQFUSE_BUILD_TESTS)
+  enable_language(C)
   enable_testing()
   add_subdirectory(tests/cpp)
   add_subdirectory(examples)

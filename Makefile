@@ -4,10 +4,10 @@ BIN := $(CURDIR)/.venv/bin
 ONEDNN := $(CURDIR)/.venv/onednn
 export PATH := $(BIN):$(PATH)
 
-CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.cc' ':!third_party')
-SYSTEM_PACKAGES := g++ libgtest-dev libhwy-dev python3-dev python3-venv
+CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.c' '*.cc' ':!third_party')
+SYSTEM_PACKAGES := g++ libdnnl-dev libgtest-dev libhwy-dev pkg-config python3-dev python3-venv
 
-.PHONY: build demo test benchmark benchmark-all lint format clean
+.PHONY: build demo test test-installs benchmark benchmark-all lint format clean
 
 build: .venv/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
@@ -20,11 +20,14 @@ test: build
 	$(BIN)/ctest --test-dir build --output-on-failure --parallel 2
 	$(BIN)/pytest -q
 
+test-installs:
+	tests/install/all.sh
+
 benchmark: build
 	$(BIN)/python benchmarks/run.py --peers pytorch $(ARGS)
 
 # conda-forge's oneDNN needs a newer libstdc++ than the system's, and PyTorch loads that one first.
-benchmark-all: BUILD_FLAGS += -Ccmake.define.dnnl_DIR=$(ONEDNN)/lib/cmake/dnnl
+benchmark-all: BUILD_FLAGS += -Ccmake.define.SEQFUSE_ONEDNN_PREFIX=$(ONEDNN)
 benchmark-all: .venv/peers build
 	LD_PRELOAD=$(ONEDNN)/lib/libstdc++.so.6 $(BIN)/python benchmarks/run.py $(ARGS)
 
@@ -50,9 +53,10 @@ clean:
 	fi
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps silero-vad  # The tests read only its weights.
 	touch $@
 
 .venv/peers: .venv/installed
-	$(BIN)/pip install --quiet matplotlib onnx onnxruntime openvino
+	$(BIN)/pip install --quiet ctranslate2 matplotlib onnx onnxruntime openvino sentence-transformers
 	micromamba create --yes --quiet --prefix $(ONEDNN) --channel conda-forge 'onednn=3.*=omp*'
 	touch $@

@@ -46,7 +46,7 @@ def check_agreement(problem: Problem, mode: str, ways: dict[tuple[str, int], Way
                 way.arrange(torch.tensor(result) if not torch.is_tensor(result) else result)
                 - expected
             )
-            # Rounding can put an input of ReLU on the other side of 0, which changes one row's gradient.
+            # Rounding can move an input of ReLU across 0, which changes one row's gradient.
             worst = difference.detach().abs().flatten(0, -2).amax(1).quantile(0.99)
             if not worst <= AGREEMENT * expected.abs().max():
                 raise SystemExit(
@@ -98,7 +98,8 @@ def tables(pattern: str, peers: list[Peer], results: list[Result]) -> Iterator[s
             )
             yield f"| {operator} {row['name']} | {times} | {ratio} | {result.share} |"
 
-    yield "\n### Geometric means of the ratios\n\n| Operator | Inference | Training |\n|---|---|---|"
+    yield "\n### Geometric means of the ratios\n"
+    yield "| Operator | Inference | Training |\n|---|---|---|"
     for operator in dict.fromkeys(result.operator for result in results):
         ratios = (
             [r.ratio for r in results if (r.operator, r.mode) == (operator, mode)] for mode in MODES

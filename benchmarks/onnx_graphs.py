@@ -1,4 +1,4 @@
-"""The problems as ONNX graphs, written by hand with the fused operators that the runtimes prefer."""
+"""The problems as ONNX graphs, written with the fused operators that the runtimes prefer."""
 
 from typing import Any
 

@@ -46,15 +46,32 @@ def _like_pytorch(problem: Problem) -> Callable[[Tensor], Tensor]:
     return lambda y: y[0] if problem.operator == "feed_forward" else y
 
 
-def _onnx_runtime(problem: Problem, mode: str) -> list[Way]:
-    import onnx_graphs
+def onnx_session(model: Any) -> Any:
     import onnxruntime
 
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def openvino_request(model: Any) -> Any:
+    import openvino
+
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "ENABLE_CPU_PINNING": False,  # It would pin the thread that the others run on too.
+    }
+    return openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+
+
+def _onnx_runtime(problem: Problem, mode: str) -> list[Way]:
+    import onnx_graphs
+
     def run(graph: onnx_graphs.Graph) -> Call:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 3
-        session = onnxruntime.InferenceSession(graph.model().SerializeToString(), options)
+        session = onnx_session(graph.model())
         return lambda: session.run(None, graph.feeds)
 
     graph = onnx_graphs.standard_graph(problem) if mode == "infer" else None
@@ -76,22 +93,14 @@ def _openvino(problem: Problem, mode: str) -> list[Way]:
     import onnx_graphs
     import openvino
 
-    core = openvino.Core()
-
     def run(model: Any, feeds: list[Any]) -> Call:
-        settings = {
-            "INFERENCE_PRECISION_HINT": "f32",
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-            "ENABLE_CPU_PINNING": False,  # It would pin the thread that the others run on too.
-        }
-        request = core.compile_model(model, "CPU", settings).create_infer_request()
+        request = openvino_request(model)
         return lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
 
     graph = onnx_graphs.standard_graph(problem) if mode == "infer" else None
     if graph is None:
         return []
-    model = core.read_model(graph.model().SerializeToString())
+    model = openvino.Core().read_model(graph.model().SerializeToString())
     ways = [Way(run(model, list(graph.feeds.values())), _like_pytorch(problem))]
     if problem.operator == "attention":
         feeds = [x.numpy() for x in problem.inputs]
@@ -125,7 +134,7 @@ class _OneDnnProgram:
 
 
 def _onednn(problem: Problem, mode: str) -> list[Way]:
-    """Its LSTM has no lengths, and on padding its reverse direction would compute something else."""
+    """Its LSTM has no lengths, and on padding its reverse direction would give other results."""
     if problem.operator not in ("lstm", "layer_norm") or "shortest" in problem.row:
         return []
     module: Any = problem.stock

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import seqfuse.torch as sf
 import torch
 from timing import Call
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+
+import seqfuse.torch as sf
 
 Row = dict[str, Any]
 

@@ -8,11 +8,12 @@ import warnings
 from pathlib import Path
 
 import comparison
-import seqfuse
 import timing
 import torch
 from peers import PEERS
 from studies import STUDIES
+
+import seqfuse
 
 # Left to itself, glibc returns freed memory at times that make a program differ from itself by 2x.
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "33554432"}
@@ -22,7 +23,8 @@ def describe_machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     instructions = next(iter(seqfuse.linear.implementations.values()))
     return (
-        f"{model[1] if model else os.uname().machine}, {torch.get_num_threads()} threads, {instructions}. "
+        f"{model[1] if model else os.uname().machine}, {torch.get_num_threads()} threads, "
+        f"{instructions}. "
         f"Measured limits: {timing.peak_flops() / 1e9:.0f} GFLOP/s of multiply-adds, and "
         f"{timing.copy_bandwidth() / 1e9:.0f} GB/s read and written in a large copy."
     )

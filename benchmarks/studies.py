@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import seqfuse
-import seqfuse.torch as sf
 import torch
 from comparison import milliseconds
 from problems import Problem, build, cpu_rows, modes_of
 from timing import Call, alternate, native_library
 from torch import Tensor, nn
+from whole_models import whole_models
+
+import seqfuse
+import seqfuse.torch as sf
 
 Lines = Iterator[str]
 
@@ -99,7 +101,8 @@ def options(_pattern: str) -> Lines:
     for name in ours:
         rivals = [times[key] for key in loops if key.startswith(name + "/")]
         against = f"{min(rivals) / times[name]:.1f}x" if rivals else "-"
-        yield f"| {name} | {milliseconds(times[name])} | {times[name] / times['plain']:.0%} | {against} |"
+        share = times[name] / times["plain"]
+        yield f"| {name} | {milliseconds(times[name])} | {share:.0%} | {against} |"
 
     operands = [torch.randn(batch, 4, steps, width // 4, requires_grad=True) for _ in range(3)]
 
@@ -207,7 +210,8 @@ def variations(pattern: str) -> Lines:
             unfrozen_speed = (
                 f"{times['stock'] / times['unfrozen']:.2f}x" if mode == "infer" else "-"
             )
-            yield f"| {operator} {row['name']} | {mode} | {' | '.join(f'{s:.2f}x' for s in speeds)} | {unfrozen_speed} |"
+            figures = " | ".join(f"{speed:.2f}x" for speed in speeds)
+            yield f"| {operator} {row['name']} | {mode} | {figures} | {unfrozen_speed} |"
 
 
 def peak_megabytes(operator: str, name: str, who: str) -> float:
@@ -222,6 +226,7 @@ def peak_megabytes(operator: str, name: str, who: str) -> float:
     step = problem.call(getattr(problem, who), "train")
     step()  # Loads the code that it needs.
     seqfuse.clear_cache()  # So that the workspace counts.
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     step()
@@ -241,7 +246,9 @@ def memory(pattern: str) -> Lines:
         yield f"| {operator} {row['name']} | {figures.strip()} |"
 
 
-STUDIES = {study.__name__: study for study in (options, small_calls, variations, memory)}
+STUDIES = {
+    study.__name__: study for study in (options, small_calls, variations, memory, whole_models)
+}
 
 if __name__ == "__main__":
     print(" | ".join(f"{peak_megabytes(*sys.argv[1:], who):.0f}" for who in ("ours", "stock")))

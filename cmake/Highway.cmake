@@ -1,14 +1,13 @@
-# Provides hwy::hwy: the system's Highway, or else a pinned release.
+# Sets highway_headers: the system's Highway, or else a pinned release. We use only its headers, so
+# nothing that we build needs its library at run time.
 find_package(hwy 1.0.3 QUIET)
-if(NOT hwy_FOUND)
+if(hwy_FOUND)
+  get_target_property(highway_headers hwy::hwy INTERFACE_INCLUDE_DIRECTORIES)
+else()
   include(FetchContent)
-  foreach(part CONTRIB EXAMPLES INSTALL TESTS)
-    set(HWY_ENABLE_${part} OFF CACHE BOOL "")
-  endforeach()
   FetchContent_Declare(highway
-    GIT_REPOSITORY https://github.com/google/highway.git GIT_TAG 1.2.0 GIT_SHALLOW TRUE)
+    GIT_REPOSITORY https://github.com/google/highway.git GIT_TAG 1.2.0 GIT_SHALLOW TRUE
+    SOURCE_SUBDIR hwy)  # It has no CMakeLists.txt, so nothing of Highway's is built.
   FetchContent_MakeAvailable(highway)
-  if(NOT TARGET hwy::hwy)
-    add_library(hwy::hwy ALIAS hwy)
-  endif()
+  set(highway_headers ${highway_SOURCE_DIR})
 endif()

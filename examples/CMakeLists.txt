@@ -4,3 +4,11 @@ target_link_libraries(char_lstm PRIVATE seqfuse::seqfuse)
 # Guessing takes 8 bits a character, and knowing only how common each is, over 4.
 add_test(NAME CharLstmLearns COMMAND char_lstm ${PROJECT_SOURCE_DIR}/LICENSE 60)
 set_tests_properties(CharLstmLearns PROPERTIES PASS_REGULAR_EXPRESSION "step +60: [0-2]\\.")
+
+add_executable(layer_norm layer_norm.c)
+set_target_properties(layer_norm PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_compile_options(layer_norm PRIVATE -pedantic-errors -Wall -Wextra)
+target_link_libraries(layer_norm PRIVATE seqfuse::seqfuse)
+add_test(NAME LayerNormFromC COMMAND layer_norm)
+set_tests_properties(LayerNormFromC PROPERTIES
+  PASS_REGULAR_EXPRESSION "y: -1.34 -0.45 0.89 2.68.*grad x: 0.27, grad scale: -1.34")

@@ -6,9 +6,10 @@ import sys
 import time
 from pydoc_data.topics import topics
 
-import seqfuse.torch
 import torch
 from torch import Tensor, nn
+
+import seqfuse.torch
 
 CONTEXT = 128
 BATCH = 16
@@ -88,7 +89,8 @@ def race(name: str, model: nn.Module, text: Tensor, steps: int) -> bool:
             print(f"{step:6}{losses}{stock.speed():12,.0f}{fused.speed():12,.0f}", flush=True)
     gap = abs(fused.loss(interval) / stock.loss(interval) - 1)
     print(
-        f"The losses differ by {gap:.2%}. seqfuse trains {fused.speed() / stock.speed():.2f}x as fast."
+        f"The losses differ by {gap:.2%}. "
+        f"seqfuse trains {fused.speed() / stock.speed():.2f}x as fast."
     )
     return gap < LOSS_TOLERANCE
 

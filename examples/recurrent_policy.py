@@ -1,6 +1,6 @@
 """A recurrent policy's update with episode boundaries, against the usual loop over steps.
 
-The task needs memory: an episode shows a cue in its first step, and rewards repeating it ever after.
+The task needs memory: an episode shows a cue in its first step, and rewards repeating it later.
 Both policies start equal and take the same PPO updates on the same rollouts.
 """
 
@@ -9,9 +9,10 @@ import copy
 import time
 from typing import NamedTuple
 
-import seqfuse.torch
 import torch
 from torch import Tensor, nn
+
+import seqfuse.torch
 
 STEPS, ENVIRONMENTS, CUES, WIDTH = 128, 16, 4, 128
 

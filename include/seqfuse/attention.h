@@ -7,7 +7,7 @@ namespace seqfuse {
 
 // y = dropout(softmax(scale * query · key' + key_bias + bias)) · value, over the keys that each
 // query sees. A query that sees no key yields zeros.
-struct AttentionTensors {
+struct SEQFUSE_API AttentionTensors {
   Tensor query;  // [batch, heads, queries, head_dim]
   Tensor key;    // [batch, key_heads, keys, head_dim]; key_heads divides heads
   Tensor value;  // [batch, key_heads, keys, value_dim]

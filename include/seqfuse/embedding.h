@@ -5,7 +5,7 @@
 namespace seqfuse {
 
 // y[..., :] = weight[indices[...], :]
-struct EmbeddingTensors {
+struct SEQFUSE_API EmbeddingTensors {
   Tensor indices;  // [...], int32 or int64
   Tensor weight;   // [vocabulary, width]; max_norm writes to it. Backward does not read it.
   Tensor y;        // [..., width]
@@ -21,7 +21,7 @@ struct EmbeddingOptions {
 };
 
 // The gradient of the table as (row, value) pairs, with duplicates kept and padding removed.
-struct SparseEmbeddingGradient {
+struct SEQFUSE_API SparseEmbeddingGradient {
   Tensor indices;  // [...]
   Tensor grad_y;   // [..., width]
   Tensor rows;     // [...], int64. In row-major order, the first `count` entries are the pairs;
@@ -30,7 +30,7 @@ struct SparseEmbeddingGradient {
 };
 
 // The part of Embedding that writes to the table: max_norm alone, with no lookup.
-struct EmbeddingRenormTensors {
+struct SEQFUSE_API EmbeddingRenormTensors {
   Tensor indices;  // [...]
   Tensor weight;   // [vocabulary, width]
 };

@@ -10,7 +10,7 @@ namespace seqfuse {
 //
 // The batch is [tokens] with token_offsets, or [batch, tokens]. The lists from query_weight on have
 // an entry per layer, with the shapes that those two operators give; an optional list may be empty.
-struct EncoderTensors {
+struct SEQFUSE_API EncoderTensors {
   TensorList ids;        // Each [batch, tokens]: words, positions and segments, say.
   TensorList tables;     // Each [its vocabulary, d_model]
   Tensor token_offsets;  // [samples + 1], optional: the batch is packed

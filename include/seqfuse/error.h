@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "seqfuse/export.h"
+
 namespace seqfuse {
 
 enum class ErrorCode : uint8_t {

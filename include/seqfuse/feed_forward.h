@@ -12,7 +12,7 @@ namespace seqfuse {
 //   y = normalize_before ? r : norm(r)
 //
 // Weights are [out, in]; pass Transposed() of an [in, out] weight.
-struct FeedForwardTensors {
+struct SEQFUSE_API FeedForwardTensors {
   Tensor x;            // [..., width]
   Tensor weight1;      // [hidden, width]
   Tensor bias1;        // [hidden], optional

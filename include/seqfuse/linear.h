@@ -6,7 +6,7 @@
 namespace seqfuse {
 
 // y = residual + dropout(activation(x · weight' + bias))
-struct LinearTensors {
+struct SEQFUSE_API LinearTensors {
   Tensor x;         // [..., in]
   Tensor weight;    // [out, in]; pass Transposed() of an [in, out] weight
   Tensor bias;      // [out], optional

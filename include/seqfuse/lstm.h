@@ -10,7 +10,7 @@ namespace seqfuse {
 // that is set and else state_size, and `units` is layers x directions. Lists have an entry per
 // unit, at layer * directions + direction; an optional list may be empty. Weights are [out, in].
 // For a single step of a single unit, x, y and the states may leave out their first axis.
-struct LstmTensors {
+struct SEQFUSE_API LstmTensors {
   Tensor x;   // [steps, batch, input]
   Tensor hx;  // [units, batch, output], optional; may be float32 with 16-bit data
   Tensor cx;  // [units, batch, hidden], optional; likewise
@@ -75,7 +75,7 @@ struct LstmOptions {
 
 // Views of MXNet's flat parameter vector, or of its gradient: every unit's weight_ih, weight_hh
 // and weight_hr, then every unit's bias_ih and bias_hh.
-struct FlatLstmWeights {
+struct SEQFUSE_API FlatLstmWeights {
   FlatLstmWeights(const Tensor& flat, int64_t input_size, const LstmOptions& options);
   static int64_t size(int64_t input_size, const LstmOptions& options);
 

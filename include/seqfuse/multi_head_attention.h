@@ -15,7 +15,7 @@ namespace seqfuse {
 //
 // Weights are [out, in]; pass Transposed() of an [in, out] weight. The batch axis may be left out.
 // Below, `attended` is the capacity of the cache if there is one, and else the number of keys.
-struct MultiHeadAttentionTensors {
+struct SEQFUSE_API MultiHeadAttentionTensors {
   Tensor query;  // [batch, queries, d_model]
   Tensor key;    // [batch, keys, key_width]; if left out, u
   Tensor value;  // [batch, keys, value_width]; if left out, the key
@@ -37,6 +37,7 @@ struct MultiHeadAttentionTensors {
   Tensor hide_keys;       // [batch, attended], bool
   Tensor key_score_bias;  // [batch, attended]
   Tensor hide_pairs;      // [batch, n_heads, queries, attended], bool
+  Tensor keep_pairs;      // [batch, n_heads, queries, attended], bool
   Tensor score_bias;      // [batch, n_heads, queries, attended]
   Tensor query_lengths;   // [samples]; y is zero past them
   Tensor key_lengths;     // [samples]
@@ -96,7 +97,7 @@ struct MultiHeadAttentionOptions {
 // The inputs of one call, apart from the parameters:
 //
 //   MultiHeadAttention::Call(MhaInput::self_attn(x).mask_pad(padding).with(parameters), options)
-class MhaInput {
+class SEQFUSE_API MhaInput {
  public:
   MhaInput(const Tensor& query, const Tensor& key, const Tensor& value)
       : query_(query), key_(key), value_(value) {}
@@ -110,7 +111,7 @@ class MhaInput {
   // `others` with these inputs filled in.
   MultiHeadAttentionTensors with(MultiHeadAttentionTensors others) const;
 
-  friend std::ostream& operator<<(std::ostream& out, const MhaInput& input);
+  friend SEQFUSE_API std::ostream& operator<<(std::ostream& out, const MhaInput& input);
 
  private:
   Tensor query_, key_, value_, hide_keys_, hide_pairs_;

@@ -32,14 +32,14 @@ struct Config {
 // The tensors of a backward operator: the forward call's, and a gradient under the name of each.
 // Gradients of outputs are read. Those of inputs are written, added to (AddTo) or left out.
 template <class Tensors>
-struct Backward {
+struct SEQFUSE_API Backward {
   Tensors forward;
   Tensors grad;
 };
 
 // Empties the plan cache, and frees the scratch that the library holds for the calling thread.
-void clear_cache();
-size_t cached_plan_count();
+SEQFUSE_API void clear_cache();
+SEQFUSE_API size_t cached_plan_count();
 
 // The operators with their types erased. Operator<> below is the typed way in.
 namespace detail {
@@ -49,7 +49,7 @@ class Plan;
 
 // Defined beside each operator.
 template <class Tensors>
-const Description& Describe();
+SEQFUSE_API const Description& Describe();
 
 // What Call() allocated.
 struct Storage {
@@ -57,15 +57,18 @@ struct Storage {
   std::list<std::vector<Tensor>> lists;
 };
 
-std::shared_ptr<const Plan> MakePlan(const Description& description, const Config& config,
-                                     const void* tensors, const void* options);
-void RunPlan(const Plan& plan, const Handle& handle, const void* tensors);
-size_t WorkspaceSize(const Plan& plan, int threads);
-int ImplementationIndex(const Plan& plan);
-void AllocateAndCall(const Description& description, const Handle& handle, const Config& config,
-                     void* tensors, const void* options, Storage& storage);
-std::vector<int> ActiveImplementations(const Description& description, DeviceType device);
-std::string_view ImplementationName(const Description& description, int index);
+SEQFUSE_API std::shared_ptr<const Plan> MakePlan(const Description& description,
+                                                 const Config& config, const void* tensors,
+                                                 const void* options);
+SEQFUSE_API void RunPlan(const Plan& plan, const Handle& handle, const void* tensors);
+SEQFUSE_API size_t WorkspaceSize(const Plan& plan, int threads);
+SEQFUSE_API int ImplementationIndex(const Plan& plan);
+SEQFUSE_API void AllocateAndCall(const Description& description, const Handle& handle,
+                                 const Config& config, void* tensors, const void* options,
+                                 Storage& storage);
+SEQFUSE_API std::vector<int> ActiveImplementations(const Description& description,
+                                                   DeviceType device);
+SEQFUSE_API std::string_view ImplementationName(const Description& description, int index);
 
 }  // namespace detail
 

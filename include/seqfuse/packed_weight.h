@@ -10,7 +10,7 @@ inline constexpr int64_t kPanelWidth = 16;
 
 // A copy of an [out, in] weight in the order the matrix kernel reads it, for inference.
 // Pass it wherever a forward operator takes a weight. Copy(packed, plain) unpacks it exactly.
-class PackedWeight : public Array {
+class SEQFUSE_API PackedWeight : public Array {
  public:
   PackedWeight() = default;
   explicit PackedWeight(const Tensor& weight);

@@ -10,6 +10,8 @@
 #include <span>
 #include <type_traits>
 
+#include "seqfuse/export.h"
+
 namespace seqfuse {
 
 enum class DType : uint8_t {
@@ -56,7 +58,7 @@ struct Device {
 };
 
 // Extents or strides, held in place.
-class Shape {
+class SEQFUSE_API Shape {
  public:
   static constexpr int kMaxRank = 8;
 
@@ -92,7 +94,7 @@ class Shape {
 };
 
 // A view of memory that someone else owns. A default-constructed Tensor means "left out".
-struct Tensor {
+struct SEQFUSE_API Tensor {
   void* data = nullptr;
   Shape shape;
   Shape strides;  // In elements. Any sign; zero for a broadcast input.
@@ -162,7 +164,7 @@ inline constexpr Tensor kAllocate = [] {
 }();
 
 // A dense CPU tensor that owns its memory, which starts uninitialised. Copies share it.
-class Array : public Tensor {
+class SEQFUSE_API Array : public Tensor {
  public:
   Array() = default;
   Array(DType dtype, const Shape& shape);
@@ -172,11 +174,11 @@ class Array : public Tensor {
 };
 
 // Copies between CPU tensors of one shape and any strides, rounding to nearest even.
-void Copy(const Tensor& source, const Tensor& destination);
+SEQFUSE_API void Copy(const Tensor& source, const Tensor& destination);
 
-std::ostream& operator<<(std::ostream& out, DType dtype);
-std::ostream& operator<<(std::ostream& out, Device device);
-std::ostream& operator<<(std::ostream& out, const Shape& shape);
-std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
+SEQFUSE_API std::ostream& operator<<(std::ostream& out, DType dtype);
+SEQFUSE_API std::ostream& operator<<(std::ostream& out, Device device);
+SEQFUSE_API std::ostream& operator<<(std::ostream& out, const Shape& shape);
+SEQFUSE_API std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 
 }  // namespace seqfuse

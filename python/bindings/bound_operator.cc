@@ -2,10 +2,11 @@
 
 #include <nanobind/stl/string_view.h>
 
-#include <charconv>
+#include <ranges>
 
 #include "core/function_ref.h"
 #include "core/huge_pages.h"
+#include "core/loose_tensors.h"
 #include "core/plan_cache.h"
 #include "core/signature.h"
 
@@ -14,6 +15,7 @@ namespace {
 
 using detail::Option;
 using detail::OptionValue;
+using detail::Place;
 using detail::Slot;
 
 OptionValue ParseValue(const Option& option, nb::handle value) {
@@ -32,10 +34,7 @@ OptionValue ParseValue(const Option& option, nb::handle value) {
   } else if (nb::try_cast(value, real)) {
     return real;
   }
-  constexpr std::array kTypes = {"", "a bool", "an integer", "a number"};
-  std::string expected = option.choices.empty() ? kTypes[option.type.index()] : "one of";
-  for (const std::string_view choice : option.choices) expected += Concat(" '", choice, "'");
-  Fail(option.name, " must be ", expected, ", got ", nb::repr(value).c_str());
+  Fail(option.name, " must be ", option.Expectation(), ", got ", nb::repr(value).c_str());
 }
 
 nb::handle Lookup(const nb::dict& dict, nb::handle key) {
@@ -50,16 +49,16 @@ class BoundOperator::Arguments {
   using Viewer = FunctionRef<void(const Slot&, nb::handle array, Tensor& view)>;
 
   Arguments(BoundOperator& op, const nb::dict& tensors, const nb::tuple& wanted, Viewer view)
-      : description_(op.description_), tensors_(description_.new_tensors(nullptr)), view_(view) {
+      : description_(op.description_), tensors_(description_), view_(view) {
     given_.reserve(tensors.size() + wanted.size() + 8);
     for (const auto [name, array] : tensors) {
       if (!array.is_none()) given_.push_back({op.Locate(name), nb::borrow(array)});
     }
     first_wanted_ = given_.size();
     for (const nb::handle name : wanted) given_.push_back({op.Locate(name), nb::object()});
-    SizeLists();
+    tensors_.MakeRoom(std::views::transform(given_, &Given::place));
     for (const Given& given : given_) {
-      Tensor& entry = At(given.place);
+      Tensor& entry = tensors_[given.place];
       if (entry || entry.allocate) Fail(Name(given.place), " is given twice");
       if (given.array) {
         Fill(given);
@@ -69,7 +68,7 @@ class BoundOperator::Arguments {
     }
   }
 
-  void* tensors() const { return tensors_.get(); }
+  const void* tensors() const { return tensors_.get(); }
 
   // A negative extent -n stands for symbols[n - 1].
   nb::list AllocateOutputs(const void* options, bool save, const Allocator& allocator,
@@ -109,7 +108,8 @@ class BoundOperator::Arguments {
   void ViewOutputs() {
     for (const Given& given : std::span(given_).subspan(first_wanted_)) {
       Fill(given);
-      AskForHugePages(At(given.place).data, At(given.place).size() * SizeOf(At(given.place).dtype));
+      AskForHugePages(tensors_[given.place].data,
+                      tensors_[given.place].size() * SizeOf(tensors_[given.place].dtype));
     }
   }
 
@@ -119,29 +119,9 @@ class BoundOperator::Arguments {
     nb::object array;  // Null until it is allocated.
   };
 
-  // A list of gradients is as long as the list that they are the gradients of.
-  void SizeLists() {
-    size_t total = 0;
-    std::vector<size_t> lengths(description_.slots.size());
-    for (const Given& given : given_) {
-      if (!description_.slots[given.place.slot].is_list) continue;
-      lengths[given.place.slot] = std::max(lengths[given.place.slot], given.place.entry + 1);
-    }
-    for (size_t slot = 0; slot < lengths.size(); ++slot) {
-      const int like = description_.slots[slot].like;
-      if (lengths[slot] > 0 && like >= 0) lengths[slot] = std::max(lengths[slot], lengths[like]);
-      total += lengths[slot];
-    }
-    lists_.resize(total);
-    for (size_t slot = 0, first = 0; first < total; first += lengths[slot++]) {
-      if (lengths[slot] == 0) continue;
-      description_.slots[slot].Writable(tensors(), std::span(lists_).subspan(first, lengths[slot]));
-    }
-  }
-
   void Fill(const Given& given) {
     try {
-      view_(description_.slots[given.place.slot], given.array, At(given.place));
+      view_(description_.slots[given.place.slot], given.array, tensors_[given.place]);
     } catch (const Error& error) {
       Fail(Name(given.place), ": ", error.what());
     }
@@ -150,10 +130,10 @@ class BoundOperator::Arguments {
   // A given array that the output can simply be like: its model, or else any dense one.
   const Given* FindTwin(const detail::Allocation& output) const {
     for (const Given& given : std::span(given_).first(first_wanted_)) {
-      const Tensor& view = At(given.place);
+      const Tensor& view = tensors_[given.place];
       if (view.dtype != output.dtype || view.shape != output.shape || view.packed ||
           view.accumulate || view.strides.size() != view.rank() ||
-          view.device != At(given_[0].place).device) {
+          view.device != tensors_[given_[0].place].device) {
         continue;
       }
       if (*output.model ? &view == output.model
@@ -165,22 +145,17 @@ class BoundOperator::Arguments {
   }
 
   Given* Find(Place place) {
-    const auto found = std::ranges::find_if(given_, [&](const Given& given) {
-      return given.place.slot == place.slot && given.place.entry == place.entry;
-    });
+    const auto found = std::ranges::find(given_, place, &Given::place);
     return found == given_.end() ? nullptr : &*found;
-  }
-  Tensor& At(Place place) const {
-    return const_cast<Tensor&>(description_.slots[place.slot].In(tensors())[place.entry]);
   }
   std::string Name(Place place) const {
     return description_.slots[place.slot].EntryName(place.entry);
   }
 
   const detail::Description& description_;
-  std::shared_ptr<void> tensors_;
+  detail::LooseTensors tensors_;
   Viewer view_;
-  std::vector<Tensor> lists_;
+
   std::vector<Given> given_;  // The given tensors, then the outputs in the order of return.
   size_t first_wanted_ = 0;
 };
@@ -191,21 +166,13 @@ BoundOperator::BoundOperator(const detail::Description& description) : descripti
   }
 }
 
-BoundOperator::Place BoundOperator::Locate(nb::handle name) {
-  constexpr size_t kMaxEntries = 1 << 16;
+Place BoundOperator::Locate(nb::handle name) {
   const size_t slots = description_.slots.size();
   if (const nb::handle known = Lookup(places_, name)) {
     const auto code = nb::cast<size_t>(known);
     return {static_cast<int>(code % slots), code / slots};
   }
-  const auto text = nb::cast<std::string_view>(name);
-  const size_t bracket = std::min(text.find('['), text.size());
-  Place place = {description_.Find(text.substr(0, bracket)), 0};
-  if (bracket < text.size()) std::from_chars(&text[bracket] + 1, &text.back(), place.entry);
-  Require(place.slot >= 0, "there is no tensor or option named ", text.substr(0, bracket));
-  const Slot& slot = description_.slots[place.slot];
-  Require(place.entry < kMaxEntries && slot.EntryName(place.entry) == text, slot.name,
-          slot.is_list ? " must be a list of arrays" : " must be one array");
+  const Place place = description_.FindEntry(nb::cast<std::string_view>(name));
   places_[name] = place.entry * slots + place.slot;
   return place;
 }

@@ -41,12 +41,8 @@ class BoundOperator {
 
  private:
   class Arguments;
-  struct Place {
-    int slot;
-    size_t entry;
-  };
 
-  Place Locate(nb::handle name);
+  detail::Place Locate(nb::handle name);
   std::shared_ptr<void> ParseOptions(const nb::dict& options) const;
 
   const detail::Description& description_;

@@ -6,6 +6,7 @@
 
 #include "bound_operator.h"
 #include "core/huge_pages.h"
+#include "core/team.h"
 #include "ops/registry.h"
 #include "seqfuse/lstm.h"
 #include "seqfuse/packed_weight.h"
@@ -161,6 +162,7 @@ NB_MODULE(_native, module) {
   module.def("clear_cache", clear_cache, "Empties the plan cache and frees this thread's scratch.");
   module.def("cached_plan_count", cached_plan_count);
   module.def("survey", Survey);
+  module.def("default_threads", [] { return ResolveThreads(0); });
 }
 
 }  // namespace seqfuse::python

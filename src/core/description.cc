@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <sstream>
 #include <utility>
 
@@ -71,14 +72,35 @@ void Extents::Set(std::string_view name, int64_t extent) {
 void Description::Finish() {
   for (Slot& slot : slots) {
     ParsePattern(slot, extent_names);
+    if (slot.has(kWeight)) slot.traits |= kLearned;
     slot.like = Find(slot.like_name);
   }
+  no_tensors = new_tensors(nullptr);
   Require(extent_names.size() <= Extents::kCapacity, name, " names too many extents");
 }
 
 int Description::Find(std::string_view slot) const {
   const auto found = std::ranges::find(slots, slot, &Slot::name);
   return found == slots.end() ? -1 : static_cast<int>(found - slots.begin());
+}
+
+Place Description::FindEntry(std::string_view entry) const {
+  constexpr size_t kMaxEntries = 1 << 16;
+  const size_t bracket = std::min(entry.find('['), entry.size());
+  Place place = {Find(entry.substr(0, bracket)), 0};
+  Require(place.slot >= 0, "there is no tensor or option named ", entry.substr(0, bracket));
+  if (bracket < entry.size()) std::from_chars(&entry[bracket] + 1, &entry.back() + 1, place.entry);
+  const Slot& slot = slots[place.slot];
+  Require(place.entry < kMaxEntries && slot.EntryName(place.entry) == entry, slot.name,
+          slot.is_list ? " must be a list of arrays" : " must be one array");
+  return place;
+}
+
+std::string Option::Expectation() const {
+  constexpr std::array kTypes = {"", "a bool", "an integer", "a number"};
+  std::string text = choices.empty() ? kTypes[type.index()] : "one of";
+  for (const std::string_view choice : choices) text += Concat(" '", choice, "'");
+  return text;
 }
 
 bool Mentions(std::string_view list, std::string_view word) {

@@ -42,6 +42,7 @@ enum Trait : uint8_t {
   kForwardOnly = 1 << 4,  // An input that backward does not read.
   kKept = 1 << 5,         // An output that backward reads.
   kUpdated = 1 << 6,      // An input that is written to, if Description::updates says so.
+  kLearned = 1 << 7,      // A parameter, as opposed to data.
 };
 
 // One axis of a shape pattern: the first of `choices` that is known. See Slot::pattern.
@@ -107,6 +108,8 @@ struct Option {
   double low = 0;  // The range that it lies in, ends included.
   double high = 1;
   std::vector<std::string_view> choices;  // For an enum, the names of its values.
+
+  std::string Expectation() const;  // "an integer", for messages.
 };
 
 // The extents of one call, by name.
@@ -124,6 +127,13 @@ class Extents {
   const std::vector<std::string>* names_;
 };
 
+// An entry of a slot.
+struct Place {
+  int slot;
+  size_t entry;
+  bool operator==(const Place&) const = default;
+};
+
 struct Description {
   std::string name;
   std::vector<Slot> slots;
@@ -136,16 +146,19 @@ struct Description {
   std::function<void(const void* tensors, const void* options)> check;       // Reads no data.
   std::function<void(const void* tensors, const void* options)> check_data;  // Before each run.
 
-  // Default-constructed structs, or copies of `from`.
-  std::shared_ptr<void> (*new_tensors)(const void* from) = nullptr;
+  // A default-constructed struct, or a copy of `from`.
   std::shared_ptr<void> (*new_options)(const void* from) = nullptr;
+  std::shared_ptr<void> (*new_tensors)(const void* from) = nullptr;
+  std::shared_ptr<const void> no_tensors;  // With everything left out.
   size_t tensors_size = 0;
 
   std::vector<std::string> extent_names;
 
   // Parses the patterns and resolves the names.
   void Finish();
-  int Find(std::string_view slot) const;
+  int Find(std::string_view slot) const;          // -1 if there is none.
+  Place FindEntry(std::string_view entry) const;  // By Slot::EntryName(). Throws if there is none.
+  bool is_backward() const { return slots.back().is_gradient; }
 };
 
 // Whether `word` is in a list that is separated by spaces.

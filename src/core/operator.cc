@@ -1,34 +1,12 @@
 // The entry points behind Operator<>.
 #include "seqfuse/operator.h"
 
-#include <algorithm>
-#include <numeric>
+#include <utility>
 
 #include "core/plan_cache.h"
 #include "core/signature.h"
 
 namespace seqfuse::detail {
-namespace {
-
-// Dense, with the axes that it shares with its model in the model's physical order: the
-// statistics of [t, n, c] data stored as n, t, c are stored as n, t.
-Array Allocate(const Allocation& wanted) {
-  Array array(wanted.dtype, wanted.shape);
-  const Tensor& model = *wanted.model;
-  if (array.rank() > model.rank() || std::ranges::count(model.strides, 0) > 0) return array;
-  std::vector<int> inner_first(array.rank());
-  std::iota(inner_first.rbegin(), inner_first.rend(), 0);
-  std::ranges::stable_sort(inner_first, {},
-                           [&](int axis) { return std::abs(model.strides[axis]); });
-  int64_t stride = 1;
-  for (const int axis : inner_first) {
-    array.strides[axis] = stride;
-    stride *= std::max<int64_t>(array.shape[axis], 1);
-  }
-  return array;
-}
-
-}  // namespace
 
 std::shared_ptr<const Plan> MakePlan(const Description& description, const Config& config,
                                      const void* tensors, const void* options) {
@@ -59,8 +37,9 @@ void AllocateAndCall(const Description& description, const Handle& handle, const
         if (open_slot->is_list) entries = storage.lists.emplace_back(given.begin(), given.end());
         entries = open_slot->Writable(tensors, entries);
       }
-      entries[wanted.entry] =
-          static_cast<const Tensor&>(storage.arrays.emplace_back(Allocate(wanted)));
+      Tensor& output = entries[wanted.entry] =
+          LayoutAfter(*wanted.model, wanted.dtype, wanted.shape);
+      output.data = storage.arrays.emplace_back(wanted.dtype, wanted.shape).data;
     }
     CachedPlan(description, config.implementation_index, tensors, options)->Run(handle, tensors);
   });

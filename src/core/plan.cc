@@ -15,9 +15,9 @@
 namespace seqfuse::detail {
 namespace {
 
-const bool kTracing = [] {
+const bool kTracing = []() noexcept {
   const char* setting = std::getenv("SEQFUSE_TRACE");
-  return setting != nullptr && std::string_view(setting) == "1";
+  return setting != nullptr && std::strcmp(setting, "1") == 0;
 }();
 
 // Fresh pages cost more than most operators do, so a thread keeps its scratch between calls,
@@ -74,9 +74,7 @@ void ReleaseWorkspace() { kept_workspace = Array(); }
 
 Plan::Plan(const Description& description, std::optional<int> implementation_index,
            const void* tensors, const void* options)
-    : description_(description),
-      options_(description.new_options(options)),
-      no_tensors_(description.new_tensors(nullptr)) {
+    : description_(description), options_(description.new_options(options)) {
   const Signature signature(description, tensors, options);
   signature.Check();
   data_ = signature.data();
@@ -188,11 +186,13 @@ void Plan::CheckAddresses(const void* tensors, const Handle& handle) const {
     if (argument.bytes.empty()) continue;
     const intptr_t start = address(argument);
     if (start == 0) Fail(argument.name(), " has no data");
-    if ((start & (SizeOf(argument.given.dtype) - 1)) != 0) Fail(argument.name(), " is misaligned");
+
     if (!Intersect(argument.bytes + start, workspace).empty()) {
       Fail(argument.name(), " overlaps the workspace");
     }
+    // An input may lie at any address, as weights mapped from a safetensors file do.
     if (!argument.written) continue;
+    if ((start & (SizeOf(argument.given.dtype) - 1)) != 0) Fail(argument.name(), " is misaligned");
     if (argument.In(tensors).read_only) Fail(argument.name(), " is written to, but is read-only");
     for (const Argument& other : arguments_) {
       if (&other == &argument) continue;
@@ -243,7 +243,7 @@ void Plan::Execute(Context& context, const void* tensors) const {
   std::pmr::monotonic_buffer_resource stack(alloca(stack_bytes_), stack_bytes_);
   std::pmr::polymorphic_allocator<> memory(&stack);
   void* seen = memory.allocate_bytes(description_.tensors_size);
-  std::memcpy(seen, no_tensors_.get(), description_.tensors_size);
+  std::memcpy(seen, description_.no_tensors.get(), description_.tensors_size);
 
   std::span<Tensor> entries;
   const Slot* open_slot = nullptr;

@@ -57,7 +57,7 @@ class Plan {
   int implementation_index_ = -1;
   std::string refusals_;
   std::vector<Argument> arguments_;
-  std::shared_ptr<const void> no_tensors_;  // A Tensors struct with everything left out.
+
   size_t stack_bytes_ = 0;
   Context::Parts parts_;
   ScratchSize scratch_;

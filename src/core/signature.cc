@@ -230,8 +230,8 @@ void Signature::CheckMemory(const Slot& slot, size_t entry, const Tensor& tensor
                 (-limit <= tensor.strides[axis] && tensor.strides[axis] <= limit),
             " has strides ", tensor.strides, " that overflow");
   }
-  const bool forward = !description_.slots.back().is_gradient;
-  require(!tensor.packed || (slot.has(kWeight) && forward),
+
+  require(!tensor.packed || (slot.has(kWeight) && !description_.is_backward()),
           " cannot be packed: only the weights of a forward pass can");
   if (Writes(description_, slot, options_)) {
     require(tensor.size() == 0 || ElementsAreDistinct(tensor), " is written to, but its strides ",
@@ -242,9 +242,28 @@ void Signature::CheckMemory(const Slot& slot, size_t entry, const Tensor& tensor
 }
 
 bool Writes(const Description& description, const Slot& slot, const void* options) {
-  if (slot.role == Role::kSaved) return !description.slots.back().is_gradient;
+  if (slot.role == Role::kSaved) return !description.is_backward();
   return slot.role == Role::kOutput ||
          (slot.has(kUpdated) && description.updates && description.updates(options));
+}
+
+Tensor LayoutAfter(const Tensor& model, DType dtype, const Shape& shape) {
+  Tensor layout(nullptr, dtype, shape);
+  if (layout.rank() > model.strides.size() || std::ranges::count(model.strides, 0) > 0)
+    return layout;
+  std::array<std::pair<uint64_t, int>, Shape::kMaxRank> inner_first{};
+  for (int axis = 0; axis < layout.rank(); ++axis) {
+    const auto stride = static_cast<uint64_t>(model.strides[axis]);
+    inner_first[axis] = {std::min(stride, -stride), -axis};
+  }
+  const auto axes = std::span(inner_first).first(layout.rank());
+  std::ranges::partial_sort(axes, axes.end());
+  int64_t stride = 1;
+  for (const auto& [_, negated] : axes) {
+    layout.strides[-negated] = stride;
+    stride *= std::max<int64_t>(shape[-negated], 1);
+  }
+  return layout;
 }
 
 std::vector<Allocation> MissingOutputs(const Description& description, const void* tensors,

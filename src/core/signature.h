@@ -57,6 +57,10 @@ struct Allocation {
   const Tensor* model;  // Has the order of axes that it should follow; may be left out.
 };
 
+// Dense, with the axes that it shares with its model in the model's physical order: the statistics
+// of [t, n, c] data stored as n, t, c are stored as n, t.
+Tensor LayoutAfter(const Tensor& model, DType dtype, const Shape& shape);
+
 std::vector<Allocation> MissingOutputs(const Description& description, const void* tensors,
                                        const void* options, bool save_for_backward);
 

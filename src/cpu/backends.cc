@@ -61,22 +61,30 @@ namespace seqfuse::cpu {
 const std::vector<Backend>& Backends() {
   static const std::vector<Backend> backends = [] {
 #if defined(__x86_64__)
-    const std::array kTargets = {std::pair{"avx512", HWY_AVX3}, std::pair{"avx2", HWY_AVX2},
-                                 std::pair{"sse4", HWY_SSE4}};
+    // What Highway compiles each target with. Asking Highway itself would mean linking its library.
+    __builtin_cpu_init();
+    const bool sse4 = __builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul") &&
+                      __builtin_cpu_supports("aes");
+    const bool avx2 = sse4 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                      __builtin_cpu_supports("bmi2");
+    const bool avx512 = avx2 && __builtin_cpu_supports("avx512vl") &&
+                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+    const std::array targets = {std::pair{"avx512", avx512}, std::pair{"avx2", avx2},
+                                std::pair{"sse4", sse4}};
 #else
-    const std::array kTargets = {std::pair{"neon", HWY_STATIC_TARGET}};
+    const std::array targets = {std::pair{"neon", true}};
 #endif
     const std::array copiers = {SEQFUSE_ON_EACH_TARGET(CopyFloats)};
     std::vector<Backend> list;
-    for (const auto& [name, target] : kTargets) {
-      list.push_back(
-          {.name = name,
-           .unavailable = (hwy::SupportedTargets() & target) != 0 ? "" : "this CPU lacks it",
-           .staging = Staging::kFloat32,
-           .copy = copiers[list.size()],
-           .refusal = [](DType data, bool) -> std::string_view {
-             return data == DType::kFloat64 ? "it computes in float32" : "";
-           }});
+    list.reserve(targets.size());
+    for (const auto& [name, present] : targets) {
+      list.push_back({.name = name,
+                      .unavailable = present ? "" : "this CPU lacks it",
+                      .staging = Staging::kFloat32,
+                      .copy = copiers[list.size()],
+                      .refusal = [](DType data, bool) -> std::string_view {
+                        return data == DType::kFloat64 ? "it computes in float32" : "";
+                      }});
     }
     return list;
   }();

@@ -99,6 +99,24 @@ HWY_INLINE void Store(T* to, Vec v) {
   }
 }
 
+template <class T>
+HWY_NOINLINE Vec LoadByLane(const T* from, int64_t count) {
+  T lanes[kLanes] = {};
+  for (int lane = 0; lane < kLanes - 1; ++lane) {
+    if (lane < count) lanes[lane] = from[lane];
+  }
+  return Load(lanes);
+}
+
+template <class T>
+HWY_NOINLINE void StoreByLane(T* to, int64_t count, Vec v) {
+  HWY_ALIGN T lanes[kLanes];
+  Store(lanes, v);
+  for (int lane = 0; lane < kLanes - 1; ++lane) {
+    if (lane < count) to[lane] = lanes[lane];
+  }
+}
+
 // A place in a row. Loops are written once against this interface, so a row's tail goes through
 // the same arithmetic as its body, and nothing is read or written past its end.
 struct Whole {
@@ -120,21 +138,30 @@ struct Tail {
   int64_t index;
   int64_t count;  // Fewer than kLanes.
 
+  // Highway's masked load may touch the other lanes' memory, so we name the instructions.
   template <class T>
-  HWY_NOINLINE Vec Load(const T* row) const {
-    T lanes[kLanes] = {};
-    for (int lane = 0; lane < kLanes - 1; ++lane) {
-      if (lane < count) lanes[lane] = row[index + lane];
+  HWY_INLINE Vec Load(const T* row) const {
+    if constexpr (std::is_same_v<T, float>) {
+#if HWY_TARGET == HWY_AVX3
+      return Vec{_mm512_maskz_loadu_ps(hn::FirstN(kFloats, count).raw, row + index)};
+#elif HWY_TARGET == HWY_AVX2
+      return Vec{
+          _mm256_maskload_ps(row + index, _mm256_castps_si256(hn::FirstN(kFloats, count).raw))};
+#endif
     }
-    return LoadAs(kFloats, lanes);
+    return LoadByLane(row + index, count);
   }
   template <class T>
-  HWY_NOINLINE void Store(T* row, Vec v) const {
-    HWY_ALIGN T lanes[kLanes];
-    HWY_NAMESPACE::Store(lanes, v);
-    for (int lane = 0; lane < kLanes - 1; ++lane) {
-      if (lane < count) row[index + lane] = lanes[lane];
+  HWY_INLINE void Store(T* row, Vec v) const {
+    if constexpr (std::is_same_v<T, float>) {
+#if HWY_TARGET == HWY_AVX3
+      return _mm512_mask_storeu_ps(row + index, hn::FirstN(kFloats, count).raw, v.raw);
+#elif HWY_TARGET == HWY_AVX2
+      return _mm256_maskstore_ps(row + index, _mm256_castps_si256(hn::FirstN(kFloats, count).raw),
+                                 v.raw);
+#endif
     }
+    StoreByLane(row + index, count, v);
   }
   HWY_INLINE Vec Within(Vec v, float outside = 0) const {
     return hn::IfThenElse(hn::FirstN(kFloats, count), v, Splat(outside));

@@ -52,20 +52,18 @@ class Tile {
 
   // Only the last vector may reach past `columns`.
   HWY_INLINE void Write(float* out, int64_t stride, int64_t columns, bool add) const {
-    if (HWY_UNLIKELY(columns < kVectors * kLanes)) {
-      float spilled[kRows][kVectors * kLanes];
-      Each([&](int row, int vector) { Store(spilled[row] + vector * kLanes, sums_[row][vector]); });
-      WriteRagged(spilled[0], out, stride, columns, add);
-    } else if (add) {
-      Each([&](int row, int vector) {
-        float* place = out + row * stride + vector * kLanes;
-        Store(place, Load(place) + sums_[row][vector]);
-      });
-    } else {
-      Each([&](int row, int vector) {
-        Store(out + row * stride + vector * kLanes, sums_[row][vector]);
-      });
-    }
+    const bool ragged = columns < kVectors * kLanes;
+    const auto write = [&](auto at, int row, int vector) {
+      float* place = out + row * stride;
+      at.Store(place, add ? at.Load(place) + sums_[row][vector] : sums_[row][vector]);
+    };
+    Each([&](int row, int vector) {
+      if (vector < kVectors - 1 || !ragged) write(Whole{vector * kLanes}, row, vector);
+    });
+    if (!ragged) return;
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row)
+      write(Tail{(kVectors - 1) * kLanes, columns % kLanes}, row, kVectors - 1);
   }
 
  private:
@@ -77,13 +75,6 @@ class Tile {
 
   HWY_INLINE void Add(int row, int vector, Vec left, Vec right) {
     sums_[row][vector] = hn::MulAdd(left, right, sums_[row][vector]);
-  }
-
-  static HWY_NOINLINE void WriteRagged(const float* spilled, float* out, int64_t stride,
-                                       int64_t columns, bool add) {
-    for (int row = 0; row < kRows; ++row, spilled += kVectors * kLanes, out += stride) {
-      for (int64_t i = 0; i < columns; ++i) out[i] = add ? out[i] + spilled[i] : spilled[i];
-    }
   }
 
   Vec sums_[kRows][kVectors];
@@ -203,10 +194,19 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStripTransposing(const Product& product) {
       }
     }
     for (; k < depth; ++k) {
-      T gathered[kVectors * kLanes];
-      for (int lane = 0; lane < kVectors * kLanes; ++lane) gathered[lane] = b[lane * stride + k];
-      tile.Step(a + k * left_step, left_stride,
-                [&](int vector) { return Load(gathered + vector * kLanes); });
+      // Transposes the four elements that end at k, if there are four, and keeps the last.
+      Vec steps[kVectors][4];
+      for (int vector = 0; vector < kVectors; ++vector) {
+        const T* rows = b + vector * kLanes * stride;
+        if (k >= 3) {
+          LoadTransposed(rows + k - 3, stride, steps[vector]);
+        } else {
+          T gathered[kLanes];
+          for (int lane = 0; lane < kLanes; ++lane) gathered[lane] = rows[lane * stride + k];
+          steps[vector][3] = Load(gathered);
+        }
+      }
+      tile.Step(a + k * left_step, left_stride, [&](int vector) { return steps[vector][3]; });
     }
     tile.Write(static_cast<float*>(out.data) + column, out.row_stride, kVectors * kLanes,
                product.add);

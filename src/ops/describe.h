@@ -47,7 +47,7 @@ Slot Saved(const char* name, auto member, Kind kind, std::string_view pattern,
 }
 // A bias, or a norm's scale or shift.
 Slot Parameter(const char* name, auto member, std::string_view pattern) {
-  return Input(name, member, kDataOrFloat32, pattern, kOptional);
+  return Input(name, member, kDataOrFloat32, pattern, kOptional | kLearned);
 }
 Slot Seed(auto member) { return Input("seed", member, kInt64, "", kOptional); }
 

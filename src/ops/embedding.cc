@@ -50,7 +50,8 @@ const Description& Describe<EmbeddingTensors>() {
   static const Description description = Build<Embedding>({
       .name = "embedding",
       .slots = {Input("indices", &T::indices, kIndex, "..."),
-                Input("weight", &T::weight, kData, "vocabulary width", kUpdated | kForwardOnly),
+                Input("weight", &T::weight, kData, "vocabulary width",
+                      kLearned | kUpdated | kForwardOnly),
                 Output("y", &T::y, kData, "... width")},
       .options = OptionTable(),
       .bind_options = BindOptions,

@@ -44,7 +44,7 @@ std::vector<Slot> Slots() {
   };
   return {
       Input("ids", &T::ids, kIndex, "embeddings: batch? tokens"),
-      Input("tables", &T::tables, kData, "embeddings: _ d_model"),
+      Input("tables", &T::tables, kData, "embeddings: _ d_model", kLearned),
       Input("token_offsets", &T::token_offsets, kIndex, "_", kOptional),
       Input("hide_keys", &T::hide_keys, kBool, "batch? tokens", kOptional),
       Parameter("stack_norm_scale", &T::stack_norm_scale, "d_model"),

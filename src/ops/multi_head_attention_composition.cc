@@ -85,6 +85,7 @@ class Block {
             .hide_keys = t_.hide_keys,
             .key_bias = t_.key_score_bias,
             .hide_pairs = t_.hide_pairs,
+            .keep_pairs = t_.keep_pairs,
             .bias = t_.score_bias,
             .query_lengths = t_.query_lengths,
             .key_lengths = cached ? t_.next_cache_lengths : key_lengths,
@@ -250,7 +251,7 @@ void Compose(Context& context, const Backward<Tensors>& t, const Options& option
   const Triple weights = block.Weights(forward), grad_weights = block.Weights(grad);
   const Triple biases = block.Biases(forward), grad_biases = block.Biases(grad);
   const bool hides_keys = forward.hide_keys || forward.key_score_bias || forward.hide_pairs ||
-                          forward.score_bias || forward.key_lengths;
+                          forward.keep_pairs || forward.score_bias || forward.key_lengths;
   for (int i = 0; i < 3; ++i) {
     const int source = i == 2 && forward.value ? 2 : i > 0 && forward.key ? 1 : 0;
     const bool clears = source > 0 && hides_keys && grad_weights[i];

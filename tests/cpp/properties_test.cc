@@ -275,6 +275,7 @@ Problem<MultiHeadAttention> DrawMultiHeadAttention(Random& random) {
   t.hide_keys = random.Maybe(Hiding(random, per_key), 0.25);
   t.key_score_bias = random.Maybe(Bias(random, per_key), 0.15);
   t.hide_pairs = random.Maybe(Hiding(random, pairs), 0.2);
+  t.keep_pairs = random.Maybe(Hiding(random, pairs, true), 0.1);
   t.score_bias = random.Maybe(Bias(random, pairs), 0.25);
   t.seed = random.Seed();
   t.weights = random.Maybe(kAllocate, 0.2);

@@ -1,8 +1,9 @@
 """A small model with every kind of module in it."""
 
-import seqfuse.torch as sf
 import torch
 from torch import nn
+
+import seqfuse.torch as sf
 
 
 class Everything(nn.Module):

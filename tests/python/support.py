@@ -2,10 +2,11 @@
 
 import copy
 
-import seqfuse.torch as sf
 import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map
+
+import seqfuse.torch as sf
 
 # Relative to the largest value of a tensor. The tests' sums have at most a few hundred terms, and
 # their modules round to the dtype a handful of times in a row.
@@ -47,7 +48,7 @@ def _converted(arguments, dtype):
 
 
 def run(function, arguments, keywords=None, dtype=torch.float32, rounding=None):
-    """The outputs, and the gradients of a fixed random loss. Values are rounded to `rounding` first."""
+    """The outputs, and the gradients of a fixed random loss, on values rounded to `rounding`."""
     rounded, _ = _converted((arguments, keywords or {}), rounding or dtype)
     (arguments, keywords), leaves = _converted(rounded, dtype)
     if isinstance(function, torch.nn.Module):

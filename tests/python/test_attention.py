@@ -3,10 +3,11 @@
 import math
 
 import pytest
-import seqfuse.torch as sf
 import torch
 from support import assert_close, assert_same, leaf, run
 from torch.nn.attention.bias import causal_lower_right
+
+import seqfuse.torch as sf
 
 attend = sf.functional.scaled_dot_product_attention
 stock = torch.nn.functional.scaled_dot_product_attention

@@ -4,11 +4,12 @@ import copy
 import pickle
 
 import pytest
-import seqfuse.torch as sf
 import torch
 from models import Everything, tokens
 from support import accelerated, assert_close, assert_same
 from torch import nn
+
+import seqfuse.torch as sf
 
 
 def assert_same_state(actual, expected):
@@ -34,7 +35,14 @@ def test_accelerate_keeps_the_results():
 
 
 def test_the_root_is_converted_too():
-    assert type(sf.accelerate(nn.LayerNorm(4))) is sf.LayerNorm
+    assert type(sf.accelerate(nn.LSTM(4, 4))) is sf.LSTM
+
+
+@pytest.mark.filterwarnings("error")
+def test_accelerate_warns_if_it_finds_no_block():
+    sf.accelerate(Everything())
+    with pytest.warns(UserWarning, match="found no LSTM, attention or feed-forward block"):
+        sf.accelerate(nn.Sequential(nn.GRU(4, 4), nn.LayerNorm(4)))
 
 
 def test_a_subclass_is_left_alone_and_its_children_are_converted():
@@ -118,3 +126,15 @@ def test_a_device_with_no_back_end_goes_through_stock():
     assert "no back end for meta" in str(sf.report(model))
     with pytest.raises(NotImplementedError, match="no back end for meta"):
         model.lstm(torch.empty(2, 3, 16, device="meta"), lengths=[1, 2])
+
+
+@pytest.mark.parametrize("convert", [sf.accelerate, sf.freeze])
+def test_weights_mapped_from_a_file_may_lie_at_odd_addresses(convert):
+    model, x = Everything().eval(), tokens()
+    expected = accelerated(model)(x)
+    for parameter in model.parameters():
+        memory = bytearray(1) + parameter.detach().numpy().tobytes()
+        parameter.data = torch.frombuffer(memory, dtype=torch.float32, offset=1).view(
+            parameter.shape
+        )
+    assert torch.equal(convert(model)(x), expected)

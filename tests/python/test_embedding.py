@@ -1,10 +1,11 @@
 import math
 
 import pytest
-import seqfuse.torch as sf
 import torch
 from support import accelerated, assert_close, assert_same
 from torch import nn
+
+import seqfuse.torch as sf
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (7,), (3, 5), (2, 1, 2, 1, 2, 1, 2, 1, 2)])

@@ -3,9 +3,10 @@
 import math
 
 import pytest
+import torch
+
 import seqfuse
 import seqfuse.torch as sf
-import torch
 
 F = sf.functional
 x = torch.zeros(3, 2, 4)

@@ -1,8 +1,9 @@
 import pytest
-import seqfuse.torch as sf
 import torch
 from support import assert_close, assert_same, leaf, randomized
 from torch import nn
+
+import seqfuse.torch as sf
 
 F = nn.functional
 ACTIVATIONS = {

@@ -1,8 +1,9 @@
 import pytest
-import seqfuse.torch as sf
 import torch
 from support import accelerated, assert_close, assert_same, leaf, randomized
 from torch import nn
+
+import seqfuse.torch as sf
 
 
 @pytest.mark.parametrize("shape", [(37,), (5, 37), (4, 5, 37)])

@@ -1,11 +1,12 @@
 import math
 
 import pytest
-import seqfuse.torch as sf
 import torch
 from support import accelerated, assert_close, assert_same, leaf, randomized, run
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
+
+import seqfuse.torch as sf
 
 OPTIONS = [
     {},

@@ -1,10 +1,11 @@
 import math
 
 import pytest
-import seqfuse.torch as sf
 import torch
 from support import accelerated, assert_close, assert_same, leaf, randomized, run
 from torch import nn
+
+import seqfuse.torch as sf
 
 
 def sequence(length, width, layout):

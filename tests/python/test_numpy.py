@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+
 import seqfuse
 
 random = np.random.default_rng(0)
@@ -99,6 +100,7 @@ def test_the_trace_gives_the_choice_the_refusals_and_the_time():
 
 
 def test_pytorch_and_seqfuse_share_one_openmp_runtime():
+    runtimes = "{m.split()[-1] for m in open('/proc/self/maps') if 'omp.so' in m}"
     for imports in ("torch, seqfuse", "seqfuse, torch"):
-        code = f"import {imports}; print(len({{m.split()[-1] for m in open('/proc/self/maps') if 'omp.so' in m}}))"
+        code = f"import {imports}; print(len({runtimes}))"
         assert python(code).stdout == "1\n"

@@ -1,13 +1,18 @@
 """The modules under PyTorch's tracers, transforms and profiler: right, or a clear error."""
 
+import pickle
+
 import pytest
-import seqfuse.torch as sf
 import torch
 from models import Everything, tokens
 from support import accelerated, assert_close, leaf, run
-from torch._dynamo.testing import CompileCounterWithBackend
+
 from torch.autograd import forward_ad
 from torch.jit._trace import trace  # Newer releases no longer export it.
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import seqfuse.torch as sf
 
 
 def outputs_and_gradients(function, model, x):
@@ -59,13 +64,11 @@ def test_no_arithmetic_runs_in_stock_kernels():
 
 def test_compile_with_a_full_graph_and_dynamic_shapes():
     model = accelerated(Everything())
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
-    for x in (tokens(3, 7), tokens(4, 9)):
-        assert_close(
-            outputs_and_gradients(compiled, model, x), outputs_and_gradients(model, model, x)
-        )
-    assert counter.frame_count == 1
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for x, stance in ((tokens(3, 7), "default"), (tokens(4, 9), "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            actual = outputs_and_gradients(compiled, model, x)
+        assert_close(actual, outputs_and_gradients(model, model, x))
 
 
 def test_compile_a_frozen_model():
@@ -148,3 +151,52 @@ def test_inference_mode():
     with torch.inference_mode():
         assert torch.equal(model(x), expected)
         assert torch.equal(sf.freeze(model)(x), expected)
+
+
+def test_the_registered_operators_pass_opcheck():
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            if function.namespace == "seqfuse":
+                calls.setdefault(function, arguments)
+            return function(*arguments, **keywords or {})
+
+    calls, q = {}, leaf(2, 2, 5, 4)
+    with Recorder():
+        y = accelerated(Everything(dropout=0.1))(tokens()).sum() + sf.Linear(4, 3)(q).sum()
+        (y + sf.functional.scaled_dot_product_attention(q, q, q).sum()).backward()
+        sf.Embedding(20, 4, max_norm=0.5)(tokens())
+    assert len(calls) == 15
+    for function, arguments in calls.items():
+        trains = not function.name().endswith(("_backward", "_"))
+        fresh = tree_map_only(
+            torch.Tensor,
+            lambda t, on=trains: t.detach().requires_grad_(on and t.is_floating_point()),
+            arguments,
+        )
+        torch.library.opcheck(function, fresh)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "transform", [torch.func.vmap, torch.func.grad, torch.func.jacrev, torch.func.jacfwd]
+)
+def test_a_func_transform_is_right_or_an_error(transform):
+    stock, x = torch.nn.LayerNorm(4), torch.randn(3, 4)
+    ours = accelerated(stock)
+    try:
+        actual = transform(lambda t: ours(t).sin().sum())(x)
+    except RuntimeError as error:
+        assert "seqfuse" in str(error)
+    else:
+        assert_close(actual, transform(lambda t: stock(t).sin().sum())(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_onnx_export_is_an_error():
+    with pytest.raises(Exception, match="seqfuse"):
+        torch.onnx.export(sf.LayerNorm(4).eval(), (torch.randn(3, 4),), verbose=False)
+
+
+def test_an_accelerated_model_can_be_copied_and_pickled():
+    model, x = accelerated(Everything()), tokens()
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))

@@ -1,10 +1,11 @@
 """The encoder layer, alone and inside stock containers, and the encoder stack."""
 
 import pytest
-import seqfuse.torch as sf
 import torch
 from support import accelerated, assert_close, assert_same, leaf, randomized, run
 from torch import nn
+
+import seqfuse.torch as sf
 
 PADDING = torch.arange(7) >= torch.tensor([[7], [2], [5]])
 
@@ -100,7 +101,7 @@ def test_a_wrapped_child_is_called_and_trains():
     stock.linear1 = LowRank(stock.linear1)
     ours = accelerated(stock)
     assert_same(ours, stock, leaf(3, 7, 16))
-    assert "linear1 is a LowRank" in str(sf.report(ours))
+    assert "linear1 is a test_transformer.LowRank" in str(sf.report(ours))
 
 
 @pytest.mark.parametrize("child", ["self_attn", "norm1", "dropout1", "linear2", "norm2"])

@@ -37,7 +37,7 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
         self.window = window
         self.alignment = alignment
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         query: Tensor,
         key: Tensor | None,
@@ -62,7 +62,7 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
         cache: from ``new_cache``. Pass only the new tokens; masks span the cache's capacity. Once
             it holds the keys of cross attention, pass None for ``key`` and ``value``.
         """
-        extras = {
+        extras: dict[str, Any] = {
             "query_lengths": lengths,
             "key_lengths": key_lengths,
             "query_offsets": offsets,
@@ -132,9 +132,9 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
             arguments.get(name) is not None for name in ("key_lengths", "key_offsets")
         )
         for name, tensor in (("query", query), ("key", key), ("value", value)):
-            if tensor.dim() not in (2, 3):
+            if (rank := tensor.dim()) not in (2, 3):
                 raise ArgumentError(
-                    f"multi_head_attention: {name} must have 2 or 3 axes, got {tensor.dim()}"
+                    f"multi_head_attention: {name} must have 2 or 3 axes, got {rank}"
                 )
         transposes = not self.batch_first and query.dim() == 3
         if not self.batch_first:

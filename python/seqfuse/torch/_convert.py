@@ -3,9 +3,13 @@
 A module is converted by changing its class, so it keeps its parameters, children, hooks and names.
 """
 
+import importlib
+import sys
+import warnings
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
@@ -31,12 +35,6 @@ _OURS: dict[type[nn.Module], type[nn.Module]] = {
 }
 _STOCK = {ours: stock for stock, ours in _OURS.items()} | {Linear: nn.Linear}
 
-# The linear children whose weights a block hands to its operator, with their stock types.
-_INNER_LINEARS: dict[type[nn.Module], dict[str, type[nn.Module]]] = {
-    MultiheadAttention: {"out_proj": NonDynamicallyQuantizableLinear},
-    TransformerEncoderLayer: {"linear1": nn.Linear, "linear2": nn.Linear},
-}
-
 
 def _why_left_alone(module: nn.Module) -> str:
     """For a module of a kind that we convert, why it has to stay as it is."""
@@ -45,14 +43,54 @@ def _why_left_alone(module: nn.Module) -> str:
     return "its forward has been replaced" if "forward" in vars(module) else ""
 
 
-def accelerate(model: Model) -> Model:
-    """Converts the model and its submodules to seqfuse's, in place, and returns it."""
+def _hugging_face() -> Any:
+    """Our support for transformers, or None while no model can be one of theirs."""
+    if "transformers.modeling_utils" not in sys.modules:
+        return None
+    return importlib.import_module("seqfuse.torch._hugging_face")
+
+
+def accelerate(model: Model, *, skip_padding: bool = False) -> Model:
+    """Converts the model and its submodules to seqfuse's, in place, and returns it.
+
+    With ``skip_padding``, a Hugging Face encoder computes only its real tokens, and its last hidden
+    state is zero at the masked ones.
+    """
+    hugging_face = _hugging_face()
+    found = False
     for module in model.modules():
         if not _why_left_alone(module):
             module.__class__ = _OURS[type(module)]
             if isinstance(module, LSTM | LSTMCell):
                 module._list_parameters()
+        elif hugging_face:
+            hugging_face.convert(module, skip_padding)
+            hugging_face.use_our_attention(module)
+            found |= isinstance(module, hugging_face.FusedLayer) or hugging_face.uses_our_attention(
+                module
+            )
+        found |= isinstance(module, LSTM | LSTMCell | MultiheadAttention | FusedFeedForward)
+    if not found:
+        warnings.warn(
+            "seqfuse found no LSTM, attention or feed-forward block to convert. It cannot see into "
+            "TorchScript or quantised modules; print seqfuse.torch.report(model) for the rest.",
+            stacklevel=2,
+        )
     return model
+
+
+def _inner_linears(module: nn.Module) -> Iterator[tuple[nn.Module, type[nn.Module]]]:
+    """The children whose weights a block hands to its operator, with their stock types."""
+    hugging_face = _hugging_face()
+    if type(module) is MultiheadAttention:
+        yield module.out_proj, NonDynamicallyQuantizableLinear
+    elif type(module) is TransformerEncoderLayer:
+        yield from ((child, nn.Linear) for child in (module.linear1, module.linear2))
+    elif hugging_face and isinstance(module, hugging_face.FusedLayer):
+        children = dict(module.named_modules())
+        yield from (
+            (children[path], nn.Linear) for path in module.family.layout.linears if path in children
+        )
 
 
 def _read_directly(model: nn.Module) -> set[nn.Module]:
@@ -62,21 +100,21 @@ def _read_directly(model: nn.Module) -> set[nn.Module]:
     return {inner for block in stock for inner in block.modules()}
 
 
-def freeze(model: Model) -> Model:
+def freeze(model: Model, *, skip_padding: bool = False) -> Model:
     """Accelerates the model, puts it in eval mode and packs its weights, in place. Returns it.
 
     The packed weights replace their Parameters. A weight that is tied to another stays as it is.
     """
-    accelerate(model).eval()
+    accelerate(model, skip_padding=skip_padding).eval()
     owned = (t for m in model.modules() for t in (*m._parameters.values(), *m._buffers.values()))
     spans = Counter(_memory(t) for t in owned if t is not None and not why_stock(t))
     off_limits = _read_directly(model)
     for module in model.modules():
         if module in off_limits:
             continue
-        for name, stock in _INNER_LINEARS.get(type(module), {}).items():
-            if type(getattr(module, name)) is stock:
-                getattr(module, name).__class__ = Linear
+        for child, stock in _inner_linears(module):
+            if type(child) is stock:
+                child.__class__ = Linear
         if isinstance(module, Freezable) and type(module) in (*_STOCK, FusedFeedForward):
             weights = {name: module._parameters.get(name) for name in module._packable()}
             untied = [
@@ -101,9 +139,12 @@ def restore(model: Model) -> Model:
         if isinstance(module, Freezable):
             module._thaw()
     for module in model.modules():
-        for name, stock in _INNER_LINEARS.get(type(module), {}).items():
-            if type(getattr(module, name)) is Linear:
-                getattr(module, name).__class__ = stock
+        for child, stock in _inner_linears(module):
+            if type(child) is Linear:
+                child.__class__ = stock  # type: ignore[assignment]
+        if hugging_face := _hugging_face():
+            hugging_face.revert(module)
+            hugging_face.restore_attention(module)
         if type(module) in _STOCK and not _has_extras(module):
             module.__class__ = _STOCK[type(module)]
             vars(module).pop("_entries", None)
@@ -142,10 +183,16 @@ class Report(list[Entry]):
 
 def report(model: nn.Module) -> Report:
     """What runs fused, what does not, and why."""
-    entries = Report()
+    entries, hugging_face = Report(), _hugging_face()
+    module: Any
     for name, module in model.named_modules():
         kind = type(module).__name__
-        if isinstance(module, (*_STOCK, FusedFeedForward)):
+        if hugging_face and isinstance(module, hugging_face.FusedLayer):
+            why = next(filter(None, map(why_stock, module.parameters())), module.parts()[1])
+            entries.append(Entry(name, kind, not why, why))
+        elif hugging_face and hugging_face.uses_our_attention(module):
+            entries.append(Entry(name, kind, True, "the attention core"))
+        elif issubclass(type(module), (*_STOCK, FusedFeedForward)):
             reason = next(filter(None, map(why_stock, module.parameters())), "")
             if isinstance(module, TransformerEncoderLayer):
                 for block in ("attention", "feed-forward"):
@@ -156,6 +203,6 @@ def report(model: nn.Module) -> Report:
                 entries.append(
                     Entry(name, kind, not reason, reason or ("packed" if packed else ""))
                 )
-        elif isinstance(module, tuple(_OURS)):
+        elif issubclass(type(module), tuple(_OURS)):
             entries.append(Entry(name, kind, False, _why_left_alone(module) or "not accelerated"))
     return entries

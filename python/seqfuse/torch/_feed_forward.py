@@ -24,7 +24,7 @@ _STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class ParamAttr:
-    """How to make a parameter. The initializer fills a tensor in place, like those of ``nn.init``."""
+    """How to make a parameter. The initializer fills a tensor in place, as in ``nn.init``."""
 
     name: str | None = None
     initializer: Initializer | None = None
@@ -209,8 +209,8 @@ class FusedFeedForward(Freezable):
         return {name: (1, True) for name in self._parameters if name.endswith("_weight")}
 
     def extra_repr(self) -> str:
-        names = "d_model dim_feedforward dropout_rate epsilon activation act_dropout_rate normalize_before"
-        fields = {name: getattr(self, name) for name in names.split()}
+        names = "d_model dim_feedforward dropout_rate epsilon activation act_dropout_rate"
+        fields = {name: getattr(self, name) for name in (*names.split(), "normalize_before")}
         fields["dtype"] = str(self.linear1_weight.dtype).removeprefix("torch.")
         extras = {
             "name": self.name,

@@ -133,7 +133,7 @@ class LSTM(_Cell, nn.RNNBase):
     reverse: one direction, from each sample's last step to its first.
     recurrent_dropout: on h as it enters the recurrent product, with one mask for all steps.
     layer_norm: "each_product" (Ba et al. 2016) or "summed_gates" (as in RNN-T predictors).
-    cell_clip: the (minimum, maximum) of the cell state. With cell_clip_nan, NaN becomes the minimum.
+    cell_clip: the (minimum, maximum) of the cell state. With cell_clip_nan, NaN is clipped too.
     low_memory: backward recomputes the gates, and forward saves a third as much or less.
     """
 
@@ -247,7 +247,7 @@ class LSTM(_Cell, nn.RNNBase):
 
 
 def _pad(packed: PackedSequence) -> tuple[Tensor, Tensor, Tensor]:
-    """The data as [steps, batch, input] in the samples' own order; their lengths; each token's place.
+    """The data as [steps, batch, input], unsorted; the lengths; and each token's place in it.
 
     Rows move through the embedding operator, whose gradient is one pass too. Padding repeats row 0.
     """

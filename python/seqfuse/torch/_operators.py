@@ -93,6 +93,8 @@ class Operator:
 
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         if not plain:
+            if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+                raise NotImplementedError(f"seqfuse's {self.name} does not work under torch.func")
             for name, tensor in given.items():
                 if not isinstance(tensor, Tensor):
                     kind = type(tensor).__name__
@@ -130,7 +132,7 @@ class Operator:
         if key not in self._tapes:
             slots = self.gradient.slot_names if self.gradient else frozenset()
             outputs = wanted + self.saved_names if saves else wanted
-            # A program that was exported without gradients saves nothing, so it keeps all inputs.
+            # A program exported without gradients saves nothing, so it keeps all inputs.
             names = inputs + outputs if saves else inputs
             kept = {i: name for i, name in enumerate(names) if not saves or slot_of(name) in slots}
             has_gradient = [self.gradient is None or "grad." + name in slots for name in outputs]
@@ -180,7 +182,7 @@ class Operator:
     ) -> dict[str, Tensor]:
         if self._has_packed(inputs):
             raise RuntimeError(
-                f"{self.name}: a frozen model has no backward pass; call seqfuse.torch.restore first"
+                f"{self.name}: a frozen model has no backward pass; see seqfuse.torch.restore"
             )
         tape = self._tape(tuple(inputs), wanted, True)
         everything = (*inputs.values(), *self._dispatch(inputs, options, wanted, True))
@@ -240,7 +242,7 @@ class _Eager(torch.autograd.Function):
 
 
 # Function.apply itself only adds handling for torch.func, which never comes this way.
-_apply_eager = super(torch.autograd.Function, _Eager).apply  # type: ignore[misc]
+_apply_eager = super(torch.autograd.Function, _Eager).apply
 
 ATTENTION = Operator("attention")
 EMBEDDING = Operator("embedding")

@@ -51,7 +51,7 @@ class PackedWeight(Tensor):
                 _native.unpack(packed, band)
             return nn.Parameter(weight, self.trainable)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedWeight({list(self.shape)}, {self.dtype})"
 
     @classmethod
@@ -109,7 +109,7 @@ class Freezable(nn.Module):
                 self._freeze(names)
 
     def _plain_copy(self) -> "Freezable":
-        """A shallow copy with ordinary Parameters, so that reading never disturbs a running call."""
+        """A shallow copy with ordinary Parameters, so that reading disturbs no running call."""
         copy = object.__new__(type(self))
         copy.__dict__.update(self.__dict__, _parameters=dict(self._parameters))
         copy._thaw()

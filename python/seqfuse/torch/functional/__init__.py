@@ -1,4 +1,4 @@
-"""A function for each operator, with PyTorch's signature where it has one. Extras are keyword-only."""
+"""A function for each operator, with PyTorch's signature where it has one."""
 
 from seqfuse._arguments import split_flat_lstm_weights
 from seqfuse.torch.functional._attention import (

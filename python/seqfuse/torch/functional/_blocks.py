@@ -25,7 +25,7 @@ def linear(
     dropout: float = 0.0,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """``residual + dropout(activation(input · weight' + bias))``. Dropout is on if it is above 0."""
+    """``residual + dropout(activation(input · weight' + bias))``. A rate above 0 always drops."""
     if needs_stock("linear", input, activation != "none" or dropout > 0 or residual is not None):
         return torch.nn.functional.linear(input, weight, bias)
     tensors: Tensors = {
@@ -106,7 +106,7 @@ def encoder(
     token_offsets: Tensor | Sequence[int] | None = None,
     **arguments: Any,
 ) -> Tensor:
-    """The Encoder operator: embeddings and then layers, in one call, with the C++ names and defaults.
+    """The Encoder operator: embeddings and layers in one call, with the C++ names and defaults.
 
     ``d_model`` and ``num_layers`` follow from the tensors.
     """

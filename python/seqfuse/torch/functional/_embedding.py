@@ -59,7 +59,7 @@ def embedding(
 ) -> Tensor:
     """``torch.nn.functional.embedding``.
 
-    With ``keep_table``, ``max_norm`` scales the rows that are returned and leaves ``weight`` as it is.
+    With ``keep_table``, ``max_norm`` scales the returned rows and leaves ``weight`` as it is.
     """
     if needs_stock("embedding", weight, keep_table) or needs_stock("embedding", input, keep_table):
         return torch.nn.functional.embedding(

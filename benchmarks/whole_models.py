@@ -1,0 +1,180 @@
+"""Whole models, end to end, in float32."""
+
+import copy
+import tempfile
+from collections.abc import Iterator
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import torch
+from comparison import AGREEMENT, milliseconds
+from lstm_models import Crnn, DualPathSeparator
+from peers import onnx_session, openvino_request
+from timing import Call, race
+from torch import Tensor, nn
+
+import seqfuse.torch as sf
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM_AS_ONNX = "Xenova/all-MiniLM-L6-v2"
+BATCHES = {
+    "one query of 12 tokens": [12],
+    "32 texts of 128 tokens": [128] * 32,
+    "32 texts of 8 to 256 tokens": list(range(8, 257, 8)),
+}
+COLUMNS = ("seqfuse", "skip_padding", "PyTorch", "ONNX Runtime", "OpenVINO", "CTranslate2")
+
+
+def _line(name: str, times: dict[str, float]) -> str:
+    fastest = min(seconds for who, seconds in times.items() if who not in COLUMNS[:2])
+    ratios = " / ".join(f"{fastest / times[who]:.2f}x" for who in COLUMNS[:2] if who in times)
+    return f"| {name} | {' | '.join(milliseconds(times.get(who)) for who in COLUMNS)} | {ratios} |"
+
+
+def _check(name: str, results: dict[str, Any]) -> None:
+    expected = torch.as_tensor(results["PyTorch"])
+    for who, result in results.items():
+        if not (torch.as_tensor(result) - expected).abs().max() <= AGREEMENT * expected.abs().max():
+            raise SystemExit(f"{name}: {who} does not agree with PyTorch")
+
+
+def _batch(lengths: list[int]) -> dict[str, Tensor]:
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    ids = torch.randint(1000, 20000, mask.shape) * mask
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": torch.zeros_like(ids)}
+
+
+def _runtimes() -> dict[str, Any]:
+    """For each, a function from a batch of NumPy arrays to the last hidden state."""
+    import ctranslate2
+    from huggingface_hub import hf_hub_download
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    graph = hf_hub_download(MINILM_AS_ONNX, "onnx/model.onnx")
+    session = onnx_session(optimize_model(graph, "bert", num_heads=12, hidden_size=384).model)
+    request = openvino_request(graph)
+    with tempfile.TemporaryDirectory() as folder:
+        ctranslate2.converters.TransformersConverter(MINILM).convert(folder, force=True)
+        encoder = ctranslate2.Encoder(
+            folder, compute_type="float32", intra_threads=torch.get_num_threads()
+        )
+
+    def with_ctranslate2(batch: dict[str, Any]) -> Any:
+        texts = [
+            ids[: mask.sum()].tolist()
+            for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+        ]
+        return np.array(encoder.forward_batch(texts).last_hidden_state)
+
+    return {
+        "ONNX Runtime": lambda batch: session.run(None, batch)[0],
+        "OpenVINO": lambda batch: request.infer(batch, share_inputs=True)[0],
+        "CTranslate2": with_ctranslate2,
+    }
+
+
+class _Runtime(nn.Module):
+    """Puts another runtime in the place of a SentenceTransformer's model."""
+
+    def __init__(self, function: Any, stock: Any) -> None:
+        super().__init__()
+        self.function, self.config = function, stock.config
+        self.anchor = nn.Parameter(torch.empty(0))  # Tells the caller the device.
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor, **_: Any
+    ) -> Any:
+        from transformers.modeling_outputs import BaseModelOutput
+
+        batch = {
+            "input_ids": input_ids,
+            "attention_mask": attention_mask,
+            "token_type_ids": token_type_ids,
+        }
+        return BaseModelOutput(
+            torch.as_tensor(self.function({name: t.numpy() for name, t in batch.items()}))
+        )
+
+
+@torch.no_grad()
+def _minilm_inference() -> Iterator[str]:
+    from sentence_transformers import SentenceTransformer
+
+    pipeline = SentenceTransformer(MINILM, device="cpu")
+    holder, name = next(
+        (m, n)
+        for m in pipeline.modules()
+        for n, child in m.named_children()
+        if hasattr(child, "embeddings")
+    )
+    stock = getattr(holder, name)
+    models = {
+        "seqfuse": sf.freeze(copy.deepcopy(stock)),
+        "skip_padding": sf.freeze(copy.deepcopy(stock), skip_padding=True),
+        "PyTorch": stock,
+        **{who: _Runtime(function, stock) for who, function in _runtimes().items()},
+    }
+    for title, lengths in BATCHES.items():
+        batch = _batch(lengths)
+        calls = {
+            who: lambda model=model, batch=batch: model(**batch)[0] for who, model in models.items()
+        }
+        _check(title, {who: call()[batch["attention_mask"] == 1] for who, call in calls.items()})
+        yield _line(f"MiniLM, {title}", race(calls))
+
+    texts = [text for text in "\n\n".join(topics.values()).split("\n\n") if len(text) > 20][:128]
+
+    def encode(model: nn.Module) -> Any:
+        setattr(holder, name, model)
+        return pipeline.encode(texts)
+
+    calls = {who: lambda model=model: encode(model) for who, model in models.items()}
+    _check("encode", {who: call() for who, call in calls.items()})
+    yield _line("MiniLM, SentenceTransformer.encode on 128 paragraphs", race(calls))
+
+
+def _training(model: nn.Module, loss: Any) -> Call:
+    optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5, fused=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        loss(model).backward()
+        optimizer.step()
+
+    return step
+
+
+def _fine_tuning() -> Iterator[str]:
+    from transformers import BertForSequenceClassification
+
+    stock = BertForSequenceClassification.from_pretrained(MINILM)
+    batch = _batch([128] * 16) | {"labels": torch.arange(16) % 2}
+    models = {"seqfuse": sf.accelerate(copy.deepcopy(stock)), "PyTorch": stock}
+    steps = {who: _training(model, lambda m: m(**batch).loss) for who, model in models.items()}
+    yield _line("MiniLM, a fine-tuning step on 16 texts of 128 tokens", race(steps))
+
+
+def _lstm_models() -> Iterator[str]:
+    for title, kind in (("OCR CRNN", Crnn), ("Dual-path separator", DualPathSeparator)):
+        stock, x = kind().eval(), torch.randn(kind.input_shape)
+        with torch.no_grad():
+            models = {"seqfuse": sf.freeze(copy.deepcopy(stock)), "PyTorch": stock}
+            calls = {who: lambda model=model, x=x: model(x) for who, model in models.items()}
+            _check(title, {who: call() for who, call in calls.items()})
+            times = race(calls)
+        yield _line(f"{title}, inference", times)
+        models["seqfuse"] = sf.accelerate(copy.deepcopy(stock))
+        steps = {
+            who: _training(model, lambda m, x=x: m(x).square().mean())
+            for who, model in models.items()
+        }
+        yield _line(f"{title}, a training step", race(steps))
+
+
+def whole_models(_pattern: str) -> Iterator[str]:
+    yield "\n### Whole models, in ms\n"
+    yield f"| Row | {' | '.join(COLUMNS)} | Ratio |\n{'|---' * (len(COLUMNS) + 2)}|"
+    yield from _minilm_inference()
+    yield from _fine_tuning()
+    yield from _lstm_models()

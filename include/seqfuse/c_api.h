@@ -1,0 +1,161 @@
+/* The C ABI, for C99 and for other languages.
+ *
+ * Describe a problem, make a plan from the description, and execute the plan on pointers.
+ * Operators, tensors and options have the names of the C++ headers: "lstm", "x", "weight_ih[1]",
+ * "grad.x", "state_size". Every function returns a status and lets no exception out. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "seqfuse/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* NOLINTBEGIN(readability-identifier-naming) */
+
+typedef int32_t seqfuse_status_t;
+enum {
+  seqfuse_success,
+  seqfuse_invalid_arguments,
+  seqfuse_out_of_range, /* An index, length or offset held in a tensor. */
+  seqfuse_unimplemented,
+  seqfuse_out_of_memory,
+  seqfuse_runtime_error,
+};
+
+/* What the calling thread's last failed call had to say. Valid until its next failure. */
+SEQFUSE_API const char* seqfuse_last_error(void);
+
+/* Memory descriptors. */
+
+typedef int32_t seqfuse_data_type_t;
+enum {
+  seqfuse_bool = 1,
+  seqfuse_s32,
+  seqfuse_s64,
+  seqfuse_f16,
+  seqfuse_bf16,
+  seqfuse_f32,
+  seqfuse_f64
+};
+
+enum {
+  seqfuse_memory_add = 1 << 0,    /* An output that is added to, not overwritten. */
+  seqfuse_memory_packed = 1 << 1, /* Set by seqfuse_pack_weight(). */
+};
+
+enum { seqfuse_max_ndims = 8 };
+
+typedef struct {
+  int32_t ndims;
+  seqfuse_data_type_t data_type;
+  uint32_t flags;
+  int64_t dims[seqfuse_max_ndims];
+  int64_t strides[seqfuse_max_ndims]; /* In elements. */
+} seqfuse_memory_desc_t;
+
+/* Null strides mean dense and row-major. */
+SEQFUSE_API seqfuse_status_t seqfuse_memory_desc_init(seqfuse_memory_desc_t* desc, int32_t ndims,
+                                                      const int64_t* dims,
+                                                      seqfuse_data_type_t data_type,
+                                                      const int64_t* strides);
+
+/* Packs an [out, in] weight for inference into `packed`, which has `bytes` bytes, and describes it.
+ * If `packed` is null, only sets `bytes`. */
+SEQFUSE_API seqfuse_status_t seqfuse_pack_weight(const seqfuse_memory_desc_t* desc,
+                                                 const void* weight,
+                                                 seqfuse_memory_desc_t* packed_desc, void* packed,
+                                                 size_t* bytes);
+
+/* Operation descriptors. */
+
+typedef int32_t seqfuse_prop_kind_t;
+enum {
+  seqfuse_forward_training, /* Dropout is on, and the state for backward is saved. */
+  seqfuse_forward_inference,
+  seqfuse_backward,      /* The gradients of the data and of the parameters. */
+  seqfuse_backward_data, /* Those of the data alone. */
+};
+
+typedef struct seqfuse_op_desc* seqfuse_op_desc_t;
+
+/* Describe the inputs, and the optional outputs that you want. For backward, describe the same
+ * ones again. The plan gives a dense layout to every other tensor that the kind needs. */
+SEQFUSE_API seqfuse_status_t seqfuse_op_desc_create(seqfuse_op_desc_t* desc, const char* op,
+                                                    seqfuse_prop_kind_t prop_kind);
+/* A copy with another propagation kind. */
+SEQFUSE_API seqfuse_status_t seqfuse_op_desc_clone(seqfuse_op_desc_t* desc, seqfuse_op_desc_t from,
+                                                   seqfuse_prop_kind_t prop_kind);
+SEQFUSE_API void seqfuse_op_desc_destroy(seqfuse_op_desc_t desc);
+
+/* A null memory descriptor leaves the tensor out, even a gradient that the kind implies. */
+SEQFUSE_API seqfuse_status_t seqfuse_op_desc_set_tensor(seqfuse_op_desc_t desc, const char* name,
+                                                        const seqfuse_memory_desc_t* memory);
+/* Asks for an optional output, in whatever layout the plan picks. */
+SEQFUSE_API seqfuse_status_t seqfuse_op_desc_want_tensor(seqfuse_op_desc_t desc, const char* name);
+/* For integers, reals and flags (0 or 1). */
+SEQFUSE_API seqfuse_status_t seqfuse_op_desc_set_number(seqfuse_op_desc_t desc, const char* option,
+                                                        double value);
+/* For enums, in lower case: "gelu_tanh". */
+SEQFUSE_API seqfuse_status_t seqfuse_op_desc_set_choice(seqfuse_op_desc_t desc, const char* option,
+                                                        const char* value);
+
+/* Layer norm, over the last axis. Its tensors are "x", "y", "scale" and "shift", which are float32,
+ * and "mean" and "variance", or "given_mean" and "given_variance" with global statistics. A null
+ * statistics descriptor follows the data's order of axes. Inference does not output statistics. */
+enum {
+  seqfuse_use_global_stats = 1 << 0,
+  seqfuse_use_scale = 1 << 1,
+  seqfuse_use_shift = 1 << 2,
+  seqfuse_rms_norm = 1 << 3, /* There is no mean. */
+};
+SEQFUSE_API seqfuse_status_t seqfuse_layer_norm_forward_desc_init(
+    seqfuse_op_desc_t* desc, seqfuse_prop_kind_t prop_kind, const seqfuse_memory_desc_t* data,
+    const seqfuse_memory_desc_t* statistics, float epsilon, uint32_t flags);
+/* `grad_data` describes "grad.x" and "grad.y". If it is null, they follow the data. */
+SEQFUSE_API seqfuse_status_t seqfuse_layer_norm_backward_desc_init(
+    seqfuse_op_desc_t* desc, seqfuse_prop_kind_t prop_kind, const seqfuse_memory_desc_t* grad_data,
+    const seqfuse_memory_desc_t* data, const seqfuse_memory_desc_t* statistics, float epsilon,
+    uint32_t flags);
+
+/* Plans. They are immutable, so any thread may execute one. */
+
+typedef struct seqfuse_plan* seqfuse_plan_t;
+
+/* An implementation index of -1 takes the first one that accepts the problem. */
+SEQFUSE_API seqfuse_status_t seqfuse_plan_create(seqfuse_plan_t* plan, seqfuse_op_desc_t desc,
+                                                 int32_t implementation_index);
+SEQFUSE_API void seqfuse_plan_destroy(seqfuse_plan_t plan);
+
+/* The name of each tensor that the plan takes, and null after the last. */
+SEQFUSE_API const char* seqfuse_plan_tensor_name(seqfuse_plan_t plan, int32_t index);
+SEQFUSE_API seqfuse_status_t seqfuse_plan_query_tensor(seqfuse_plan_t plan, const char* name,
+                                                       seqfuse_memory_desc_t* memory);
+SEQFUSE_API seqfuse_status_t seqfuse_plan_workspace_size(seqfuse_plan_t plan, int32_t threads,
+                                                         size_t* bytes);
+
+typedef struct {
+  void* stream;    /* Unused on the CPU. */
+  int32_t threads; /* 0 takes OpenMP's maximum. */
+  void* workspace; /* Aligned to 64 bytes. If it is null, the library provides one. */
+  size_t workspace_size_in_bytes;
+} seqfuse_handle_t;
+
+typedef struct {
+  const char* name;
+  void* data;
+} seqfuse_arg_t;
+
+/* The handle may be null. An argument that the operator has but this plan does not use is ignored,
+ * so forward and backward can share one array. */
+SEQFUSE_API seqfuse_status_t seqfuse_execute(seqfuse_plan_t plan, const seqfuse_handle_t* handle,
+                                             int32_t count, const seqfuse_arg_t* args);
+
+/* NOLINTEND(readability-identifier-naming) */
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,17 @@
+"""Hugging Face models. This package is imported only once transformers has been."""
+
+from seqfuse.torch._hugging_face._attention import (
+    restore_attention,
+    use_our_attention,
+    uses_our_attention,
+)
+from seqfuse.torch._hugging_face._encoders import FusedLayer, convert, revert
+
+__all__ = [
+    "FusedLayer",
+    "convert",
+    "restore_attention",
+    "revert",
+    "use_our_attention",
+    "uses_our_attention",
+]

@@ -1,0 +1,41 @@
+// What the C entry points share: the handles' contents, and the wall against exceptions.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "core/description.h"
+#include "core/function_ref.h"
+#include "seqfuse/c_api.h"
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+struct seqfuse_op_desc {
+  const seqfuse::detail::Description* forward;
+  const seqfuse::detail::Description* backward;  // Null if there is none.
+  seqfuse_prop_kind_t prop_kind;
+  std::shared_ptr<void> options;
+  bool training_is_set = false;
+  // Layouts by entry name: kAllocate if it is wanted, and left out if the caller says so.
+  std::map<std::string, seqfuse::Tensor, std::less<>> tensors = {};
+
+  bool is_backward() const { return prop_kind >= seqfuse_backward; }
+};
+
+namespace seqfuse::c_api {
+
+// Turns whatever `body` throws into a status and the thread's last error.
+seqfuse_status_t Guarded(FunctionRef<void()> body) noexcept;
+
+template <class T>
+T* NotNull(T* pointer, const char* name) {
+  Require(pointer != nullptr, name, " is null");
+  return pointer;
+}
+
+Tensor FromC(const seqfuse_memory_desc_t& desc);
+seqfuse_memory_desc_t ToC(const Tensor& tensor);
+
+std::unique_ptr<seqfuse_op_desc> NewDescriptor(std::string_view op, seqfuse_prop_kind_t prop_kind);
+
+}  // namespace seqfuse::c_api

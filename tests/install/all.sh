@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Every other way of installing the last commit, each outside the checkout. It builds four times.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+git clone --quiet "$root" "$work/source"
+cd "$work"
+awk '/^```python/ { inside = 1; next } inside && /^```/ { exit } inside' source/README.md >example.py
+
+# Runs the README's first example in a new environment that holds only this package and PyTorch.
+try() {
+  echo "== $1 with $2"
+  [ -d "$2" ] || tools/bin/pip install --quiet --no-compile --target "$2" "$2"
+  python3 -m venv --clear environment
+  environment/bin/pip install --quiet "$1"
+  PYTHONPATH="$work/$2" environment/bin/python example.py
+}
+
+python3 -m venv tools
+tools/bin/pip install --quiet build
+tools/bin/python -m build --outdir dist source >/dev/null
+contents=$(python3 -m zipfile --list dist/*.whl)
+grep -q _native.pyi <<<"$contents"
+if grep -E 'omp|hwy' <<<"$contents"; then exit 1; fi
+
+try dist/*.whl torch==2.10.0
+try dist/*.whl torch
+try dist/*.tar.gz torch
+try "git+file://$work/source" torch
+
+echo "== add_subdirectory"
+cmake -S source/tests/install -B outside -DSEQFUSE_SOURCE="$work/source" -DCMAKE_BUILD_TYPE=Release >/dev/null
+cmake --build outside --parallel "$(nproc)" >/dev/null
+outside/char_lstm source/LICENSE 1 | grep -a 'bits a character'

@@ -1,0 +1,46 @@
+"""The examples in the README, the docs and examples/ run."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BLOCKS = {
+    f"{page.relative_to(ROOT)}-{index}": code
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+def python(*arguments):
+    return subprocess.check_output([sys.executable, *arguments], text=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_code_block_runs(name):
+    exec(compile(BLOCKS[name], name, "exec"), {})
+
+
+def test_the_demos_losses_agree():
+    assert python("examples/demo.py", "--steps", "4").count("The losses differ by 0.00%") == 2
+
+
+def test_both_policies_learn():
+    report = python("examples/recurrent_policy.py", "--updates", "30")
+    rewards = re.search(r"update +30: reward a step: loop (\S+), seqfuse (\S+)", report)
+    assert min(map(float, rewards.groups())) > 0.35  # Guessing earns 0.25.
+
+
+def test_embed_lines_finds_the_paraphrase(tmp_path):
+    lines = ["The cat sat on the mat.", "Interest rates rose again.", "A cat is sitting on a rug."]
+    (tmp_path / "lines.txt").write_text("\n".join(lines))
+    first, second = python("examples/embed_lines.py", tmp_path / "lines.txt").splitlines()[:2]
+    assert first.endswith(lines[0]) and second.endswith(lines[2])
+
+
+def test_the_module_describes_the_installation():
+    fields = [line.partition(":")[0] for line in python("-m", "seqfuse").splitlines()[1:]]
+    assert fields == ["instruction set", "threads", "devices", "implementations", "operators"]

@@ -1,0 +1,193 @@
+"""Hugging Face models: tiny random ones of each family, and real ones from the hub."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+import transformers
+from support import assert_close, randomized
+from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokenizer
+
+import seqfuse.torch as sf
+
+FAMILIES = ["bert", "roberta", "xlm-roberta", "electra", "distilbert"]
+MASK = torch.arange(9) < torch.tensor([[9], [3], [6]])
+TEXTS = [
+    "A short one.",
+    "It was a dull, overlong film, and I left well before the end.",
+    "What a delight!",
+]
+
+
+def tiny(family, implementation="sdpa", head=AutoModelForMaskedLM, **settings):
+    sizes = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes["hidden_dim" if family == "distilbert" else "intermediate_size"] = 24
+    config = AutoConfig.for_model(family, **sizes, **settings)
+    return randomized(head.from_config(config, attn_implementation=implementation)).eval()
+
+
+def run(model, **keywords):
+    """Its outputs, and the gradients of a loss on the real tokens."""
+    ids = torch.randint(3, 30, MASK.shape, generator=torch.Generator().manual_seed(0))
+    outputs = model(input_ids=ids, attention_mask=MASK.long(), **keywords)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    gradients = torch.autograd.grad(outputs[0][MASK].sin().sum(), trained, allow_unused=True)
+    return dict(outputs), gradients
+
+
+def stock_kernels(call):
+    with torch.profiler.profile() as profile:
+        call()
+    return [event.name for event in profile.events()]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_outputs_and_gradients_are_kept(family, implementation):
+    stock = tiny(family, implementation)
+    ours = sf.accelerate(copy.deepcopy(stock))
+    assert list(ours.state_dict()) == list(stock.state_dict())
+    assert ours.get_input_embeddings().weight is ours.get_output_embeddings().weight
+    everything = {"output_hidden_states": True, "output_attentions": implementation == "eager"}
+    for keywords in ({}, everything, {}):
+        assert_close(run(ours, **keywords), run(stock, **keywords))
+    assert (
+        "aten::bmm" not in (ran := stock_kernels(lambda: run(ours)))
+        and ran.count("aten::linear") <= 3
+    )
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert"])
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_skip_padding_keeps_the_real_tokens(family, implementation):
+    stock = tiny(family, implementation, AutoModel)
+    ours = sf.accelerate(copy.deepcopy(stock), skip_padding=True)
+    (actual, gradients), (expected, stocks_gradients) = run(ours), run(stock)
+    assert not actual["last_hidden_state"][~MASK].any()
+    assert_close(
+        (actual["last_hidden_state"][MASK], gradients),
+        (expected["last_hidden_state"][MASK], stocks_gradients),
+    )
+    assert_close(run(ours, output_hidden_states=True), run(stock, output_hidden_states=True))
+
+
+@pytest.mark.parametrize("skip_padding", [False, True])
+def test_gradient_checkpointing_recomputes_the_same_dropout(skip_padding):
+    plain = sf.accelerate(tiny("bert"), skip_padding=skip_padding).train()
+    checkpointed = copy.deepcopy(plain)
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": False})
+    results, saved = [], []
+    for model in (plain, checkpointed):
+        torch.manual_seed(1)
+        saved.append(0)
+
+        def count(tensor):
+            saved[-1] += 1
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda t: t):
+            results.append(run(model))
+    assert_close(*results)
+    assert saved[1] < saved[0]
+
+
+@pytest.mark.parametrize("lora_first", [True, False])
+def test_every_lora_adapter_gets_stocks_gradient(lora_first):
+    def with_lora(model):
+        torch.manual_seed(2)
+        targets = ["query", "value", "intermediate.dense"]
+        return peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+        )
+
+    stock = tiny("bert")
+    ours = copy.deepcopy(stock)
+    ours = (
+        sf.accelerate(with_lora(ours), skip_padding=True)
+        if lora_first
+        else with_lora(sf.accelerate(ours))
+    )
+    actual = run(ours)
+    assert len(actual[1]) == 12 and all(gradient.any() for gradient in actual[1])
+    assert_close(actual, run(with_lora(stock)))
+
+
+@pytest.mark.parametrize("convert", [sf.accelerate, sf.freeze])
+def test_a_checkpoint_never_names_seqfuse(convert, tmp_path):
+    stock = tiny("roberta")
+    convert(copy.deepcopy(stock), skip_padding=True).save_pretrained(tmp_path)
+    assert not any(b"seqfuse" in file.read_bytes() for file in tmp_path.iterdir())
+    assert_close(run(AutoModelForMaskedLM.from_pretrained(tmp_path)), run(stock))
+
+
+def test_freeze_pickle_and_restore():
+    stock = tiny("electra")
+    frozen = pickle.loads(pickle.dumps(sf.freeze(copy.deepcopy(stock))))
+    assert not any("encoder" in name and p.dim() == 2 for name, p in frozen.named_parameters())
+    ids = torch.randint(30, (2, 5))
+    assert_close(frozen(ids).logits, stock(ids).logits)
+    assert [type(m) for m in sf.restore(frozen).modules()] == [type(m) for m in stock.modules()]
+    assert frozen.config._attn_implementation == "sdpa"
+
+
+def test_compile_with_a_full_graph():
+    model = sf.accelerate(tiny("bert"))
+    assert_close(run(torch.compile(model, fullgraph=True, backend="aot_eager")), run(model))
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", {"num_key_value_heads": 1}), ("gpt2", {}), ("bert", {"is_decoder": True})],
+)
+def test_other_families_get_the_attention_core(family, settings, implementation):
+    stock = tiny(family, implementation, transformers.AutoModelForCausalLM, **settings)
+    ours = sf.accelerate(copy.deepcopy(stock))
+    assert_close(run(ours, use_cache=False), run(stock, use_cache=False))
+    ran = stock_kernels(lambda: run(ours))
+    assert not {"aten::softmax", "aten::scaled_dot_product_attention", "aten::layer_norm"} & set(
+        ran
+    )
+    prompt, greedy = (
+        torch.tensor([[5, 6, 7]]),
+        {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0},
+    )
+    assert torch.equal(ours.generate(prompt, **greedy), stock.generate(prompt, **greedy))
+
+
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", AutoModel),
+        (
+            "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+            transformers.AutoModelForSequenceClassification,
+        ),
+    ],
+)
+@torch.no_grad()
+def test_a_real_model(name, head):
+    batch = AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt")
+    model = head.from_pretrained(name)
+    expected = copy.deepcopy(model).double()(**batch)[0]
+    assert_close(sf.freeze(model)(**batch)[0], expected)
+    assert all(entry.fused for entry in sf.report(model))
+
+
+def test_fine_tuning_a_real_bert_follows_stock():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    batch = AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt")
+    stock = transformers.BertForSequenceClassification.from_pretrained(name).eval()
+    curves = []
+    for model in (sf.accelerate(copy.deepcopy(stock), skip_padding=True), stock):
+        optimizer, losses = torch.optim.SGD(model.parameters(), 0.02), []
+        for _ in range(5):
+            losses.append(model(**batch, labels=torch.tensor([1, 0, 1])).loss)
+            optimizer.zero_grad()
+            losses[-1].backward()
+            optimizer.step()
+        curves.append(torch.stack(losses))
+    assert curves[0][-1] < curves[0][0]
+    assert_close(*curves)
