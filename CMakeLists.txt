@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(seqfuse VERSION 0.1.0 LANGUAGES CXX)
 
 option(SEQFUSE_BUILD_TESTS "Build the C++ tests, examples and benchmarks" OFF)
+option(SEQFUSE_BUILD_COMMUNICATORS "Build the MPI and NCCL libraries, where they are found" ON)
 option(SEQFUSE_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -41,6 +42,9 @@ target_include_directories(seqfuse INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_
 target_link_libraries(seqfuse PRIVATE OpenMP::OpenMP_CXX)
 target_link_options(seqfuse PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined)
 include(cmake/Install.cmake)
+if(SEQFUSE_BUILD_COMMUNICATORS)
+  add_subdirectory(src/comm)
+endif()
 
 # GCC weaves independent chains of vector operations together only if asked; see MapVectors().
 set(transcendental attention.cc attention_backward.cc lstm_cell.cc pointwise.cc)
@@ -55,6 +59,7 @@ if(SEQFUSE_BUILD_TESTS)
   enable_language(C)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/mpi)
   add_subdirectory(examples)
   add_subdirectory(benchmarks)
 endif()

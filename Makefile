@@ -5,13 +5,14 @@ ONEDNN := $(CURDIR)/.venv/onednn
 export PATH := $(BIN):$(PATH)
 
 CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.c' '*.cc' ':!third_party')
-SYSTEM_PACKAGES := g++ libdnnl-dev libgtest-dev libhwy-dev pkg-config python3-dev python3-venv
+SYSTEM_PACKAGES := g++ libdnnl-dev libgtest-dev libhwy-dev libopenmpi-dev pkg-config python3-dev python3-venv
 
 .PHONY: build demo test test-installs benchmark benchmark-all lint format clean
 
 build: .venv/installed
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
-	  -Cbuild-dir=build -Ccmake.define.SEQFUSE_BUILD_TESTS=ON $(BUILD_FLAGS)
+	  -Cbuild-dir=build -Ccmake.define.SEQFUSE_BUILD_TESTS=ON \
+	  -Ccmake.define.SEQFUSE_BUILD_COMMUNICATORS=ON $(BUILD_FLAGS)
 
 demo: build
 	$(BIN)/python examples/demo.py

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -246,8 +247,34 @@ def memory(pattern: str) -> Lines:
         yield f"| {operator} {row['name']} | {figures.strip()} |"
 
 
+def two_ranks(_pattern: str) -> Lines:
+    yield _header(
+        "The feed_forward bert row on single-threaded ranks over gloo, in ms",
+        *(
+            "Mode",
+            "1 rank",
+            "2 ranks",
+            "PyTorch's 2 ranks",
+            "Against 1 rank",
+            "Against PyTorch",
+            "Weights a rank",
+        ),
+    )
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    command = [sys.executable, *launcher, str(Path(__file__).with_name("sharded_ranks.py"))]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    yield subprocess.check_output(command, env=environment, text=True).strip()
+
+
 STUDIES = {
-    study.__name__: study for study in (options, small_calls, variations, memory, whole_models)
+    study.__name__: study
+    for study in (options, small_calls, variations, memory, whole_models, two_ranks)
 }
 
 if __name__ == "__main__":

@@ -44,6 +44,10 @@ struct AttentionOptions {
   double dropout = 0.0;
   bool training = false;      // Turns dropout on.
   int64_t dropout_layer = 0;  // Calls that share a seed get independent masks if this differs.
+
+  // Each rank holds its block of the heads. That only decides which dropout masks they get.
+  int64_t nranks = 1;
+  int64_t ring_id = -1;
 };
 
 using Attention = Operator<AttentionTensors, AttentionOptions>;

@@ -18,6 +18,11 @@ struct EmbeddingOptions {
   bool keep_table = false;  // max_norm scales the rows of y and leaves the table unchanged.
   bool scale_grad_by_freq = false;
   std::optional<int64_t> num_embeddings;  // The vocabulary, for backward when no tensor gives it.
+
+  // Each rank holds its block of the table's rows. Indices and num_embeddings are the whole
+  // table's.
+  int64_t nranks = 1;
+  int64_t ring_id = -1;
 };
 
 // The gradient of the table as (row, value) pairs, with duplicates kept and padding removed.

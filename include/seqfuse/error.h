@@ -12,10 +12,11 @@ enum class ErrorCode : uint8_t {
   kInvalidArgument,  // A shape, dtype, device, option or buffer is wrong.
   kOutOfRange,       // An index, length or offset held in a tensor is wrong.
   kUnimplemented,    // The arguments are valid, but no implementation takes them.
+  kCommunication,    // A collective failed. Outputs may be partly written.
 };
 
-// What every operator throws, always before it has written anything.
-class Error : public std::runtime_error {
+// What every operator throws, before it has written anything unless a collective failed.
+class SEQFUSE_API Error : public std::runtime_error {
  public:
   Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
   ErrorCode code() const { return code_; }

@@ -47,6 +47,10 @@ struct FeedForwardOptions {
   bool add_residual = true;
   bool training = false;      // Turns dropout on.
   int64_t dropout_layer = 0;  // Calls that share a seed get independent masks if this differs.
+
+  // Each rank holds its block of the `hidden` axis, and the whole of everything else.
+  int64_t nranks = 1;
+  int64_t ring_id = -1;
 };
 
 using FeedForward = Operator<FeedForwardTensors, FeedForwardOptions>;

@@ -23,6 +23,10 @@ struct LinearOptions {
   double dropout = 0.0;
   bool training = false;      // Turns dropout on.
   int64_t dropout_layer = 0;  // Calls that share a seed get independent masks if this differs.
+
+  // Each rank holds its block of the `in` axis of x and weight, and gets the whole of y.
+  int64_t nranks = 1;
+  int64_t ring_id = -1;
 };
 
 using Linear = Operator<LinearTensors, LinearOptions>;

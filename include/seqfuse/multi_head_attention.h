@@ -92,6 +92,11 @@ struct MultiHeadAttentionOptions {
 
   bool training = false;      // Turns dropout on.
   int64_t dropout_layer = 0;  // Calls that share a seed get independent masks if this differs.
+
+  // Each rank holds its block of the heads, in every tensor that has them. The counts above are
+  // those of all ranks together.
+  int64_t nranks = 1;
+  int64_t ring_id = -1;
 };
 
 // The inputs of one call, apart from the parameters:

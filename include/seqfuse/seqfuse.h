@@ -2,6 +2,7 @@
 #pragma once
 
 #include "seqfuse/attention.h"
+#include "seqfuse/communicator.h"
 #include "seqfuse/embedding.h"
 #include "seqfuse/encoder.h"
 #include "seqfuse/feed_forward.h"

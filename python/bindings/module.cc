@@ -8,6 +8,7 @@
 #include "core/huge_pages.h"
 #include "core/team.h"
 #include "ops/registry.h"
+#include "rings.h"
 #include "seqfuse/lstm.h"
 #include "seqfuse/packed_weight.h"
 
@@ -159,6 +160,7 @@ NB_MODULE(_native, module) {
   BindErrors(module);
   BindOperators(module);
   BindWeights(module);
+  BindRings(module);
   module.def("clear_cache", clear_cache, "Empties the plan cache and frees this thread's scratch.");
   module.def("cached_plan_count", cached_plan_count);
   module.def("survey", Survey);

@@ -109,7 +109,7 @@ class Operator:
                 tensors.setdefault(slot_of(name), []).append(value)
         options.update(threads=threads, implementation_index=implementation_index)
         if self.name == "embedding":  # Its backward pass is not given the table.
-            options["num_embeddings"] = len(tensors["weight"])
+            options["num_embeddings"] = len(tensors["weight"]) * options.get("nranks", 1)
         return Result(self, tensors, options)
 
 

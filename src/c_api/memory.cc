@@ -25,6 +25,7 @@ seqfuse_status_t Guarded(FunctionRef<void()> body) noexcept {
   } catch (const Error& error) {
     return Failed(error.code() == ErrorCode::kOutOfRange      ? seqfuse_out_of_range
                   : error.code() == ErrorCode::kUnimplemented ? seqfuse_unimplemented
+                  : error.code() == ErrorCode::kCommunication ? seqfuse_runtime_error
                                                               : seqfuse_invalid_arguments,
                   error.what());
   } catch (const std::bad_alloc&) {

@@ -55,9 +55,11 @@ inline double ScoreScale(const AttentionTensors& t, const AttentionOptions& opti
 }
 
 // Rows and columns of its mask count from their sample's start, so packing does not change it.
-inline Dropout WeightDropout(const AttentionTensors& t, const AttentionOptions& options) {
-  return {t.seed, DropoutSite::kAttention, options.dropout_layer, options.dropout,
-          options.training};
+inline Dropout WeightDropout(const AttentionTensors& t, const AttentionOptions& options, int rank) {
+  Dropout dropout(t.seed, DropoutSite::kAttention, options.dropout_layer, options.dropout,
+                  options.training);
+  dropout.site += rank * t.query.shape[1];  // The heads of the ranks before this one.
+  return dropout;
 }
 
 }  // namespace seqfuse

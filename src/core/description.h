@@ -143,6 +143,7 @@ struct Description {
   // Each hook may be empty. The backward operator shares them, so they allow for absent outputs.
   std::function<void(const void* options, Extents&)> bind_options;
   std::function<bool(const void* options)> updates;
+  Sharding (*sharding)(const void* options) = nullptr;
   std::function<void(const void* tensors, const void* options)> check;       // Reads no data.
   std::function<void(const void* tensors, const void* options)> check_data;  // Before each run.
 

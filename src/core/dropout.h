@@ -57,8 +57,9 @@ struct Dropout {
 
   std::array<uint32_t, 2> key{};
   uint32_t site = 0;
-  int32_t threshold = 0;  // Draws below it drop their element.
-  double kept = 1.0;      // The factor of the others.
+  int32_t threshold = 0;     // Draws below it drop their element.
+  double kept = 1.0;         // The factor of the others.
+  int64_t first_column = 0;  // Where a shard's columns start in the whole mask.
 
   Dropout() = default;
   Dropout(const Tensor& seed, DropoutSite where, int64_t layer, double rate, bool training,
@@ -85,6 +86,7 @@ struct Dropout {
   // What the element is multiplied by.
   constexpr double Factor(MaskRow at, int64_t column) const {
     if (threshold == 0) return kept;
+    column += first_column;
     const int64_t call = column / kGroupColumns * 4 + column / 2 % 4;
     const uint32_t word = Philox::Generate(Counter(at, call), key)[column / 8 % 4];
     return int32_t((word >> (16 * (column % 2))) & 0xFFFF) < threshold ? 0 : kept;

@@ -10,6 +10,7 @@
 
 #include "core/arithmetic.h"
 #include "core/copy.h"
+#include "core/ring.h"
 #include "seqfuse/operator.h"
 
 namespace seqfuse {
@@ -36,6 +37,13 @@ class Context {
   bool planning() const { return planned_parts_ != nullptr; }
   int threads() const { return threads_; }  // Scratch sizes must not depend on it.
   DType data() const { return data_; }  // The caller's dtype, whatever the tensors are staged in.
+
+  // Whether the operator's options name a ring. While planning, the ring itself is a lone rank.
+  bool sharded() const { return sharded_; }
+  const Ring& ring() const {
+    static const Ring kAlone;
+    return sharded_ && ring_ != nullptr ? *ring_ : kAlone;
+  }
 
   template <class T, class... Extent>
   T* Shared(Extent... extents) {
@@ -75,6 +83,7 @@ class Context {
 
   int threads_ = 1;
   DType data_ = DType::kNone;
+  bool sharded_ = false;
   intptr_t shared_ = 0;
   intptr_t per_thread_ = 0;
   int64_t thread_stride_ = 0;
@@ -85,6 +94,8 @@ class Context {
   int implementation_index_ = 0;
   ScratchSize peak_;
   // While running.
+  const Ring* ring_ = nullptr;
+  int64_t* agreed_seed_ = nullptr;  // Takes the place of the caller's.
   const std::shared_ptr<const detail::Plan>* next_part_ = nullptr;
 };
 

@@ -78,6 +78,9 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
   const Signature signature(description, tensors, options);
   signature.Check();
   data_ = signature.data();
+  if (description.sharding) sharding_ = description.sharding(options);
+  Require(sharding_.nranks == 1 || sharding_.ring_id != -1, "nranks ", sharding_.nranks,
+          " needs a ring_id");
   Choose(signature, implementation_index);
 
   stack_bytes_ = description.tensors_size;
@@ -100,6 +103,9 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
     }
   }
   PlanStages(signature);
+  for (const Argument& argument : arguments_) {
+    if (argument.slot->name == "seed") seed_ = &argument;
+  }
 
   Context context;
   context.planned_parts_ = &parts_;
@@ -211,6 +217,7 @@ void Plan::CheckAddresses(const void* tensors, const Handle& handle) const {
 
 void Plan::Run(const Handle& handle, const void* tensors) const {
   CheckAddresses(tensors, handle);
+  const Ring ring(sharding_, handle.stream);
   if (description_.check_data) description_.check_data(tensors, options_.get());
 
   Context context;
@@ -230,6 +237,12 @@ void Plan::Run(const Handle& handle, const void* tensors) const {
   context.per_thread_ = reinterpret_cast<intptr_t>(workspace);
   context.thread_stride_ = scratch_.per_thread;
   context.shared_ = context.per_thread_ + context.threads_ * scratch_.per_thread;
+  context.ring_ = &ring;
+  int64_t seed = 0;
+  if (ring && seed_ != nullptr) {
+    seed = ring.AgreeOnSeed(seed_->In(tensors).at<int64_t>());
+    context.agreed_seed_ = &seed;
+  }
   Execute(context, tensors);
 }
 
@@ -256,6 +269,7 @@ void Plan::Execute(Context& context, const void* tensors) const {
     }
     const Stage& stage = argument.stage;
     void* given = running ? argument.In(tensors).data : nullptr;
+    if (&argument == seed_ && context.agreed_seed_ != nullptr) given = context.agreed_seed_;
     Tensor& view = entries[argument.entry] = stage.seen;
     if (view) view.data = stage.copies ? context.Shared<std::byte>(stage.bytes) : given;
     if (running && stage.copies && argument.read) {
@@ -265,6 +279,7 @@ void Plan::Execute(Context& context, const void* tensors) const {
   }
 
   context.data_ = data_;
+  context.sharded_ = sharding_.ring_id != -1;
   context.next_part_ = parts_.data();
   implementation.run(context, seen, options_.get());
   if (!running) return;

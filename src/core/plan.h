@@ -54,6 +54,8 @@ class Plan {
   const Description& description_;
   std::shared_ptr<const void> options_;
   DType data_ = DType::kNone;
+  Sharding sharding_;
+  const Argument* seed_ = nullptr;
   int implementation_index_ = -1;
   std::string refusals_;
   std::vector<Argument> arguments_;

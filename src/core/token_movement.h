@@ -1,6 +1,7 @@
-// Two operators that only move tokens about. They are parts of MultiHeadAttention, not public.
+// Operators that only move tokens about. They are parts of MultiHeadAttention, not public.
 #pragma once
 
+#include "core/ring.h"
 #include "seqfuse/operator.h"
 
 namespace seqfuse {
@@ -27,6 +28,13 @@ struct AppendToCacheTensors {
   Tensor next_lengths;   // May be cache_lengths. Optional in forward.
 };
 
+// y = the sum of every rank's x. It may be x.
+struct AllReduceTensors {
+  Tensor x;  // [size]
+  Tensor y;
+};
+
+using AllReduce = Operator<AllReduceTensors, Sharding>;
 using ClearRows = Operator<ClearRowsTensors, NoOptions>;
 using AppendToCache = Operator<AppendToCacheTensors, NoOptions>;
 using AppendToCacheBackward = Operator<Backward<AppendToCacheTensors>, NoOptions>;

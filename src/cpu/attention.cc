@@ -39,8 +39,8 @@ class ForwardPass {
                                             {t.y.shape[0], t.y.shape[1], t.y.shape[2], 2})
                         : t.saved_softmax) {}
 
-  void Run(int available) {
-    dropout_ = WeightDropout(t_, problem_.options);
+  void Run(int available, int rank) {
+    dropout_ = WeightDropout(t_, problem_.options, rank);
     const Sequences queries = QuerySequences(t_);
     const int64_t samples = queries.count(), heads = t_.query.shape[1];
     int64_t longest = 0;
@@ -259,7 +259,7 @@ class ForwardPass {
 
 void AttentionKernel(Context& context, const AttentionTensors& t, const AttentionOptions& options) {
   ForwardPass pass(context, t, options);
-  if (!context.planning()) pass.Run(context.threads());
+  if (!context.planning()) pass.Run(context.threads(), context.ring().rank());
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

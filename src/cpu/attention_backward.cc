@@ -60,8 +60,8 @@ class BackwardPass {
     if (bias_sums_ && bias_sums_.shape[2] == 1) bias_sums_.strides[2] = 0;
   }
 
-  void Run(int available) {
-    dropout_ = WeightDropout(t_, problem_.options);
+  void Run(int available, int rank) {
+    dropout_ = WeightDropout(t_, problem_.options, rank);
     const int threads = ThreadsFor(available, 2.5 * problem_.Cycles());
     ZeroView(bias_sums_, threads);
     if (group_ == 0) ZeroView(grad_.key), ZeroView(grad_.value);
@@ -368,7 +368,7 @@ class BackwardPass {
 void AttentionBackwardKernel(Context& context, const Backward<AttentionTensors>& t,
                              const AttentionOptions& options) {
   BackwardPass pass(context, t, options);
-  if (!context.planning()) pass.Run(context.threads());
+  if (!context.planning()) pass.Run(context.threads(), context.ring().rank());
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <utility>
 
+#include "core/sharding.h"
 #include "cpu/targets.h"
 #include "seqfuse/embedding.h"
 
@@ -32,10 +33,13 @@ double CyclesToMove(const Tensor& indices, int64_t width) {
   return double(indices.size()) * (20 + 0.3 * double(width));
 }
 
-// The index that gets no gradient, or -1.
-int64_t PaddingRow(const EmbeddingOptions& options, int64_t vocabulary) {
-  if (!options.padding_idx) return -1;
-  return *options.padding_idx < 0 ? *options.padding_idx + vocabulary : *options.padding_idx;
+// The indices as rows of this rank's table, or -1 for those that another rank has.
+const int64_t* LocalRows(Context& context, const Tensor& indices, const TableShard& shard) {
+  if (!context.sharded()) return indices.pointer<int64_t>();
+  auto* rows = context.Shared<int64_t>(indices.size());
+  for (int64_t i = 0; !context.planning() && i < indices.size(); ++i)
+    rows[i] = shard.RowOf(indices.at<int64_t>(i));
+  return rows;
 }
 
 double NormOf(const float* row, int64_t width, double p) {
@@ -76,14 +80,15 @@ bool LoadLimited(Strip row, int64_t width, const EmbeddingOptions& options, floa
 void EmbeddingRenormKernel(Context& context, const EmbeddingRenormTensors& t,
                            const EmbeddingOptions& options) {
   const int64_t count = t.indices.size(), width = t.weight.shape[1];
-  bool* listed = context.Shared<bool>(t.weight.shape[0]);
+  const int64_t* indices = LocalRows(context, t.indices, {context, t.weight.shape[0], options});
+  bool* listed = context.Shared<bool>(t.weight.shape[0] + 1) + 1;
   auto* distinct = context.Shared<int64_t>(count);
   const PerThread<float> scratch = context.Private<float>(width);
   if (context.planning()) return;
 
   // Only the flags in use are cleared, so the time does not grow with the vocabulary.
-  const auto* indices = t.indices.pointer<int64_t>();
   for (int64_t i = 0; i < count; ++i) listed[indices[i]] = false;
+  listed[-1] = true;
   int64_t found = 0;
   for (int64_t i = 0; i < count; ++i) {
     distinct[found] = indices[i];
@@ -108,25 +113,34 @@ void EmbeddingKernel(Context& context, const EmbeddingTensors& t, const Embeddin
   if (options.max_norm && !options.keep_table) {
     EmbeddingRenormKernel(context, {t.indices, t.weight}, options);
   }
+  const int64_t* indices = LocalRows(context, t.indices, {context, t.weight.shape[0], options});
+  const SumOverRanks sum(context, t.y);
   if (context.planning()) return;
 
-  const auto* indices = t.indices.pointer<int64_t>();
-  const bool streams = Streams(t.y) && !t.y.accumulate && t.weight.strides[1] == 1;
+  const Tensor& y = sum.part();
+  const bool streams =
+      Streams(y) && !y.accumulate && t.weight.dtype == DType::kFloat32 && t.weight.strides[1] == 1;
   Parallel(ThreadsFor(context.threads(), CyclesToMove(t.indices, width)), [&](const Team& team) {
     const Range mine = team.Share(t.indices.size());
     for (int64_t i = mine.begin; i < mine.end; ++i) {
       if (i + kLookahead < mine.end) PrefetchRow(t.weight, indices[i + kLookahead]);
+      if (indices[i] < 0) {
+        FillRow(y.pointer<float>(i), width);
+        continue;
+      }
       Strip row = RowOf(t.weight, indices[i]);
       if (limits_copies && LoadLimited(row, width, options, scratch[team.thread()])) {
         row = {scratch[team.thread()], DType::kFloat32};
       }
       if (streams) {
-        SaveRow(static_cast<const float*>(row.data), t.y.pointer<float>(i), width, true);
+        SaveRow(static_cast<const float*>(row.data), y.pointer<float>(i), width, true);
       } else {
-        CopyFloats(row, RowOf(t.y, i), width, t.y.accumulate);
+        CopyFloats(row, RowOf(y, i), width, y.accumulate);
       }
     }
   });
+  sum.Reduce();
+  sum.Deliver();
 }
 
 // A counting sort groups the positions by index. Each row of the gradient is then summed by one
@@ -137,12 +151,13 @@ void EmbeddingBackwardKernel(Context& context, const Backward<EmbeddingTensors>&
   if (!table) return;
   const int64_t count = t.forward.indices.size(), vocabulary = table.shape[0],
                 width = table.shape[1];
+  const TableShard shard(context, vocabulary, options);
+  const int64_t* indices = LocalRows(context, t.forward.indices, shard);
   auto* starts = context.Shared<int64_t>(vocabulary + 2);
   auto* positions = context.Shared<int64_t>(count);
   const PrivateMatrix scratch(context, 2, width);
   if (context.planning()) return;
 
-  const auto* indices = t.forward.indices.pointer<int64_t>();
   std::fill_n(starts, vocabulary + 2, 0);
   for (int64_t i = 0; i < count; ++i) ++starts[indices[i] + 2];
   for (int64_t row = 0; row < vocabulary; ++row) starts[row + 2] += starts[row + 1];
@@ -167,7 +182,7 @@ void EmbeddingBackwardKernel(Context& context, const Backward<EmbeddingTensors>&
   };
 
   constexpr int64_t kRowsPerTask = 64;
-  const int64_t padding = PaddingRow(options, vocabulary);
+
   TaskQueue tasks(DivideUp(vocabulary, kRowsPerTask));
   const double cycles = CyclesToMove(t.forward.indices, width) + 0.2 * double(table.size());
   Parallel(ThreadsFor(context.threads(), cycles), [&](const Team& team) {
@@ -176,7 +191,7 @@ void EmbeddingBackwardKernel(Context& context, const Backward<EmbeddingTensors>&
       const Range rows = Range{0, vocabulary}.From(task * kRowsPerTask, kRowsPerTask);
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         const Range group = {starts[row], starts[row + 1]};
-        if (!group.empty() && row != padding) {
+        if (!group.empty() && row != shard.padding) {
           WithFloatType(table.dtype,
                         [&](auto element) { sum_of(group, sums.At(0), sums.At(1), element); });
           CopyFloats({sums.At(1), DType::kFloat32}, RowOf(table, row), width, table.accumulate);
@@ -194,7 +209,7 @@ void SparseEmbeddingBackwardKernel(Context& context, const SparseEmbeddingGradie
   auto* positions = context.Shared<int64_t>(count);
   if (context.planning()) return;
 
-  const int64_t padding = PaddingRow(options, options.num_embeddings.value_or(0));
+  const int64_t padding = TableShard(context, options.num_embeddings.value_or(0), options).padding;
   int64_t kept = 0;
   for (int64_t i = 0; i < count; ++i) {
     if (t.indices.at<int64_t>(i) != padding) positions[kept++] = i;

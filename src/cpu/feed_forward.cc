@@ -1,6 +1,7 @@
 // The feed-forward block. A block of rows goes through both products a slice of hidden columns at
 // a time, so that the hidden values go from one product to the other without leaving the cache.
 #include "core/block_dropout.h"
+#include "core/sharding.h"
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -32,17 +33,19 @@ struct Stations {
 class ForwardPass {
  public:
   ForwardPass(const FeedForwardTensors& t, const FeedForwardOptions& options,
-              const Multiplier& multiply)
+              const Multiplier& multiply, const Tensor& y, int rank)
       : t_(t),
+        y_(Matrix::Of(y)),
         options_(options),
         multiply_(multiply),
         width_(t.x.shape[1]),
         norm_(width_, options.epsilon, options.norm == Norm::kRms, t.norm_scale.pointer<float>(),
               t.norm_shift.pointer<float>()),
-        hidden_dropout_(HiddenDropout(t, options)),
+        hidden_dropout_(HiddenDropout(t, options, rank)),
         output_dropout_(OutputDropout(t, options)) {}
 
-  void Run(const Team& team, Range rows, const Stations& stations) const {
+  // Leaves the second product in y.
+  void Multiply(const Team& team, Range rows, const Stations& stations) const {
     const Range mine = team.Share(rows.size());
     Matrix input = Matrix::Of(t_.x).Rows(rows);
     if (options_.norm != Norm::kNone && options_.normalize_before) {
@@ -60,12 +63,16 @@ class ForwardPass {
       Expand(team, input, rows.begin, slice, hidden,
              stations.ungated.Block({0, rows.size()}, slice - first));
       team.Barrier();
-      multiply_(team, {hidden, Matrix::OfWeight(t_.weight2).Rows(slice),
-                       Matrix::Of(t_.y).Rows(rows), first > 0});
+      multiply_(team, {hidden, Matrix::OfWeight(t_.weight2).Rows(slice), y_.Rows(rows), first > 0});
       team.Barrier();
       first = slice.end;
     } while (first < all.end);
-    for (int64_t row = rows.begin + mine.begin; row < rows.begin + mine.end; ++row) Finish(row);
+  }
+
+  // Everything after that.
+  void Finish(const Team& team, Range rows) const {
+    const Range mine = team.Share(rows.size()) + rows.begin;
+    for (int64_t row = mine.begin; row < mine.end; ++row) FinishRow(row);
   }
 
  private:
@@ -95,8 +102,8 @@ class ForwardPass {
     if (t_.gate_weight) product(t_.gate_weight, t_.gate_bias, t_.saved_gate, hidden, true);
   }
 
-  void Finish(int64_t row) const {
-    auto* y = t_.y.pointer<float>(row);
+  void FinishRow(int64_t row) const {
+    float* y = y_.At(row);
     if (t_.bias2) AddRow(t_.bias2.pointer<float>(), y, width_);
     DropRow(output_dropout_, {row}, {0, width_}, y, y);
     if (options_.add_residual) AddRow(t_.x.pointer<float>(row), y, width_);
@@ -106,6 +113,7 @@ class ForwardPass {
   }
 
   const FeedForwardTensors& t_;
+  Matrix y_;
   const FeedForwardOptions& options_;
   const Multiplier& multiply_;
   int64_t width_;
@@ -130,20 +138,27 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& t,
                            SharedMatrix(context, block, shared_slice),
                            SharedMatrix(context, ungated_rows, shared_slice)};
   const Multiplier multiply(context);
+  const SumOverRanks sum(context, t.y);
   if (context.planning()) return;
 
-  const ForwardPass pass(t, options, multiply);
-  Parallel(ThreadsFor(context.threads(), 2 * ProductCycles(rows, width, hidden)),
-           [&](const Team& all) {
-             const int thread = all.thread();
-             const bool alone = all.size() == 1 || rows >= kRowsToWorkAlone * all.size();
-             const Range mine = alone ? all.Share(rows) : Range{0, rows};
-             const Stations own = {own_normalized[thread], own_hidden[thread], own_ungated[thread]};
-             for (int64_t i = 0, blocks = DivideUp(mine.size(), kBlockRows); i < blocks; ++i) {
-               pass.Run(alone ? all.Subteam(1) : all, mine.Part(i, blocks, kTileRows),
-                        alone ? own : shared);
-             }
-           });
+  const ForwardPass pass(t, options, multiply, sum.part(), context.ring().rank());
+  const int threads = ThreadsFor(context.threads(), 2 * ProductCycles(rows, width, hidden));
+  Parallel(threads, [&](const Team& all) {
+    const int thread = all.thread();
+    const bool alone = all.size() == 1 || rows >= kRowsToWorkAlone * all.size();
+    const Team team = alone ? all.Subteam(1) : all;
+    const Range mine = alone ? all.Share(rows) : Range{0, rows};
+    const Stations own = {own_normalized[thread], own_hidden[thread], own_ungated[thread]};
+    for (int64_t i = 0, blocks = DivideUp(mine.size(), kBlockRows); i < blocks; ++i) {
+      const Range some = mine.Part(i, blocks, kTileRows);
+      pass.Multiply(team, some, alone ? own : shared);
+      if (!context.sharded()) pass.Finish(team, some);
+    }
+  });
+  if (!context.sharded()) return;
+  sum.Reduce();
+  Parallel(threads, [&](const Team& team) { pass.Finish(team, {0, rows}); });
+  sum.Deliver();
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

@@ -1,6 +1,7 @@
 // The feed-forward block's gradients. Forward saved only the hidden pre-activations; the epilogue
 // of the first product here recomputes the activation along with its slope.
 #include "core/block_dropout.h"
+#include "core/sharding.h"
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -27,6 +28,7 @@ class Branch {
       : forward_(t.forward),
         grad_(t.grad),
         options_(options),
+        rank_(context.ring().rank()),
         rows_(t.forward.x.shape[0]),
         width_(t.forward.x.shape[1]),
         hidden_width_(t.forward.weight1.shape[0]),
@@ -67,7 +69,7 @@ class Branch {
       return scratch.Block({0, rows.size()}, {0, slice.size()});
     };
     const Matrix grad_output = grad_output_.Rows({0, rows.size()});
-    const Dropout dropout = HiddenDropout(forward_, options_);
+    const Dropout dropout = HiddenDropout(forward_, options_, rank_);
     multiply_(team,
               {grad_output, Matrix::Of(forward_.weight2).Columns(slice), corner(grad_hidden_)},
               [&](Range some, Range columns) {
@@ -132,6 +134,7 @@ class Branch {
   const FeedForwardTensors& forward_;
   const FeedForwardTensors& grad_;
   const FeedForwardOptions& options_;
+  int rank_;
   int64_t rows_, width_, hidden_width_;
   Matrix grad_output_, hidden_, grad_hidden_, grad_gate_;
   Multiplier multiply_;
@@ -145,7 +148,11 @@ void FeedForwardBackwardKernel(Context& context, const Backward<FeedForwardTenso
   const Branch branch(context, t, options);
   const auto run_branch = [&](const Tensor& input, const Tensor& grad_sum,
                               const Tensor& grad_input) {
-    if (!context.planning()) branch.Run(context.threads(), input, grad_sum, grad_input);
+    const SumOverRanks sum(context, grad_input);
+    if (context.planning()) return;
+    branch.Run(context.threads(), input, grad_sum, sum.part());
+    sum.Reduce();
+    sum.Deliver();
   };
   const auto through_norm = [&](const Tensor& x, const Tensor& grad_x, const Tensor& grad_y,
                                 const Tensor& grad_around) {

@@ -1,4 +1,5 @@
 #include "core/block_dropout.h"
+#include "core/sharding.h"
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -13,8 +14,9 @@ namespace seqfuse::cpu::HWY_NAMESPACE {
 
 void LinearKernel(Context& context, const LinearTensors& t, const LinearOptions& options) {
   const Multiplier multiply(context);
+  const SumOverRanks sum(context, t.y);
   if (context.planning()) return;
-  const Product product = {Matrix::Of(t.x), Matrix::OfWeight(t.weight), Matrix::Of(t.y)};
+  const Product product = {Matrix::Of(t.x), Matrix::OfWeight(t.weight), Matrix::Of(sum.part())};
   const Dropout dropout = OutputDropout(t, options);
   const auto finish = [&](Range rows, Range columns) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -28,8 +30,14 @@ void LinearKernel(Context& context, const LinearTensors& t, const LinearOptions&
     }
   };
   const double cycles = ProductCycles(t.x.shape[0], t.x.shape[1], t.y.shape[1]);
-  Parallel(ThreadsFor(context.threads(), cycles),
-           [&](const Team& team) { multiply(team, product, finish); });
+  const int threads = ThreadsFor(context.threads(), cycles);
+  Parallel(threads, [&](const Team& team) {
+    multiply(team, product, context.sharded() ? Epilogue() : finish);
+  });
+  if (!context.sharded()) return;
+  sum.Reduce();
+  Parallel(threads, [&](const Team& team) { finish(team.Share(t.y.shape[0]), {0, t.y.shape[1]}); });
+  sum.Deliver();
 }
 
 void LinearBackwardKernel(Context& context, const Backward<LinearTensors>& t,

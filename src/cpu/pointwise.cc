@@ -123,6 +123,7 @@ void DropRow(const Dropout& dropout, MaskRow row, Range columns, const float* fr
     return;
   }
   constexpr int64_t kPiece = 512;
+  columns = columns + dropout.first_column;
   const Vec threshold = Splat(static_cast<float>(dropout.threshold));
   uint16_t draws[kPiece];
   for (int64_t first = RoundDown(columns.begin, Dropout::kGroupColumns); first < columns.end;

@@ -1,4 +1,5 @@
 #include "core/attention_geometry.h"
+#include "core/sharding.h"
 #include "core/team.h"
 #include "cpu/kernels.h"
 
@@ -56,6 +57,14 @@ void MoveTokens(Context& context, const ClearRowsTensors& t, const NoOptions&) {
       keeps ? CopyView(Rows(x, 0, run), Rows(y, 0, run)) : WriteZeros(Rows(y, 0, run));
     }
   });
+}
+
+void MoveTokens(Context& context, const AllReduceTensors& t, const Sharding&) {
+  const SumOverRanks sum(context, t.y);
+  if (context.planning()) return;
+  if (sum.part().data != t.x.data) CopyView(t.x, sum.part(), context.threads());
+  sum.Reduce();
+  sum.Deliver();
 }
 
 void MoveTokens(Context& context, const AppendToCacheTensors& t, const NoOptions&) {

@@ -16,8 +16,8 @@ void CheckProblem(const T& t, const Options& options) {
           "key must have a number of heads that divides ", heads, ", got ", key_heads);
   const bool drops = options.training && options.dropout > 0;
   CheckSeed(t.seed, drops);
-  Require(!drops || heads <= Dropout::kMaxHeads, "dropout takes at most ", Dropout::kMaxHeads,
-          " heads, got ", heads);
+  Require(!drops || heads <= Dropout::kMaxHeads / options.nranks, "dropout takes at most ",
+          Dropout::kMaxHeads, " heads, got ", heads);
   CheckSequences("query", QuerySequences(t));
   CheckSequences("key", KeySequences(t));
   Require(QuerySequences(t).count() == KeySequences(t).count(), "key must have ",

@@ -7,11 +7,12 @@
 
 namespace seqfuse::detail {
 
+// Of this rank.
 struct HeadSizes {
   explicit HeadSizes(const MultiHeadAttentionOptions& options)
-      : heads(options.n_heads),
-        key_heads(options.n_key_heads.value_or(heads)),
-        head_dim(options.head_dim.value_or(options.d_model / heads)),
+      : heads(options.n_heads / options.nranks),
+        key_heads(options.n_key_heads.value_or(options.n_heads) / options.nranks),
+        head_dim(options.head_dim.value_or(options.d_model / options.n_heads)),
         value_dim(options.value_dim.value_or(head_dim)) {}
 
   // The widths of the three projections, and of the heads' outputs side by side.

@@ -166,6 +166,14 @@ Description Build(Table<Op> table) {
   description.name = table.name;
   description.slots = std::move(table.slots);
   description.options = std::move(table.options);
+  if constexpr (requires { Options::ring_id; }) {
+    description.options.push_back(Field("nranks", &Options::nranks, 1, Dropout::kMaxHeads));
+    description.options.push_back(Field("ring_id", &Options::ring_id, -1, kMaxCount));
+    description.sharding = [](const void* erased) {
+      const auto* options = static_cast<const Options*>(erased);
+      return Sharding{options->nranks, options->ring_id};
+    };
+  }
   if (const auto hook = table.bind_options) {
     description.bind_options = [hook](const void* options, Extents& extents) {
       hook(*static_cast<const Options*>(options), extents);

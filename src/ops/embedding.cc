@@ -18,14 +18,18 @@ std::vector<Option> OptionTable() {
 }
 
 void BindOptions(const Options& options, Extents& extents) {
-  if (options.num_embeddings) extents.Set("vocabulary", *options.num_embeddings);
+  if (!options.num_embeddings) return;
+  Require(*options.num_embeddings % options.nranks == 0, "nranks must divide num_embeddings ",
+          *options.num_embeddings, ", got ", options.nranks);
+  extents.Set("vocabulary", *options.num_embeddings / options.nranks);
 }
 
 bool UpdatesTable(const Options& options) { return options.max_norm && !options.keep_table; }
 
 int64_t Vocabulary(const Tensor& table, const Options& options) {
   Require(table || options.num_embeddings, "num_embeddings is required when no table is given");
-  return table ? table.shape[0] : options.num_embeddings.value_or(0);
+  return table ? CheckedProduct({table.shape[0], options.nranks})
+               : options.num_embeddings.value_or(0);
 }
 
 void CheckOptions(const Tensor& table, const Options& options) {
@@ -87,6 +91,7 @@ const Description& Describe<SparseEmbeddingGradient>() {
           [](const T&, const Options& options) {
             CheckOptions({}, options);
             Require(!options.scale_grad_by_freq, "scale_grad_by_freq needs a dense gradient");
+            Require(options.ring_id == -1, "a sharded table needs a dense gradient");
           },
       .check_data = [](const T& t, const Options& o) { CheckIndices(t.indices, {}, o); },
   });

@@ -70,6 +70,8 @@ void CheckParameters(const T& t, const Options& options) {
 
 void CheckBlock(const T& t, const Options& options) {
   CheckParameters(t, options);
+  Require(options.nranks == 1 || !t.mean_weights,
+          "a rank has only its own heads' weights, so there are no mean_weights");
   CheckSeed(t.seed, options.training && (options.dropout > 0 || options.output_dropout > 0));
   Require(t.key || !(t.value || t.key_lengths || t.key_offsets),
           "value, key_lengths and key_offsets need key");
@@ -179,8 +181,11 @@ void BindHeadSizes(const Options& options, Extents& extents) {
   // Checked this early because the shapes above mean nothing otherwise.
   Require(options.head_dim || options.d_model % options.n_heads == 0,
           "n_heads must divide d_model ", options.d_model, ", got ", options.n_heads);
-  Require(sizes.heads % sizes.key_heads == 0, "n_key_heads must divide n_heads ", sizes.heads,
-          ", got ", sizes.key_heads);
+  const int64_t key_heads = options.n_key_heads.value_or(options.n_heads);
+  Require(options.n_heads % key_heads == 0, "n_key_heads must divide n_heads ", options.n_heads,
+          ", got ", key_heads);
+  Require(key_heads % options.nranks == 0, "nranks must divide the ", key_heads, " key heads, got ",
+          options.nranks);
 }
 
 template <>
@@ -208,7 +213,13 @@ const Description& Describe<T>() {
 template <>
 const Description& Describe<Backward<T>>() {
   static const Description description = BuildBackward<MultiHeadAttentionBackward>(
-      OnEveryBackend<MultiHeadAttentionBackward>(Compose), nullptr,
+      OnEveryBackend<MultiHeadAttentionBackward>(Compose),
+      [](const Backward<T>& t, const Options& options) {
+        CheckBlock(t.forward, options);
+        Require(options.nranks == 1 || !t.grad.score_bias ||
+                    t.grad.score_bias.shape[1] == HeadSizes(options).heads,
+                "a score_bias that the heads of several ranks share has no gradient");
+      },
       [](const Backward<T>& t, const Options&) {
         CheckData(t.forward, t.forward.next_cache_lengths, true);
       });

@@ -107,7 +107,9 @@ class Block {
             .quiet_softmax = options_.quiet_softmax,
             .dropout = options_.dropout,
             .training = options_.training,
-            .dropout_layer = options_.dropout_layer};
+            .dropout_layer = options_.dropout_layer,
+            .nranks = options_.nranks,
+            .ring_id = options_.ring_id};
   }
   LinearTensors Output() const {
     return {.x = attended, .weight = t_.output_weight, .bias = t_.output_bias, .seed = t_.seed};
@@ -115,7 +117,9 @@ class Block {
   LinearOptions OutputOptions() const {
     return {.dropout = options_.output_dropout,
             .training = options_.training,
-            .dropout_layer = options_.dropout_layer};
+            .dropout_layer = options_.dropout_layer,
+            .nranks = options_.nranks,
+            .ring_id = options_.ring_id};
   }
   LayerNormOptions NormOptions() const {
     return {.epsilon = options_.epsilon, .rms = options_.norm == Norm::kRms};
@@ -138,6 +142,42 @@ class Block {
   Context& context_;
   const Tensors& t_;
   const Options& options_;
+};
+
+// The gradients of the three inputs. Over a ring each rank has a part of them, and the parts lie
+// side by side so that one all-reduce sums them all.
+class InputGradients {
+ public:
+  InputGradients(Context& context, const Triple& totals)
+      : context_(context), totals_(totals), parts_(totals) {
+    if (!context.sharded()) return;
+    int64_t size = 0;
+    DType dtype = DType::kNone;
+    for (const Tensor& total : totals) {
+      if (total) size += total.size(), dtype = total.dtype;
+    }
+    if (dtype != DType::kNone) flat_ = context.Scratch(dtype, {size});
+    for (int64_t i = 0, first = 0; i < 3; ++i) {
+      if (!totals[i]) continue;
+      parts_[i] = Tensor(flat_.pointer(first), dtype, totals[i].shape);
+      first += totals[i].size();
+    }
+  }
+
+  const Triple& parts() const { return parts_; }
+
+  void Reduce(Sharding sharding) const {
+    if (!flat_) return;
+    context_.Run<AllReduce>({flat_, flat_}, sharding);
+    for (int i = 0; i < 3; ++i) {
+      if (totals_[i]) context_.Run<ClearRows>({.x = parts_[i], .y = totals_[i]});
+    }
+  }
+
+ private:
+  Context& context_;
+  Triple totals_, parts_;
+  Tensor flat_;
 };
 
 // Runs the core's backward pass, and returns the gradients of the three projections.
@@ -252,6 +292,8 @@ void Compose(Context& context, const Backward<Tensors>& t, const Options& option
   const Triple biases = block.Biases(forward), grad_biases = block.Biases(grad);
   const bool hides_keys = forward.hide_keys || forward.key_score_bias || forward.hide_pairs ||
                           forward.keep_pairs || forward.score_bias || forward.key_lengths;
+  const InputGradients partial(context, grad_inputs);
+  Triple turns = partial.parts();
   for (int i = 0; i < 3; ++i) {
     const int source = i == 2 && forward.value ? 2 : i > 0 && forward.key ? 1 : 0;
     const bool clears = source > 0 && hides_keys && grad_weights[i];
@@ -259,17 +301,19 @@ void Compose(Context& context, const Backward<Tensors>& t, const Options& option
         {.forward = {.x = clears ? block.Cleared(inputs[i], {}, grad_projected[i]) : inputs[i],
                      .weight = weights[i],
                      .bias = biases[i]},
-         .grad = {.x = TakeTurn(grad_inputs[source]),
+         .grad = {.x = TakeTurn(turns[source]),
                   .weight = grad_weights[i],
                   .bias = grad_biases[i],
                   .y = grad_projected[i]}});
   }
 
+  partial.Reduce({options.nranks, options.ring_id});
+
   if (block.pre_norm) {
     norm.x = query;
     grad_norm.x = grad.query;
     grad_norm.y = grad_inputs[0];
-    grad_norm.y.accumulate = false;
+
     grad_norm.sum = options.add_residual ? grad_y : Tensor();
     context.Run<LayerNormBackward>({norm, grad_norm}, block.NormOptions());
   }

@@ -19,6 +19,17 @@ const Description& Describe<ClearRowsTensors>() {
 }
 
 template <>
+const Description& Describe<AllReduceTensors>() {
+  using T = AllReduceTensors;
+  static const Description description = Build<AllReduce>({
+      .name = "all_reduce",
+      .slots = {Input("x", &T::x, kData, "size"), Output("y", &T::y, kData, "size")},
+      .implementations = OnEveryBackend<AllReduce>(cpu::MoveTokens),
+  });
+  return description;
+}
+
+template <>
 const Description& Describe<AppendToCacheTensors>() {
   using T = AppendToCacheTensors;
   static const Description description = Build<AppendToCache>({

@@ -47,9 +47,10 @@ void Softmax(Query& q, bool quiet) {
   for (Query::Key& key : q.keys) key.softmax /= q.sum;
 }
 
-void ForEachQuery(const AttentionTensors& t, const AttentionOptions& options, const auto& visit) {
+void ForEachQuery(const AttentionTensors& t, const AttentionOptions& options, int rank,
+                  const auto& visit) {
   const int64_t heads = t.query.shape[1];
-  const Dropout dropout = WeightDropout(t, options);
+  const Dropout dropout = WeightDropout(t, options, rank);
   for (int64_t sample = 0; sample < QuerySequences(t).count(); ++sample) {
     const auto [batch, queries] = QuerySequences(t)[sample];
     const auto [key_batch, keys] = KeySequences(t)[sample];
@@ -78,7 +79,7 @@ void Run(Context& context, const AttentionTensors& t, const AttentionOptions& op
   if (context.planning()) return;
   const auto heads = static_cast<double>(t.query.shape[1]);
   Zero({t.y, t.weights, t.mean_weights, t.saved_softmax});
-  ForEachQuery(t, options, [&](const Query& q) {
+  ForEachQuery(t, options, context.ring().rank(), [&](const Query& q) {
     for (const Query::Key& key : q.keys) {
       Add(t.y, {q.batch, q.head, q.position},
           key.weight() * Read(t.value, {q.key_batch, q.key_head, key.position}));
@@ -98,7 +99,7 @@ void Run(Context& context, const Backward<AttentionTensors>& t, const AttentionO
   const auto heads = static_cast<double>(forward.query.shape[1]);
   const double scale = ScoreScale(forward, options);
   Zero({grad.query, grad.key, grad.value, grad.bias});
-  ForEachQuery(forward, options, [&](const Query& q) {
+  ForEachQuery(forward, options, context.ring().rank(), [&](const Query& q) {
     const auto at_query = {q.batch, q.head, q.position};
     const Row grad_y = Read(grad.y, at_query);
     const auto grad_softmax = [&](const Query::Key& key) {

@@ -2,6 +2,7 @@
 #include <map>
 #include <set>
 
+#include "core/sharding.h"
 #include "reference/formulas.h"
 #include "reference/kernels.h"
 
@@ -24,42 +25,44 @@ Row Limited(const Row& row, const EmbeddingOptions& options) {
   return row;
 }
 
-bool IsPadding(int64_t index, int64_t vocabulary, const EmbeddingOptions& options) {
-  return options.padding_idx == index || options.padding_idx == index - vocabulary;
-}
-
 }  // namespace
 
 void Run(Context& context, const EmbeddingRenormTensors& t, const EmbeddingOptions& options) {
   if (context.planning()) return;
+  const TableShard shard(context, t.weight.shape[0], options);
   const auto* indices = t.indices.pointer<int64_t>();
   for (const int64_t index : std::set(indices, indices + t.indices.size())) {
-    Write(t.weight, {index}, Limited(Read(t.weight, {index}), options));
+    const int64_t row = shard.RowOf(index);
+    if (row >= 0) Write(t.weight, {row}, Limited(Read(t.weight, {row}), options));
   }
 }
 
 void Run(Context& context, const EmbeddingTensors& t, const EmbeddingOptions& options) {
+  const SumOverRanks y(context, t.y);
   if (context.planning()) return;
-  if (options.max_norm && !options.keep_table) {
+  if (options.max_norm && !options.keep_table)
     Run(context, EmbeddingRenormTensors{t.indices, t.weight}, options);
-  }
+  const TableShard shard(context, t.weight.shape[0], options);
   for (int64_t i = 0; i < t.indices.size(); ++i) {
-    const Row row = Read(t.weight, {t.indices.at<int64_t>(i)});
-    Write(t.y, {i}, options.keep_table ? Limited(row, options) : row);
+    const int64_t row = shard.RowOf(t.indices.at<int64_t>(i));
+    const Row values = row >= 0 ? Read(t.weight, {row}) : Filled(t.weight.shape[1]);
+    Write(y.part(), {i}, options.keep_table ? Limited(values, options) : values);
   }
+  y.Reduce();
+  y.Deliver();
 }
 
 void Run(Context& context, const Backward<EmbeddingTensors>& t, const EmbeddingOptions& options) {
   if (context.planning() || !t.grad.weight) return;
+  const TableShard shard(context, t.grad.weight.shape[0], options);
   const Tensor& indices = t.forward.indices;
   std::map<int64_t, double> counts;
-  for (int64_t i = 0; i < indices.size(); ++i) ++counts[indices.at<int64_t>(i)];
+  for (int64_t i = 0; i < indices.size(); ++i) ++counts[shard.RowOf(indices.at<int64_t>(i))];
   Zero({t.grad.weight});
   for (int64_t i = 0; i < indices.size(); ++i) {
-    const int64_t index = indices.at<int64_t>(i);
-    if (IsPadding(index, t.grad.weight.shape[0], options)) continue;
-    Add(t.grad.weight, {index},
-        Read(t.grad.y, {i}) / (options.scale_grad_by_freq ? counts[index] : 1));
+    const int64_t row = shard.RowOf(indices.at<int64_t>(i));
+    if (row < 0 || row == shard.padding) continue;
+    Add(t.grad.weight, {row}, Read(t.grad.y, {i}) / (options.scale_grad_by_freq ? counts[row] : 1));
   }
 }
 
@@ -69,7 +72,7 @@ void Run(Context& context, const SparseEmbeddingGradient& t, const EmbeddingOpti
   auto& count = t.count.at<int64_t>();
   for (int64_t i = 0; i < t.indices.size(); ++i) {
     const int64_t index = t.indices.at<int64_t>(i);
-    if (IsPadding(index, options.num_embeddings.value_or(0), options)) continue;
+    if (index == TableShard(context, options.num_embeddings.value_or(0), options).padding) continue;
     t.rows.at<int64_t>(count) = index;
     Write(t.values, {count++}, Read(t.grad_y, {i}));
   }

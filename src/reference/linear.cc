@@ -1,14 +1,19 @@
 #include "core/block_dropout.h"
+#include "core/sharding.h"
 #include "reference/formulas.h"
 #include "reference/kernels.h"
 
 namespace seqfuse::reference {
 
 void Run(Context& context, const LinearTensors& t, const LinearOptions& options) {
+  const SumOverRanks product(context, t.y);
   if (context.planning()) return;
   const int64_t width = t.weight.shape[0];
+  for (int64_t row = 0; row < t.x.shape[0]; ++row)
+    Write(product.part(), {row}, Affine(Read(t.x, {row}), t.weight));
+  product.Reduce();
   for (int64_t row = 0; row < t.x.shape[0]; ++row) {
-    const Row a = Affine(Read(t.x, {row}), t.weight, t.bias);
+    const Row a = Read(product.part(), {row}) + Read(t.bias, {}, width);
     const Row mask = DropoutFactors(OutputDropout(t, options), {row}, width);
     Write(t.saved_pre_activation, {row}, a);
     Write(t.y, {row}, Read(t.residual, {row}, width) + mask * Activate(options.activation, a));

@@ -19,5 +19,5 @@ cc -std=c99 "$root/examples/layer_norm.c" "${flags[@]}" -o "$work/layer_norm"
 LD_LIBRARY_PATH=$(dirname "$library") "$work/layer_norm" | grep 'y: -1.34'
 
 echo "Internal symbols that are exported, and dependencies on Highway:"
-internal='seqfuse::(cpu|reference|c_api|Team|Context|detail::(Plan|Signature|Slot|Description)::)| (std|hwy)::[^ ]*$'
+internal='seqfuse::(cpu|reference|c_api|Team|Context|detail::(Plan|Signature|Slot|Description)::)|^[0-9a-f]+ . (std|hwy)::'
 ! { nm -DC --defined-only "$library" | grep -E "$internal" || readelf -d "$library" | grep hwy; }

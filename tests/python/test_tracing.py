@@ -6,7 +6,6 @@ import pytest
 import torch
 from models import Everything, tokens
 from support import accelerated, assert_close, leaf, run
-
 from torch.autograd import forward_ad
 from torch.jit._trace import trace  # Newer releases no longer export it.
 from torch.utils._python_dispatch import TorchDispatchMode

@@ -7,6 +7,12 @@ from seqfuse.torch._encoder_layer import TransformerEncoderLayer
 from seqfuse.torch._feed_forward import FusedFeedForward, ParamAttr
 from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm
 from seqfuse.torch._lstm import LSTM, LSTMCell
+from seqfuse.torch._sharding import (
+    gather_state_dict,
+    join_state_dicts,
+    register_ring,
+    shard_state_dict,
+)
 from seqfuse.torch.functional import KeyValueCache
 
 __all__ = [
@@ -25,6 +31,10 @@ __all__ = [
     "accelerate",
     "freeze",
     "functional",
+    "gather_state_dict",
+    "join_state_dicts",
+    "register_ring",
     "report",
     "restore",
+    "shard_state_dict",
 ]

@@ -8,16 +8,18 @@ from torch import Tensor, nn
 from seqfuse._native import ArgumentError
 from seqfuse.torch import functional
 from seqfuse.torch._packing import Freezable, weight_of
+from seqfuse.torch._sharding import Shardable, Split
 from seqfuse.torch._support import needs_stock
 from seqfuse.torch.functional._attention import Integers, KeyValueCache, Window, as_bias
 
 
-class MultiheadAttention(Freezable, nn.MultiheadAttention):
+class MultiheadAttention(Shardable, Freezable, nn.MultiheadAttention):
     """``torch.nn.MultiheadAttention``, with keyword-only extras.
 
     quiet_softmax: adds 1 to the softmax's denominator.
     window: how many keys a query sees before and after its own position; None is no limit.
     alignment: "start" or "end"; where that position is when there are more keys than queries.
+    nranks, ring_id: each rank holds a block of the heads, and returns only their weights.
     """
 
     quiet_softmax = False
@@ -30,12 +32,20 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
         quiet_softmax: bool = False,
         window: Window = (None, None),
         alignment: str = "start",
+        nranks: int = 1,
+        ring_id: int = -1,
         **keywords: Any,
     ) -> None:
         nn.MultiheadAttention.__init__(self, *arguments, **keywords)
         self.quiet_softmax = quiet_softmax
         self.window = window
         self.alignment = alignment
+        self._shard_parameters(nranks, ring_id, num_heads=self.num_heads)
+
+    def _splits(self) -> dict[str, Split]:
+        stacked = {"in_proj_weight": (0, 3), "in_proj_bias": (0, 3), "out_proj.weight": (1, 1)}
+        apart = {f"{letter}_proj_weight": (0, 1) for letter in "qkv"}
+        return stacked | apart | {"bias_k": (2, 1), "bias_v": (2, 1)}
 
     def forward(
         self,
@@ -85,7 +95,7 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
         if key is None or value is None:
             if cache is None or key is not value:
                 raise ArgumentError(
-                    "multi_head_attention: key and value may only both be None, with a cache"
+                    "multi_head_attention: key and value may be None only with a cache"
                 )
             shape = (len(cache.lengths), 0) if self.batch_first else (0, len(cache.lengths))
             key, value = query.new_empty(*shape, self.kdim), query.new_empty(*shape, self.vdim)
@@ -99,14 +109,14 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
         learned = self._learned_keys()
         dtype = self.out_proj.weight.dtype
         cache = KeyValueCache.empty(
-            batch, self.num_heads, learned + capacity, self.head_dim, dtype=dtype
+            batch, self.num_heads // self.nranks, learned + capacity, self.head_dim, dtype=dtype
         )
         cache.lengths.fill_(learned)
         if self.bias_k is not None and self.bias_v is not None:
             first = torch.zeros(batch, dtype=torch.int64)
             for cached, bias in ((cache.keys, self.bias_k), (cache.values, self.bias_v)):
                 cached[:, :, 0] = functional.embedding(first, bias[0]).unflatten(
-                    1, (self.num_heads, -1)
+                    1, (-1, self.head_dim)
                 )
         return cache
 
@@ -133,9 +143,7 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
         )
         for name, tensor in (("query", query), ("key", key), ("value", value)):
             if (rank := tensor.dim()) not in (2, 3):
-                raise ArgumentError(
-                    f"multi_head_attention: {name} must have 2 or 3 axes, got {rank}"
-                )
+                raise ArgumentError(f"attention: {name} must have 2 or 3 axes, got {rank}")
         transposes = not self.batch_first and query.dim() == 3
         if not self.batch_first:
             query, key, value = (
@@ -150,7 +158,7 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
             cache = self.new_cache(samples, keys)
         if learned and (self.window != (None, None) or (is_causal and mask is None and own_key)):
             raise ArgumentError(
-                "multi_head_attention: with add_bias_kv or add_zero_attn, give attn_mask instead of "
+                "multi_head_attention: with add_bias_kv or add_zero_attn, give attn_mask, not "
                 "a window, or of is_causal in cross attention"
             )
         if is_causal and mask is not None:
@@ -171,6 +179,7 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
             window_right=self.window[1],
             quiet_softmax=self.quiet_softmax,
             **{"dropout": self.dropout, "training": self.training, **arguments},
+            **self._sharding(),
             **self._projections(),
             **self._masks(query, keys, padding, mask),
         )
@@ -200,6 +209,8 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
     ) -> dict[str, Tensor]:
         """PyTorch's two masks, each boolean or float, in the operator's slots and shapes."""
         batch, queries = (len(query) if query.dim() == 3 else 1), query.shape[-2]
+        if self.nranks > 1 and any(t is not None and t.requires_grad for t in (padding, mask)):
+            raise ArgumentError("multi_head_attention: over several ranks, a mask has no gradient")
         masks = {}
         if mask is not None:
             if mask.shape not in ((queries, keys), (batch * self.num_heads, queries, keys)):
@@ -210,6 +221,8 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
             pairs = (
                 mask[None, None] if mask.dim() == 2 else mask.unflatten(0, (batch, self.num_heads))
             )
+            if mask.dim() == 3 and self.nranks > 1:
+                pairs = pairs.chunk(self.nranks, 1)[self.rank]
             masks["hide_pairs" if mask.dtype == torch.bool else "score_bias"] = as_bias(
                 pairs, query
             )
@@ -240,4 +253,9 @@ class MultiheadAttention(Freezable, nn.MultiheadAttention):
         return {f"{letter}_proj_weight": (1, False) for letter in "qkv"}
 
     def _has_extras(self) -> bool:
-        return self.quiet_softmax or self.window != (None, None) or self.alignment != "start"
+        return (
+            self.ring_id != -1
+            or self.quiet_softmax
+            or self.window != (None, None)
+            or self.alignment != "start"
+        )

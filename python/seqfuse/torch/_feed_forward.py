@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from seqfuse._native import ArgumentError
 from seqfuse.torch import functional
 from seqfuse.torch._packing import Freezable, weight_of
+from seqfuse.torch._sharding import Shardable, Split
 from seqfuse.torch._support import needs_stock
 
 Initializer = Callable[[Tensor], Any]
@@ -35,7 +36,7 @@ class ParamAttr:
 Attr = ParamAttr | Initializer | bool | None
 
 
-class FusedFeedForward(Freezable):
+class FusedFeedForward(Shardable, Freezable):
     """A Transformer's feed-forward block with its residual, norm and dropouts, as one operator.
 
     The arguments and the ``[in, out]`` parameters are Paddle's. The keyword-only ones are ours:
@@ -82,8 +83,6 @@ class FusedFeedForward(Freezable):
         self.activation = activation
         self.act_dropout_rate = dropout_rate if act_dropout_rate is None else act_dropout_rate
         self.normalize_before = normalize_before
-        self.nranks = nranks
-        self.ring_id = ring_id
         self.name = name
         self.gated = gated
         self.norm = norm
@@ -129,6 +128,17 @@ class FusedFeedForward(Freezable):
                 nn.init.zeros_,
                 d_model,
             )
+        self._shard_parameters(nranks, ring_id, dim_feedforward=dim_feedforward)
+
+    def _splits(self) -> dict[str, Split]:
+        axes = {
+            "linear1_weight": 1,
+            "linear1_bias": 0,
+            "gate_weight": 1,
+            "gate_bias": 0,
+            "linear2_weight": 0,
+        }
+        return {name: (axis, 1) for name, axis in axes.items()}
 
     def _check_options(self) -> None:
         for name, valid, expected in (
@@ -142,8 +152,6 @@ class FusedFeedForward(Freezable):
                 f"one of {list(_STOCK_ACTIVATIONS)}",
             ),
             ("norm", self.norm in ("layer", "rms"), "'layer' or 'rms'"),
-            ("nranks", self.nranks == 1, "1"),
-            ("ring_id", self.ring_id == -1, "-1"),
         ):
             if not valid:
                 raise ArgumentError(
@@ -160,7 +168,7 @@ class FusedFeedForward(Freezable):
     def forward(self, src: Tensor, cache: Any = None) -> Tensor:
         """``cache`` is unused, as in Paddle."""
         scale, shift = (weight_of(self, self._norm_prefix() + part) for part in ("_scale", "_bias"))
-        if needs_stock("feed_forward", src):
+        if needs_stock("feed_forward", src, self.ring_id != -1):
             return self._forward_stock(src, scale, shift)
         return functional.feed_forward(
             src,
@@ -179,6 +187,7 @@ class FusedFeedForward(Freezable):
             epsilon=self.epsilon,
             normalize_before=self.normalize_before,
             training=self.training,
+            **self._sharding(),
         )
 
     def _forward_stock(self, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:

@@ -6,16 +6,28 @@ from torch import Tensor, nn
 
 from seqfuse.torch import functional
 from seqfuse.torch._packing import Freezable, weight_of
+from seqfuse.torch._sharding import Shardable, Split
 
 
-class Embedding(nn.Embedding):
-    """``torch.nn.Embedding``. With ``keep_table``, ``max_norm`` leaves the table unchanged."""
+class Embedding(Shardable, nn.Embedding):
+    """``torch.nn.Embedding``. With ``keep_table``, ``max_norm`` leaves the table unchanged.
+
+    With ``nranks`` and ``ring_id``, each rank holds a block of the rows.
+    """
 
     keep_table = False
 
-    def __init__(self, *arguments: Any, keep_table: bool = False, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
+    def __init__(
+        self,
+        *arguments: Any,
+        keep_table: bool = False,
+        nranks: int = 1,
+        ring_id: int = -1,
+        **keywords: Any,
+    ) -> None:
+        nn.Embedding.__init__(self, *arguments, **keywords)
         self.keep_table = keep_table
+        self._shard_parameters(nranks, ring_id, num_embeddings=self.num_embeddings)
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.embedding(
@@ -27,10 +39,15 @@ class Embedding(nn.Embedding):
             self.scale_grad_by_freq,
             self.sparse,
             keep_table=self.keep_table,
+            nranks=self.nranks,
+            ring_id=self.ring_id,
         )
 
     def _has_extras(self) -> bool:
-        return self.keep_table
+        return self.keep_table or self.ring_id != -1
+
+    def _splits(self) -> dict[str, Split]:
+        return {"weight": (0, 1)}
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", keep_table=True" if self.keep_table else "")

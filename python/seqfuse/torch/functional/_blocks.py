@@ -7,6 +7,7 @@ from torch import Tensor
 from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
 from seqfuse.torch._operators import ENCODER, FEED_FORWARD, LINEAR, Tensors
+from seqfuse.torch._sharding import ring_size
 from seqfuse.torch._support import (
     as_tensor,
     draw_seed,
@@ -78,8 +79,6 @@ def fused_feedforward(
     name: str | None = None,
 ) -> Tensor:
     """Paddle's function, with its ``[in, out]`` weights and its defaults."""
-    if ring_id != -1:
-        raise ArgumentError(f"feed_forward: ring_id must be -1, got {ring_id}")
     return feed_forward(
         x,
         linear1_weight.t(),
@@ -95,6 +94,8 @@ def fused_feedforward(
         epsilon=ln1_epsilon if pre_layer_norm else ln2_epsilon,
         normalize_before=pre_layer_norm,
         add_residual=add_residual,
+        nranks=ring_size(ring_id),
+        ring_id=ring_id,
         training=training,
     )
 

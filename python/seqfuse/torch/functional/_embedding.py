@@ -17,8 +17,10 @@ _RENORM = _native.operators["embedding_renorm"]
 
 
 @torch.library.custom_op("seqfuse::embedding_renorm_", mutates_args=("weight",))
-def _renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> None:
-    options = {"max_norm": max_norm, "norm_type": norm_type}
+def _renorm(
+    weight: Tensor, indices: Tensor, max_norm: float, norm_type: float, nranks: int, ring_id: int
+) -> None:
+    options = {"max_norm": max_norm, "norm_type": norm_type, "nranks": nranks, "ring_id": ring_id}
     tensors = {"indices": indices, "weight": weight}
     _RENORM.call(tensors, options, (), False, ALLOCATOR, torch.get_num_threads(), None)
 
@@ -56,29 +58,37 @@ def embedding(
     sparse: bool = False,
     *,
     keep_table: bool = False,
+    nranks: int = 1,
+    ring_id: int = -1,
 ) -> Tensor:
     """``torch.nn.functional.embedding``.
 
     With ``keep_table``, ``max_norm`` scales the returned rows and leaves ``weight`` as it is.
+    With a ring, ``weight`` is this rank's block of rows.
     """
-    if needs_stock("embedding", weight, keep_table) or needs_stock("embedding", input, keep_table):
+    has_extras = keep_table or ring_id != -1
+    if needs_stock("embedding", weight, has_extras) or needs_stock("embedding", input, has_extras):
         return torch.nn.functional.embedding(
             input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         )
-    if sparse and scale_grad_by_freq:
-        raise _native.ArgumentError("embedding: scale_grad_by_freq needs a dense gradient")
+    if sparse and (scale_grad_by_freq or ring_id != -1):
+        raise _native.ArgumentError(
+            "embedding: scale_grad_by_freq and sharding need a dense gradient"
+        )
     indices = input.flatten() if input.dim() > 4 else input  # A view has at most eight axes.
     options: Options = {
         "padding_idx": padding_idx,
         "scale_grad_by_freq": scale_grad_by_freq,
-        "num_embeddings": weight.shape[0] if weight.dim() == 2 else None,
+        "num_embeddings": weight.shape[0] * nranks if weight.dim() == 2 else None,
+        "nranks": nranks,
+        "ring_id": ring_id,
     }
     if max_norm is not None:
         options.update(max_norm=max_norm, norm_type=norm_type, keep_table=keep_table)
     updates = max_norm is not None and not keep_table
     if updates and (is_tracing() or type(weight) not in (Tensor, torch.nn.Parameter)):
         # A tracer has to see the write as an operator of its own.
-        _renorm(weight.detach(), indices, options.pop("max_norm"), norm_type)
+        _renorm(weight.detach(), indices, options.pop("max_norm"), norm_type, nranks, ring_id)
         updates = False
     if sparse and not is_tracing():
         y = _SparseLookup.apply(indices, weight, options)

@@ -1,0 +1,21 @@
+# Each communicator is a library of its own, built only if its dependency is found.
+function(add_communicator name)
+  add_library(seqfuse_${name} SHARED ${name}.cc)
+  add_library(seqfuse::${name} ALIAS seqfuse_${name})
+  set_target_properties(seqfuse_${name} PROPERTIES EXPORT_NAME ${name} INSTALL_RPATH $ORIGIN)
+  target_link_libraries(seqfuse_${name} PUBLIC seqfuse PRIVATE seqfuse_internal ${ARGN})
+  target_link_options(seqfuse_${name} PRIVATE LINKER:--version-script=${exports})
+  install(TARGETS seqfuse_${name} EXPORT seqfuse)
+endfunction()
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_FOUND)
+  add_communicator(mpi MPI::MPI_CXX)
+endif()
+
+find_package(CUDAToolkit QUIET)
+find_library(SEQFUSE_NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR} ${CUDAToolkit_BIN_DIR}/../lib)
+if(CUDAToolkit_FOUND AND SEQFUSE_NCCL_LIBRARY)
+  add_communicator(nccl CUDA::toolkit ${SEQFUSE_NCCL_LIBRARY})
+endif()
