@@ -129,6 +129,28 @@ def options(_pattern: str) -> Lines:
 
 
 @torch.no_grad()
+def packing(_pattern: str) -> Lines:
+    layer = sf.freeze(
+        nn.TransformerEncoderLayer(384, 12, 1536, activation="gelu", batch_first=True)
+    )
+    lengths = torch.tensor([512] + [16] * 31)
+    offsets = nn.functional.pad(lengths.cumsum(0), (1, 0))
+    padded, packed = torch.randn(32, 512, 384), torch.randn(1008, 384)
+    times = alternate(
+        {
+            "Padded to 16,384 tokens": lambda: layer(
+                padded, src_key_padding_mask=torch.arange(512) >= lengths[:, None]
+            ),
+            "Packed": lambda: layer(packed, offsets=offsets),
+            "For comparison, 8 samples of 126 tokens": lambda: layer(packed.view(8, 126, 384)),
+        }
+    )
+    yield _header("A frozen encoder layer on one sample of 512 tokens and 31 of 16", "Batch", "ms")
+    for name, seconds in times.items():
+        yield f"| {name} | {milliseconds(seconds)} |"
+
+
+@torch.no_grad()
 def small_calls(_pattern: str) -> Lines:
     machine, calls, threads = native_library("machine"), 5000, torch.get_num_threads()
     stock = nn.LSTMCell(128, 128)
@@ -274,7 +296,7 @@ def two_ranks(_pattern: str) -> Lines:
 
 STUDIES = {
     study.__name__: study
-    for study in (options, small_calls, variations, memory, whole_models, two_ranks)
+    for study in (options, packing, small_calls, variations, memory, whole_models, two_ranks)
 }
 
 if __name__ == "__main__":

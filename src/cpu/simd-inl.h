@@ -178,18 +178,16 @@ HWY_INLINE HWY_FLATTEN void ForEachVector(int64_t size, const Body& body) {
 
 // Calls finish(place, compute(place)) on each vector of a row. An exponential is one chain of some
 // 20 operations and 70 cycles, and a core looks too few operations ahead to overlap enough of them.
-// So kChains are computed before any is stored, which lets the compiler weave them together.
-template <int kChains = 4, class Compute, class Finish>
+// So four are computed before any is stored, which lets the compiler weave them together.
+template <class Compute, class Finish>
 HWY_INLINE HWY_FLATTEN void MapVectors(int64_t size, const Compute& compute, const Finish& finish) {
   int64_t index = 0;
-  for (; index + kChains * kLanes <= size; index += kChains * kLanes) {
-    decltype(compute(Whole{})) results[kChains];
-#pragma GCC unroll 8
-    for (int chain = 0; chain < kChains; ++chain)
-      results[chain] = compute(Whole{index + chain * kLanes});
-#pragma GCC unroll 8
-    for (int chain = 0; chain < kChains; ++chain)
-      finish(Whole{index + chain * kLanes}, results[chain]);
+  for (; index + 4 * kLanes <= size; index += 4 * kLanes) {
+    const Whole at[] = {{index}, {index + kLanes}, {index + 2 * kLanes}, {index + 3 * kLanes}};
+    const decltype(compute(at[0])) results[] = {compute(at[0]), compute(at[1]), compute(at[2]),
+                                                compute(at[3])};
+#pragma GCC unroll 4
+    for (int chain = 0; chain < 4; ++chain) finish(at[chain], results[chain]);
   }
   for (; index + kLanes <= size; index += kLanes) finish(Whole{index}, compute(Whole{index}));
   if (index < size) finish(Tail{index, size - index}, compute(Tail{index, size - index}));

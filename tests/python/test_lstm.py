@@ -6,6 +6,7 @@ from support import accelerated, assert_close, assert_same, leaf, randomized, ru
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
+import seqfuse
 import seqfuse.torch as sf
 
 OPTIONS = [
@@ -201,6 +202,17 @@ def test_streaming_a_frozen_lstm_equals_one_pass(data):
     whole, final = module(x, start)
     assert torch.equal(torch.cat(chunks), whole) and all(map(torch.equal, state, final))
     assert state[1].dtype == torch.float32
+
+
+@torch.no_grad()
+def test_thousands_of_single_steps_equal_one_pass_and_share_a_plan():
+    module, x = sf.freeze(nn.LSTM(128, 128)), torch.randn(2500, 1, 1, 128)
+    state = (torch.zeros(1, 1, 128),) * 2
+    seqfuse.clear_cache()
+    for step in x:
+        _, state = module(step, state)
+    assert seqfuse.cached_plan_count() == 1
+    assert all(map(torch.equal, state, module(x[:, 0])[1]))
 
 
 @pytest.mark.parametrize("options", [{}, {"proj_size": 31}, {"layer_norm": "each_product"}])

@@ -135,6 +135,22 @@ def test_a_sentence_has_the_same_bits_alone_and_in_a_padded_batch():
         assert torch.equal(model(x[sample : sample + 1, :length])[0], batched[sample, :length])
 
 
+def test_a_packed_batch_saves_state_for_its_real_tokens_only():
+    def saved_bytes(x, **keywords):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.nbytes), lambda t: t
+        ):
+            accelerated(layer())(x, **keywords)
+        return sum(sizes)
+
+    offsets = torch.tensor([0, *range(512, 1009, 16)])
+    assert (
+        saved_bytes(leaf(1008, 16), offsets=offsets)
+        == saved_bytes(leaf(63, 16, 16)) + offsets.nbytes
+    )
+
+
 class Stack(nn.Module):
     def __init__(self, norm_first, fused):
         super().__init__()
