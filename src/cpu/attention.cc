@@ -114,7 +114,7 @@ class ForwardPass {
     const Matrix scores = scores_[thread];
     const Matrix sums = sums_[thread].Rows({0, rows.size()});
     Running* running = running_[thread];
-    ZeroRows(sums);
+
     // A quiet softmax has seen one key already, with score 0 and value 0.
     std::fill_n(running, rows.size(),
                 problem_.options.quiet_softmax ? Running{0, 1} : Running{-kInfinity, 0});
@@ -131,26 +131,28 @@ class ForwardPass {
       for (int64_t first = rows.begin; first < rows.end; first += kStripRows) {
         const Range strip = rows.From(first, kStripRows);
         const Range columns = tiles.Seen(strip, block);
+        const Matrix strip_sums = sums.Rows(strip - rows.begin);
+        const bool later = block.begin > seen.begin;
+        if (columns.empty() && !later) ZeroRows(strip_sums);
         if (columns.empty()) continue;
         const Matrix weights = scores.Block({0, strip.size()}, {0, columns.size()});
-        const Matrix strip_sums = sums.Rows(strip - rows.begin);
         tiles.Compute(head, strip, columns, scores);
-        AdvanceSoftmax(weights, running + (first - rows.begin), strip_sums,
-                       block.begin > seen.begin, upcoming);
+        AdvanceSoftmax(weights, running + (first - rows.begin), strip_sums, later, upcoming);
         for (int64_t i = 0; dropout_.active() && i < strip.size(); ++i) {
           DropRow(dropout_, {first + i, head.sample, head.index}, columns, weights.At(i),
                   weights.At(i));
         }
-        tiles.Multiply({weights, values.Rows(columns - block.begin), strip_sums, true});
+        tiles.Multiply({weights, values.Rows(columns - block.begin), strip_sums, later});
       }
     });
+    if (seen.empty()) ZeroRows(sums);
     Finish(head, rows, sums, running);
   }
 
   // Replaces scores by e^(score - the row's new maximum), and rescales the sums to that maximum.
   // The rows go through each stage together, so that one's horizontal sums overlap the next's work.
-  static void AdvanceSoftmax(const Matrix& scores, Running* running, const Matrix& sums,
-                             bool rescale, Prefetcher& upcoming) {
+  static void AdvanceSoftmax(const Matrix scores, Running* running, const Matrix sums, bool rescale,
+                             Prefetcher& upcoming) {
     const int64_t padded = RoundUp(scores.columns, kPanelWidth);
     constexpr int64_t kPaddedRows = RoundUp(kStripRows, kLanes);
     float shifts[kPaddedRows], decays[kPaddedRows] = {};
@@ -189,7 +191,7 @@ class ForwardPass {
     }
   }
 
-  void Finish(const Head& head, Range rows, const Matrix& sums, const Running* running) const {
+  void Finish(const Head& head, Range rows, const Matrix sums, const Running* running) const {
     const Matrix y = QueryRows(t_.y, head).Rows(rows);
     const Matrix statistics = statistics_ ? QueryRows(statistics_, head).Rows(rows) : Matrix();
     WithFloatType(y.dtype, [&]<class T>(T) {

@@ -157,6 +157,7 @@ class BackwardPass {
     }
     const Matrix y = QueryRows(t_.y, head), grad_y = QueryRows(grad_.y, head);
     float* expectations = Expectations(thread, head);
+    const bool shared_window = problem_.masks.AllRowsShareAWindow();
     const int64_t width = sums_expectations_ ? 0 : y.columns;
     Range seen;
     WithFloatType(y.dtype, [&]<class T>(T) {
@@ -165,7 +166,7 @@ class BackwardPass {
             SumOver<1>(width, [a = y.At<T>(row), b = grad_y.At<T>(row)](auto at, Vec* sum) {
               *sum = hn::MulAdd(at.Load(a), at.Load(b), *sum);
             })[0];
-        seen = Cover(seen, problem_.masks.Window(head, row));
+        if (row == 0 || !shared_window) seen = Cover(seen, problem_.masks.Window(head, row));
       }
     });
     return seen;

@@ -62,6 +62,17 @@ class Masks {
     if (count_ > 0) team.Barrier();
   }
 
+  bool AllRowsShareAWindow() const {
+    return !options_.causal && !options_.window_left && !options_.window_right &&
+           std::ranges::all_of(sources(),
+                               [](const Source& source) { return source.distinct[2] == 1; });
+  }
+  bool ActWithinWindows(const Head& head) const {
+    return std::ranges::any_of(sources(), [&](const Source& source) {
+      return source.acts_within_spans[source.Plane(head)];
+    });
+  }
+
   // The row sees no column outside this range.
   Range Window(const Head& head, int64_t row) const {
     Range window = KeysInWindow(options_, head.rows(), head.columns(), row);

@@ -35,7 +35,8 @@ inline Matrix FirstKeyBlock(const Tensor& tensor, const Head& head) {
   return KeyRows(tensor, head).Rows({0, std::min(head.columns(), kKeyBlock)});
 }
 
-inline void ZeroRows(const Matrix& matrix) {
+// These take their matrices by value, so that the compiler knows that no store changes them.
+inline void ZeroRows(const Matrix matrix) {
   WithFloatType(matrix.dtype, [&]<class T>(T) {
     for (int64_t row = 0; row < matrix.rows; ++row) {
       ForEachVector(matrix.columns, [to = matrix.At<T>(row)](auto at) { at.Store(to, Zero()); });
@@ -44,7 +45,7 @@ inline void ZeroRows(const Matrix& matrix) {
 }
 
 // to = from * factor, where `from` has any float dtype.
-inline void LoadRows(const Matrix& from, const Matrix& to, float factor = 1) {
+inline void LoadRows(const Matrix from, const Matrix to, float factor = 1) {
   WithFloatType(from.dtype, [&]<class T>(T) {
     for (int64_t row = 0; row < from.rows; ++row) {
       ForEachVector(from.columns, [=, source = from.At<T>(row), target = to.At(row)](auto at) {
@@ -114,12 +115,13 @@ class ScoreTiles {
       : problem_(problem),
         thread_(thread),
         queries_(problem.queries[thread]),
-        windows_(problem.windows[thread]) {}
+        windows_(problem.windows[thread]),
+        shared_window_(problem.masks.AllRowsShareAWindow()) {}
 
   // Chooses the rows. Returns the columns that any of them may see.
   Range SelectRows(const Head& head, Range rows) {
     rows_ = rows;
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
+    for (int64_t row = rows.begin; row < Distinct(rows).end; ++row) {
       windows_[row - rows.begin] = problem_.masks.Window(head, row);
     }
     return Seen(rows, {0, head.columns()});
@@ -127,8 +129,8 @@ class ScoreTiles {
   // The part of `block` that some of the chosen rows may see, from a panel's edge.
   Range Seen(Range rows, Range block) const {
     Range seen;
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      seen = Cover(seen, Intersect(windows_[row - rows_.begin], block));
+    for (int64_t row = rows.begin; row < Distinct(rows).end; ++row) {
+      seen = Cover(seen, Intersect(WindowOf(row), block));
     }
     return {RoundDown(seen.begin, kPanelWidth), seen.end};
   }
@@ -153,9 +155,11 @@ class ScoreTiles {
     Multiply({queries_.Rows(rows - rows_.begin),
               keys_.Columns(span + (columns.begin - columns_.begin)),
               scores.Block({0, rows.size()}, span)});
+    const bool all_seen = shared_window_ && Intersect(windows_[0], columns).size() == padded;
+    if (all_seen && !problem_.masks.ActWithinWindows(head)) return;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       float* values = scores.At(row - rows.begin);
-      Range window = Intersect(windows_[row - rows_.begin], columns);
+      Range window = Intersect(WindowOf(row), columns);
       if (window.empty()) window = {columns.begin, columns.begin};
       const Range local = window - columns.begin;
       std::fill(values, values + local.begin, -kInfinity);
@@ -169,10 +173,15 @@ class ScoreTiles {
   }
 
  private:
+  // The rows that have windows of their own.
+  Range Distinct(Range rows) const { return shared_window_ ? rows.From(rows.begin, 1) : rows; }
+  Range WindowOf(int64_t row) const { return windows_[shared_window_ ? 0 : row - rows_.begin]; }
+
   const ScoreProblem& problem_;
   int thread_;
   Matrix queries_;
   Range* windows_;
+  bool shared_window_;
   Matrix keys_;
   Range rows_, columns_;
 };

@@ -165,8 +165,8 @@ void MultiplyShort(const Product& product, float* scratch) {
   }
 }
 
-// A strip of a transposed left operand takes a cache line from each of kDepthBlock rows that may
-// be pages apart, so we copy a group of strips to where they are close together.
+// A strip of a transposed left operand takes a cache line from each of kDepthBlock rows. Far-apart
+// rows tend to share a few sets of the cache, so we copy a group of strips to where they are close.
 Matrix Gathered(const Matrix& left, float* scratch) {
   const Matrix copy = ScratchMatrix(scratch, left.columns, left.rows);
   for (int64_t depth = 0; depth < left.columns; ++depth) {
@@ -178,7 +178,9 @@ Matrix Gathered(const Matrix& left, float* scratch) {
 void MultiplyTall(const Product& product, float* right_scratch, float* left_scratch,
                   FunctionRef<void(Range)> finished) {
   const Range all = {0, product.out.rows};
-  const bool gathers = product.left.column_stride > 1;
+  // Rows that are an odd number of cache lines apart spread over all the sets as they are.
+  const int64_t step = product.left.column_stride;
+  const bool gathers = step > 1 && step % 32 != 16;
   for (int64_t depth = 0; depth < product.right.rows; depth += kDepthBlock) {
     Product block = DepthBlock(product, depth);
     block.right = InPanels(block.right, right_scratch);

@@ -33,12 +33,9 @@ HWY_INLINE Vec Zero() { return hn::Zero(kFloats); }
 HWY_INLINE float SumOfLanes(Vec v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
 HWY_INLINE float MaxOfLanes(Vec v) { return hn::GetLane(hn::MaxOfLanes(kFloats, v)); }
 
-// The floats between rows of scratch: whole cache lines, and never a multiple of 512 bytes, which
-// would put a column into only a few sets of the cache.
-constexpr int64_t Pitch(int64_t width) {
-  const int64_t lines = RoundUp(width, 16);
-  return lines % 128 == 0 ? lines + 16 : lines;
-}
+// The floats between rows of scratch: an odd number of cache lines, so that a column spreads over
+// all the sets of a cache.
+constexpr int64_t Pitch(int64_t width) { return RoundUp(width, 16) | 16; }
 
 // Loads and stores that convert. We round to bfloat16 ourselves, since Highway truncates before
 // 1.2, and convert float16 ourselves on SSE4, where Highway's emulation has no infinities.

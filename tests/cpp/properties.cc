@@ -20,9 +20,9 @@ using detail::Role;
 using detail::Slot;
 using Results = std::map<std::string, std::vector<double>>;
 
-int Rounds() {
+double Rounds() {
   const char* setting = std::getenv("SEQFUSE_TEST_ROUNDS");
-  return setting != nullptr ? std::stoi(setting) : 1;
+  return setting != nullptr ? std::stod(setting) : 1;
 }
 
 // Replaces each entry of a slot by what `change` makes of it.

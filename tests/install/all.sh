@@ -30,6 +30,6 @@ try dist/*.tar.gz torch
 try "git+file://$work/source" torch
 
 echo "== add_subdirectory"
-cmake -S source/tests/install -B outside -DSEQFUSE_SOURCE="$work/source" -DCMAKE_BUILD_TYPE=Release >/dev/null
+cmake -S source/tests/install -B outside -DSEQFUSE_SOURCE="$work/source" >/dev/null
 cmake --build outside --parallel "$(nproc)" >/dev/null
 outside/char_lstm source/LICENSE 1 | grep -a 'bits a character'
