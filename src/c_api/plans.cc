@@ -9,7 +9,6 @@ namespace {
 
 using detail::Description;
 using detail::Place;
-using detail::Role;
 using detail::Slot;
 using Layouts = decltype(seqfuse_op_desc::tensors);
 

@@ -6,8 +6,8 @@
 namespace seqfuse::cpu {
 namespace {
 
-// A thread's share of the weights is worth two barriers a step from this many elements on.
-constexpr int64_t kWeightsWorthSharing = 32 << 10;
+// A thread's share of the recurrent weights repays two barriers a step from this many on.
+constexpr int64_t kWeightsWorthSharing = 64 << 10;
 // Weights of up to this many elements stay in a second-level cache from one step to the next.
 constexpr int64_t kWeightsThatStay = 96 << 10;
 
@@ -45,7 +45,8 @@ int LstmThreads(int available, const LstmTensors& t, const LstmOptions& options)
   const int64_t weights = RecurrentWeights(options) + 4 * options.state_size * t.x.shape[2];
   const double cycles = double(options.num_layers * options.directions() * steps) *
                         double(batch + 4) * double(weights) / 16;
-  const int64_t per_direction = std::max({int64_t{1}, batch, weights / kWeightsWorthSharing});
+  const int64_t per_direction =
+      std::max({int64_t{1}, batch, RecurrentWeights(options) / kWeightsWorthSharing});
   return static_cast<int>(
       std::min<int64_t>(ThreadsFor(available, cycles), options.directions() * per_direction));
 }

@@ -133,8 +133,9 @@ class FusedLayer(_Converted):
 
 
 def _needs_stock_attention(core: Any, keywords: dict[str, Any]) -> bool:
-    causal = keywords.get("is_causal") or core.is_causal
-    return bool(causal or _asks_for("output_attentions", core.config, keywords))
+    caches = any(keywords.get(name) is not None for name in ("cache", "past_key_values"))
+    decodes = caches or keywords.get("is_causal") or core.is_causal
+    return bool(decodes or _asks_for("output_attentions", core.config, keywords))
 
 
 class _PackingStack(_Converted):
