@@ -114,6 +114,7 @@ def draw(results: list[Result], path: str) -> None:
 
     names = list(dict.fromkeys(f"{r.operator} {r.name}" for r in results))
     figure = Figure(figsize=(9, 1.2 + 0.24 * len(names)), layout="constrained")
+    ratios = [1, *(r.ratio for r in results)]
     for axes, (mode, title) in zip(figure.subplots(1, 2, sharey=True), MODES.items(), strict=True):
         some = [r for r in results if r.mode == mode]
         places = [names.index(f"{r.operator} {r.name}") for r in some]
@@ -121,7 +122,7 @@ def draw(results: list[Result], path: str) -> None:
         bars = axes.barh(places, [r.ratio - 1 for r in some], left=1, color=colours)
         axes.bar_label(bars, [f"{r.ratio:.2f}x" for r in some], padding=3, fontsize=8)
         axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(title=title, xscale="log", xlim=(0.5, 2 * max(r.ratio for r in results)))
+        axes.set(title=title, xscale="log", xlim=(min(ratios) / 2.5, 2.5 * max(ratios)))
         axes.set(xlabel="the fastest peer's time over seqfuse's", ylim=(len(names) - 0.4, -0.6))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
