@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/scalar.h"
+#include "core/stamp.h"
 
 namespace seqfuse::detail {
 namespace {
@@ -218,8 +219,12 @@ void Signature::CheckMemory(const Slot& slot, size_t entry, const Tensor& tensor
   const auto require = [&](bool condition, const auto&... parts) {
     if (!condition) Fail(slot.EntryName(entry), parts...);
   };
-  require(tensor.device == device_, " must be on ", device_, " like ", first_->name, ", got ",
-          tensor.device);
+  if (slot.name == kStampName) {
+    require(tensor.device == Device(), " must be on the cpu, got ", tensor.device);
+  } else {
+    require(tensor.device == device_, " must be on ", device_, " like ", first_->name, ", got ",
+            tensor.device);
+  }
   require(tensor.strides.size() == tensor.rank(), " has strides ", tensor.strides, " for shape ",
           tensor.shape);
   CheckedProduct(tensor.shape);

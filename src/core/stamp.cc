@@ -1,0 +1,57 @@
+#include "core/stamp.h"
+
+#include <cstring>
+
+namespace seqfuse::detail {
+
+Stamp::Stamp(const Description& description, const void* tensors, const void* options) {
+  const int index = description.Find(kStampName);
+  if (index < 0 || !description.slots[index].In(tensors)[0]) return;
+  slot_ = &description.slots[index];
+
+  std::string facts;
+  const auto note = [&](auto fact) {
+    facts.append(reinterpret_cast<const char*>(&fact), sizeof(fact));
+  };
+  for (const Option& option : description.options) {
+    const OptionValue value = option.get(options);
+    facts += option.name;
+    std::visit(
+        [&]<class Value>(Value held) {
+          if constexpr (std::is_arithmetic_v<Value>) note(held);
+        },
+        value);
+  }
+  for (const Slot& slot : description.slots) {
+    // What both directions read. The seed may be left out wherever no dropout is active.
+    if (slot.role != Role::kInput || slot.is_gradient || slot.has(kForwardOnly) ||
+        slot.has(kKept) || slot.name == "seed") {
+      continue;
+    }
+    for (const Tensor& tensor : slot.In(tensors)) {
+      if (!tensor) continue;
+      facts += slot.name;
+      note(tensor.dtype);
+      for (const int64_t extent : tensor.shape) note(extent);
+    }
+  }
+  value_ = static_cast<int64_t>(std::hash<std::string>()(facts));
+}
+
+void Stamp::WriteOrCheck(const Tensor& stamp) const {
+  if (slot_->role == Role::kOutput) {
+    stamp.at<int64_t>() = value_;
+    return;
+  }
+  Require(std::memcmp(stamp.data, &value_, sizeof(value_)) == 0,
+          "the saved state is from another plan: backward must have the options of its forward "
+          "call, and the same inputs in the same dtypes and shapes");
+}
+
+void AllocateStamp(const Description& description, void* tensors, Storage& storage) {
+  const Slot& last = description.slots.back();
+  if (last.name != kStampName || last.In(tensors)[0]) return;
+  last.Writable(tensors, {})[0] = storage.arrays.emplace_back(DType::kInt64, Shape());
+}
+
+}  // namespace seqfuse::detail

@@ -1,0 +1,37 @@
+// Tying saved state to the plan that saved it.
+#pragma once
+
+#include <string_view>
+
+#include "core/description.h"
+
+namespace seqfuse::detail {
+
+// An int64 scalar in host memory, whatever the device, so that checking it waits for nothing.
+inline constexpr std::string_view kStampName = "saved_plan";
+
+// A hash of what a forward plan and its backward plan must agree on: the operator, the options, and
+// the inputs' presence, dtypes and shapes. Strides, threads and the implementation may differ.
+class Stamp {
+ public:
+  Stamp() = default;
+  Stamp(const Description& description, const void* tensors, const void* options);
+
+  int64_t value() const { return value_; }
+
+  // Forward writes the stamp, and backward throws if it finds another. Both do nothing without one.
+  void Apply(const void* tensors) const {
+    if (slot_ != nullptr) WriteOrCheck(slot_->In(tensors)[0]);
+  }
+
+ private:
+  void WriteOrCheck(const Tensor& stamp) const;
+
+  const Slot* slot_ = nullptr;
+  int64_t value_ = 0;
+};
+
+// Gives a forward call a stamp, if its operator takes one and it has none.
+void AllocateStamp(const Description& description, void* tensors, Storage& storage);
+
+}  // namespace seqfuse::detail
