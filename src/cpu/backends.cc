@@ -60,7 +60,9 @@ namespace seqfuse::cpu {
 
 const std::vector<Backend>& Backends() {
   static const std::vector<Backend> backends = [] {
-#if defined(__x86_64__)
+#if defined(SEQFUSE_ONE_TARGET)
+    const std::array targets = {std::pair{"native", true}};
+#elif defined(__x86_64__)
     // What Highway compiles each target with. Asking Highway itself would mean linking its library.
     __builtin_cpu_init();
     const bool sse4 = __builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul") &&

@@ -7,15 +7,17 @@
 
 #include "cpu/kernels.h"
 
-#if defined(__x86_64__)
+// A sanitizer's build defines SEQFUSE_ONE_TARGET, to compile only for the CPU that -march names.
+#if defined(__x86_64__) && !defined(SEQFUSE_ONE_TARGET)
 #define HWY_WANT_SSE4 1
 #define HWY_COMPILE_ALL_ATTAINABLE
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_SSE4))
 #define SEQFUSE_ON_EACH_TARGET(function) &N_AVX3::function, &N_AVX2::function, &N_SSE4::function
 #else
-// The kernels keep vectors in arrays, which SVE's cannot be in.
+// The kernels keep vectors in arrays, which SVE's cannot be in. The bits below HWY_AVX3 are its
+// later variants.
 #define HWY_COMPILE_ONLY_STATIC
-#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
+#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | (HWY_AVX3 - 1))
 #define SEQFUSE_ON_EACH_TARGET(function) &HWY_STATIC_DISPATCH(function)
 #endif
 
