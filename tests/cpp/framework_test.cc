@@ -73,7 +73,6 @@ TEST_F(Framework, TheFirstImplementationToAcceptRuns) {
   const std::vector<int> active = LayerNorm::active_implementation_indices();
   ASSERT_GE(active.size(), 2);
   EXPECT_EQ(LayerNorm::implementation_name(active.back()), "reference");
-  EXPECT_TRUE(LayerNorm::active_implementation_indices(DeviceType::kCuda).empty());
   const Array wide(DType::kFloat64, {2, 2});
   EXPECT_EQ(LayerNorm::Make({.x = x, .y = y}).implementation_index(), active.front());
   EXPECT_EQ(LayerNorm::Make({.x = wide, .y = wide}).implementation_index(), active.back());

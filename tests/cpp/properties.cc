@@ -240,7 +240,7 @@ void ExpectMatchesFiniteDifferences(const Generator& generator, int problems) {
     Random random(seed, DType::kFloat64);
     const ErasedProblem problem = generator(random);
     SCOPED_TRACE(Summary(problem, seed));
-    const int reference = static_cast<int>(problem.forward->implementations.size()) - 1;
+    const int reference = detail::ActiveImplementations(*problem.forward, DeviceType::kCpu).back();
     const Pass centre(problem, random.data(), seed,
                       {.implementation = reference, .every_gradient = true});
     for (const Slot& slot : problem.forward->slots) {
