@@ -8,6 +8,7 @@
 #include "core/huge_pages.h"
 #include "core/team.h"
 #include "ops/registry.h"
+#include "quick_checks.h"
 #include "rings.h"
 #include "seqfuse/lstm.h"
 #include "seqfuse/packed_weight.h"
@@ -87,24 +88,6 @@ void BindOperators(nb::module_& module) {
   module.attr("operators") = operators;
 }
 
-// PyTorch's side asks this about every call's tensors, and a loop in Python would take longer than
-// a small operator does. Returns whether all are plain, and whether any of those requires a
-// gradient.
-nb::tuple Survey(const nb::dict& tensors, nb::handle tensor_type, nb::handle parameter_type) {
-  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
-  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
-  bool any_requires_grad = false;
-  for (const auto [name, tensor] : tensors) {
-    if (tensor.is_none()) continue;
-    // DLPack would drop a pending negation.
-    const bool plain = (tensor.type().is(tensor_type) || tensor.type().is(parameter_type)) &&
-                       !nb::cast<bool>(tensor.attr(is_neg)());
-    if (!plain) return nb::make_tuple(false, false);
-    any_requires_grad = any_requires_grad || nb::cast<bool>(tensor.attr(requires_grad));
-  }
-  return nb::make_tuple(true, any_requires_grad);
-}
-
 void BindWeights(nb::module_& module) {
   module.attr("PANEL_WIDTH") = kPanelWidth;
   module.def("pack", [](nb::handle weight, nb::handle packed) {
@@ -161,9 +144,9 @@ NB_MODULE(_native, module) {
   BindOperators(module);
   BindWeights(module);
   BindRings(module);
+  BindQuickChecks(module);
   module.def("clear_cache", clear_cache, "Empties the plan cache and frees this thread's scratch.");
   module.def("cached_plan_count", cached_plan_count);
-  module.def("survey", Survey);
   module.def("default_threads", [] { return ResolveThreads(0); });
 }
 

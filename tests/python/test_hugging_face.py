@@ -1,6 +1,7 @@
 """Hugging Face models: tiny random ones of each family, and real ones from the hub."""
 
 import copy
+import inspect
 import pickle
 
 import peft
@@ -11,6 +12,7 @@ from support import assert_close, randomized
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
 import seqfuse.torch as sf
+from seqfuse.torch._operators import Operator
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "electra", "distilbert"]
 MASK = torch.arange(9) < torch.tensor([[9], [3], [6]])
@@ -132,9 +134,87 @@ def test_freeze_pickle_and_restore():
     assert frozen.config._attn_implementation == "sdpa"
 
 
+def our_calls(monkeypatch):
+    calls, run_natively = [], Operator.run
+    monkeypatch.setattr(
+        Operator, "run", lambda self, *rest: calls.append(self.name) or run_natively(self, *rest)
+    )
+    return calls
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_a_frozen_model_is_one_operator_where_nothing_is_padded(family, monkeypatch):
+    stock = tiny(family, head=AutoModel, embedding_size=16)
+    ours, calls = sf.freeze(copy.deepcopy(stock)), our_calls(monkeypatch)
+    assert inspect.signature(ours.forward) == inspect.signature(stock.forward)
+    ids = torch.randint(30, MASK.shape)
+    ids[0, 2] = stock.config.pad_token_id  # RoBERTa gives it no position.
+    assert_close(dict(ours(ids)), dict(pickle.loads(pickle.dumps(ours))(ids)))
+    types = {} if family == "distilbert" else {"token_type_ids": torch.randint(2, ids.shape)}
+    for arguments, keywords, whole in [
+        ((ids,), {}, True),
+        (
+            (ids, torch.ones_like(ids)),
+            {"return_dict": True, "output_attentions": False} | types,
+            True,
+        ),
+        ((ids, MASK.long()), {}, False),
+        ((ids,), {"position_ids": ids}, False),
+        ((ids,), {"output_hidden_states": True}, False),
+        ((), {"input_ids": ids}, True),
+    ]:
+        calls.clear()
+        actual, expected = ours(*arguments, **keywords), stock(*arguments, **keywords)
+        assert type(actual) is type(expected)
+        assert_close(dict(actual), dict(expected))
+        assert (calls == ["encoder"]) == whole
+    assert_close(ours(ids, return_dict=False), stock(ids, return_dict=False))
+
+
+def last(model):
+    return model.encoder.layer[-1]
+
+
+CHANGES = {
+    "epsilon": lambda m: setattr(last(m).output.LayerNorm, "eps", 0.5),
+    "bias in place": lambda m: last(m).output.dense.bias.data.mul_(3),
+    "no bias": lambda m: setattr(last(m).output.dense, "bias", None),
+    "scale": lambda m: [setattr(x.attention.self, "scaling", 0.01) for x in m.encoder.layer],
+    "activation": lambda m: setattr(last(m).intermediate, "intermediate_act_fn", torch.nn.Tanh()),
+    "hook": lambda m: last(m).attention.self.key.register_forward_hook(lambda _, x, y: -y),
+    "stack's hook": lambda m: m.encoder.register_forward_pre_hook(lambda _, x: (-x[0],)),
+    "forward": lambda m: setattr(m.embeddings.LayerNorm, "forward", torch.sin),
+    "fewer layers": lambda m: m.encoder.layer.pop(0),
+    "new table": lambda m: m.set_input_embeddings(torch.nn.Embedding(30, 16)),
+    "max_norm": lambda m: setattr(m.embeddings.word_embeddings, "max_norm", 0.1),
+    "dropout": lambda m: setattr(m.embeddings.dropout.train(), "p", 1.0),
+    "weights": lambda m: m.load_state_dict({k: -v for k, v in m.state_dict().items()}),
+    "dtype": lambda m: m.double(),
+    "config": lambda m: setattr(m.config, "output_hidden_states", True),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_frozen_model_follows_changes_between_calls(change):
+    stock = tiny("bert", head=AutoModel)
+    ids, results = torch.randint(30, (2, 5)), []
+    for model in (sf.freeze(copy.deepcopy(stock)), stock):
+        model(ids)
+        torch.manual_seed(3)
+        CHANGES[change](model)
+        results.append(dict(model(ids)))
+    assert_close(*results)
+
+
 def test_compile_with_a_full_graph():
     model = sf.accelerate(tiny("bert"))
     assert_close(run(torch.compile(model, fullgraph=True, backend="aot_eager")), run(model))
+    with torch.no_grad():
+        ids, frozen = torch.randint(30, (2, 5)), sf.freeze(model)
+        compiled = torch.compile(frozen, fullgraph=True, backend="aot_eager")
+        assert_close(frozen(ids).logits, compiled(ids).logits)
 
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])

@@ -112,6 +112,8 @@ def freeze(model: Model, *, skip_padding: bool = False) -> Model:
     for module in model.modules():
         if module in off_limits:
             continue
+        if hugging_face := _hugging_face():
+            hugging_face.fuse_whole(module)
         for child, stock in _inner_linears(module):
             if type(child) is stock:
                 child.__class__ = Linear

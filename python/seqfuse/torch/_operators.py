@@ -9,12 +9,15 @@ from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from seqfuse import _native
 from seqfuse._arguments import DTYPE_NAMES, slot_of
+from seqfuse._native import NEEDS_GRADIENT, PLAIN, survey
 
 Tensors = dict[str, Tensor | None]
 Options = dict[str, Any]
@@ -39,11 +42,11 @@ def _dtype_number(tensor: Tensor) -> int:
 
 def is_tracing() -> bool:
     """Whether anything is recording or transforming the operators that run."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+    return (
+        is_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
     )
 
 
@@ -57,6 +60,7 @@ class _Tape:
     kept: tuple[int, ...]
     kept_names: tuple[str, ...]
     incoming: tuple[str | None, ...]  # For each output, the name of its gradient if it has one.
+    outgoing: tuple[str, ...]  # The same for each input.
 
 
 class Operator:
@@ -85,34 +89,36 @@ class Operator:
         """Returns the wanted outputs in order. Others may follow them."""
         if forward_ad._current_level >= 0:
             raise NotImplementedError(f"seqfuse's {self.name} has no forward-mode derivative")
-        plain, needs_grad = (
-            (False, False) if is_tracing() else _native.survey(tensors, Tensor, Parameter)
-        )
-        if plain and not (needs_grad and torch.is_grad_enabled()):
+        verdict = None if is_tracing() else survey(tensors, Tensor, Parameter, is_grad_enabled())
+        if verdict == PLAIN:
             return self.run(tensors, options, wanted, False)
 
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        if not plain:
-            if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
-                raise NotImplementedError(f"seqfuse's {self.name} does not work under torch.func")
-            for name, tensor in given.items():
-                if not isinstance(tensor, Tensor):
-                    kind = type(tensor).__name__
-                    raise _native.ArgumentError(f"{self.name}: {name} must be a tensor, got {kind}")
-            needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in given.values())
-        save = needs_grad and self.gradient is not None and not self._has_packed(given)
-        extended = wanted + self.cheap_to_keep if save else wanted
-        if plain:
-            call = self, given, options, self._tape(tuple(given), extended, save), len(wanted)
-            return _apply_eager(call, *given.values())
-        return self._dispatch(given, options, extended, save)
+        if verdict == NEEDS_GRADIENT:
+            save = self._can_save(given)
+            tape = self._tape(tuple(given), wanted + self.cheap_to_keep if save else wanted, save)
+            return _apply_eager((self, given, options, tape, len(wanted)), *given.values())
+
+        if not is_compiling() and _are_functorch_transforms_active():
+            raise NotImplementedError(f"seqfuse's {self.name} does not work under torch.func")
+        for name, tensor in given.items():
+            if not isinstance(tensor, Tensor):
+                kind = type(tensor).__name__
+                raise _native.ArgumentError(f"{self.name}: {name} must be a tensor, got {kind}")
+        save = (
+            is_grad_enabled()
+            and any(t.requires_grad for t in given.values())
+            and self._can_save(given)
+        )
+        return self._dispatch(given, options, wanted + self.cheap_to_keep if save else wanted, save)
 
     def run(
         self, tensors: Any, options: Options, wanted: tuple[str, ...], save: bool
     ) -> list[Tensor]:
-        return self.native.call(
-            tensors, options, wanted, save, ALLOCATOR, torch.get_num_threads(), None
-        )
+        return self.native.call(tensors, options, wanted, save, ALLOCATOR, get_num_threads(), None)
+
+    def _can_save(self, tensors: dict[str, Tensor]) -> bool:
+        return self.gradient is not None and not self._has_packed(tensors)
 
     def _dispatch(
         self, tensors: dict[str, Tensor], options: Options, wanted: tuple[str, ...], save: bool
@@ -129,7 +135,8 @@ class Operator:
 
     def _tape(self, inputs: tuple[str, ...], wanted: tuple[str, ...], saves: bool) -> _Tape:
         key = inputs, wanted, saves
-        if key not in self._tapes:
+        tape = self._tapes.get(key)
+        if tape is None:
             slots = self.gradient.slot_names if self.gradient else frozenset()
             outputs = wanted + self.saved_names if saves else wanted
             # A program exported without gradients saves nothing, so it keeps all inputs.
@@ -140,10 +147,11 @@ class Operator:
                 "grad." + name if has else None
                 for name, has in zip(outputs, has_gradient, strict=True)
             )
-            self._tapes[key] = _Tape(
-                inputs, wanted, saves, tuple(kept), tuple(kept.values()), incoming
+            outgoing = tuple("grad." + name for name in inputs)
+            tape = self._tapes[key] = _Tape(
+                inputs, wanted, saves, tuple(kept), tuple(kept.values()), incoming, outgoing
             )
-        return self._tapes[key]
+        return tape
 
     def remember(
         self,
@@ -172,8 +180,10 @@ class Operator:
                 tensors[tape.kept_names[0]].new_zeros((), dtype=dtype).expand(shape),
                 *gradients[1:],
             ]
-        tensors.update(pair for pair in zip(tape.incoming, gradients, strict=False) if pair[0])
-        asked = tuple(["grad." + name for name in compress(tape.inputs, needed)])
+        for name, gradient in zip(tape.incoming, gradients, strict=False):
+            if name:
+                tensors[name] = gradient
+        asked = tuple(compress(tape.outgoing, needed))
         found = iter(self.gradient(tensors, options, asked))
         return [next(found) if needs else None for needs in needed]
 

@@ -63,19 +63,30 @@ class Family:
     name: str  # Its package in transformers.models.
     layer: str
     stack: str  # Runs the layers, which it holds as `layer`.
-    layout: Layout
+    model: str  # Holds `embeddings`, the stack and perhaps a `pooler`.
+    output: str  # What the model returns, in transformers.modeling_outputs.
+    layout: Layout = _BERT
 
     @property
     def module(self) -> str:
         return f"transformers.models.{self.name}.modeling_{self.name}"
 
 
+_POOLED = "BaseModelOutputWithPoolingAndCrossAttentions"
+_UNPOOLED = "BaseModelOutputWithPastAndCrossAttentions"
 FAMILIES = (
-    Family("bert", "BertLayer", "BertEncoder", _BERT),
-    Family("roberta", "RobertaLayer", "RobertaEncoder", _BERT),
-    Family("xlm_roberta", "XLMRobertaLayer", "XLMRobertaEncoder", _BERT),
-    Family("electra", "ElectraLayer", "ElectraEncoder", _BERT),
-    Family("distilbert", "TransformerBlock", "Transformer", _DISTILBERT),
+    Family("bert", "BertLayer", "BertEncoder", "BertModel", _POOLED),
+    Family("roberta", "RobertaLayer", "RobertaEncoder", "RobertaModel", _POOLED),
+    Family("xlm_roberta", "XLMRobertaLayer", "XLMRobertaEncoder", "XLMRobertaModel", _POOLED),
+    Family("electra", "ElectraLayer", "ElectraEncoder", "ElectraModel", _UNPOOLED),
+    Family(
+        "distilbert",
+        "TransformerBlock",
+        "Transformer",
+        "DistilBertModel",
+        "BaseModelOutput",
+        _DISTILBERT,
+    ),
 )
 
 # The classes in transformers.activations that the operators have.

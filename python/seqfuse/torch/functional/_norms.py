@@ -17,8 +17,11 @@ def default_rms_epsilon(dtype: torch.dtype) -> float:
 def _normalize(
     tensors: Tensors, x: Tensor, shape: Sequence[int], eps: float, rms: bool, return_sum: bool
 ) -> Any:
-    axes = len(shape)
-    if axes == 0 or x.shape[-axes:] != tuple(shape):
+    axes, sizes = len(shape), x.shape
+    # Slicing a shape takes a tenth of a small call's time.
+    if not (
+        sizes and sizes[-1] == shape[0] if axes == 1 else axes and sizes[-axes:] == tuple(shape)
+    ):
         raise ArgumentError(
             f"layer_norm: input must end in normalized_shape {list(shape)}, got {list(x.shape)}"
         )
