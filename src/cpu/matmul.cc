@@ -77,18 +77,23 @@ void PackColumns(const Matrix& source, const Matrix& panels) {
 // One block of depth against float32 panels. The last strips share their rows evenly, so that 16
 // rows are 6 + 5 + 5 and none is too short to keep the multiply-add units busy.
 void MultiplyStrips(const Product& product, FunctionRef<void(Range)> finished = {},
-                    bool fetches = false) {
+                    const Matrix& upcoming = {}) {
   Product strip = product;
   const int64_t rows = product.out.rows;
-  Turn turn = {0, fetches ? static_cast<int>(DivideUp(rows, kTileRows)) : 0};
+  const int64_t depth = product.left.columns;
+  Lookahead lookahead;
+  if (upcoming.data) {
+    const int64_t bytes = upcoming.rows * kPanelWidth * SizeOf(upcoming.dtype);
+    lookahead = {upcoming.At<char>(0), DivideUp(bytes, DivideUp(rows, kTileRows) * depth)};
+  }
   for (int64_t row = 0, left_over = DivideUp(rows, kTileRows); row < rows; --left_over) {
     const bool whole = left_over > 4 || rows - row == left_over * kTileRows;
     const int64_t height = whole ? kTileRows : DivideUp(rows - row, left_over);
     strip.left.data = static_cast<float*>(product.left.data) + row * product.left.row_stride;
     strip.out.data = static_cast<float*>(product.out.data) + row * product.out.row_stride;
     WithRowCount<kTileRows>(
-        height, [&](auto count) { MultiplyStrip<float, true, count.value>(strip, turn); });
-    ++turn.strip;
+        height, [&](auto count) { MultiplyStrip<float, true, count.value>(strip, lookahead); });
+    if (lookahead.start) lookahead.start += lookahead.pace * depth;
     if (finished) finished({row, row + height});
     row += height;
   }
@@ -156,9 +161,13 @@ void MultiplyShort(const Product& product, float* scratch) {
         MultiplyFewRows(block);
       } else {
         block.right = InPanels(block.right, scratch);
-        MultiplyStrips(
-            block, {},
-            block.right.data != scratch && right.panel_stride >= kDepthBlock * kPanelWidth);
+        const bool deeper = depth + kDepthBlock < right.rows;
+        const Matrix upcoming =
+            right.Block(Range{0, right.rows}.From(deeper ? depth + kDepthBlock : 0, kDepthBlock),
+                        columns + (deeper ? 0 : width));
+        const bool far =
+            block.right.data != scratch && right.panel_stride >= kDepthBlock * kPanelWidth;
+        MultiplyStrips(block, {}, far ? upcoming : Matrix());
       }
     }
     column = columns.end;

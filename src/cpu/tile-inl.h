@@ -111,10 +111,10 @@ HWY_INLINE void LoadTransposed(const T* first, int64_t stride, Vec (&columns)[4]
 }
 
 // A short product's right operand comes from far away and is used by only a few strips. So each of
-// them fetches its share of what follows the panel that they are all working on.
-struct Turn {
-  int strip = 0;
-  int strips = 0;  // None: nothing is fetched.
+// them, as it goes, fetches its share of the block that they will all work on next.
+struct Lookahead {
+  const char* start = nullptr;  // In that block's first panel. Null: nothing is fetched.
+  int64_t pace = 0;             // Bytes for each step of depth.
 };
 
 // The two functions below take a product of kRows rows and at most kDepthBlock depth.
@@ -122,7 +122,7 @@ struct Turn {
 // For a right operand that is in panels or in rows, from `column` on: tiles of kVectors while they
 // fit, and then narrower ones. It reads whole vectors.
 template <class T, bool kPacked, int kRows, int kVectors = TileVectors(kRows)>
-HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, Turn turn = {},
+HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, Lookahead lookahead = {},
                                             int64_t column = 0) {
   const Matrix& left = product.left;
   const Matrix& right = product.right;
@@ -137,14 +137,13 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, Turn turn = 
       const float* a = static_cast<const float*>(left.data);
       const T* b = static_cast<const T*>(right.data) + column / kPanelWidth * panel_stride +
                    column % kPanelWidth;
-      const int64_t pace = fetches ? kPanelWidth / turn.strips : 0;
-      const T* ahead = b + left.columns * (kPanelWidth + turn.strip * pace);
+      const char* ahead = lookahead.start + column / kPanelWidth * panel_stride * sizeof(T);
 #pragma GCC unroll 4
       for (int64_t depth = left.columns; depth > 0; --depth, a += left_step, b += right_step) {
         if (fetches) {
           for (int panel = 0; panel * kPanelWidth < kVectors * kLanes; ++panel)
-            __builtin_prefetch(ahead + panel * panel_stride, 0, 2);
-          ahead += pace;
+            __builtin_prefetch(ahead + panel * panel_stride * sizeof(T), 0, 2);
+          ahead += lookahead.pace;
         }
         tile.Step(a, left_stride, [&](int vector) {
           return Load(b + vector * kLanes / kPanelWidth * panel_stride +
@@ -155,7 +154,7 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, Turn turn = 
     // With one stride known to be 1, the addresses fit in the registers and take no arithmetic.
     if (kRows == 1 || left.column_stride != 1) {
       run(1, left.column_stride, false);
-    } else if (kPacked && kRows > 3 && kVectors == TileVectors(kRows) && turn.strips > 1) {
+    } else if (kPacked && kRows > 3 && kVectors == TileVectors(kRows) && lookahead.start) {
       run(left.row_stride, 1, true);
     } else {
       run(left.row_stride, 1, false);
@@ -163,7 +162,8 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, Turn turn = 
     tile.Write(sums, out.row_stride, out.columns - column, product.add);
   }
   if constexpr (kVectors > 1) {
-    if (column < out.columns) MultiplyStrip<T, kPacked, kRows, kVectors / 2>(product, turn, column);
+    if (column < out.columns)
+      MultiplyStrip<T, kPacked, kRows, kVectors / 2>(product, lookahead, column);
   }
 }
 
