@@ -29,7 +29,7 @@ target_compile_options(seqfuse_internal INTERFACE
 # The Python module and the tests link this, and reach the internals.
 file(GLOB sources CONFIGURE_DEPENDS src/cpu/*.cc src/core/*.cc src/ops/*.cc src/reference/*.cc src/c_api/*.cc)
 add_library(seqfuse_static STATIC ${sources})
-target_link_libraries(seqfuse_static PUBLIC seqfuse_internal OpenMP::OpenMP_CXX)
+target_link_libraries(seqfuse_static PUBLIC seqfuse_internal OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 # Users link this, which exports only the public API.
 set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
@@ -39,7 +39,7 @@ set_target_properties(seqfuse PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINK_DEPENDS ${exports})
 target_compile_features(seqfuse INTERFACE cxx_std_20)
 target_include_directories(seqfuse INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(seqfuse PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(seqfuse PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_link_options(seqfuse PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined)
 include(cmake/Install.cmake)
 if(SEQFUSE_BUILD_COMMUNICATORS)

@@ -15,12 +15,18 @@
 namespace seqfuse {
 
 // The resources of one call. It owns none of them.
-struct Handle {
-  void* stream = nullptr;  // Unused on the CPU.
+struct SEQFUSE_API Handle {
+  void* stream = nullptr;  // A cudaStream_t of the tensors' device. Unused on the CPU.
   int threads = 0;         // The most to use. 0 takes OpenMP's current maximum.
-  // Scratch, aligned to kWorkspaceAlignment. If there is none, the library provides it.
+  // Scratch on the tensors' device, aligned to kWorkspaceAlignment. If there is none, the library
+  // provides it.
   void* workspace = nullptr;
   size_t workspace_size_in_bytes = 0;
+  bool allow_tf32 = false;  // A GPU may round the operands of float32 products to 11 bits.
+
+  // A GPU finds a bad index, length or offset only after the call has returned. It gives NaN rows
+  // and keeps the first such fault. This waits for the stream, then throws that fault and clears it.
+  void check(int device = 0) const;
 };
 inline constexpr size_t kWorkspaceAlignment = 64;
 

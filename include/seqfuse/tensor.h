@@ -163,11 +163,12 @@ inline constexpr Tensor kAllocate = [] {
   return request;
 }();
 
-// A dense CPU tensor that owns its memory, which starts uninitialised. Copies share it.
+// A dense tensor that owns its memory, which starts uninitialised. Copies share it.
 class SEQFUSE_API Array : public Tensor {
  public:
   Array() = default;
   Array(DType dtype, const Shape& shape);
+  Array(DType dtype, const Shape& shape, Device device);
 
  private:
   std::shared_ptr<void> storage_;

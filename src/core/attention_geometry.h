@@ -38,16 +38,21 @@ inline Sequences KeySequences(const AttentionTensors& t) {
   return {t.key.shape[0], t.key.shape[2], t.key_lengths, t.key_offsets};
 }
 
-// The keys that the causal mask and the window leave to a query. Both count from their sample's
-// start.
+// The values of key - query that the causal mask and the window allow. Both count from their
+// sample's start.
+constexpr Range WindowBand(const AttentionOptions& options, int64_t queries, int64_t keys) {
+  const int64_t diagonal = options.alignment == Alignment::kEnd ? keys - queries : 0;
+  Range band = {-queries, keys};
+  if (options.window_left) band.begin = diagonal - *options.window_left;
+  if (options.window_right) band.end = diagonal + *options.window_right + 1;
+  if (options.causal) band.end = diagonal + 1;
+  return band;
+}
+
+// The keys that this leaves to one query.
 constexpr Range KeysInWindow(const AttentionOptions& options, int64_t queries, int64_t keys,
                              int64_t query) {
-  const int64_t diagonal = query + (options.alignment == Alignment::kEnd ? keys - queries : 0);
-  Range window = {0, keys};
-  if (options.window_left) window.begin = diagonal - *options.window_left;
-  if (options.window_right) window.end = diagonal + *options.window_right + 1;
-  if (options.causal) window.end = diagonal + 1;
-  return Intersect(window, {0, keys});
+  return Intersect(WindowBand(options, queries, keys) + query, {0, keys});
 }
 
 inline double ScoreScale(const AttentionTensors& t, const AttentionOptions& options) {

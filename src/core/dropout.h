@@ -17,12 +17,15 @@ struct Philox {
   using Words = std::array<uint32_t, 4>;
 
   static constexpr Words Generate(Words counter, std::array<uint32_t, 2> key) {
+    // Device code can name the host's scalar constants, but not its arrays.
+    constexpr uint64_t kFirst = kMultipliers[0], kSecond = kMultipliers[1];
+    constexpr uint32_t kLowStep = kKeySteps[0], kHighStep = kKeySteps[1];
     for (int round = 0; round < kRounds; ++round) {
-      const uint64_t first = uint64_t{kMultipliers[0]} * counter[0];
-      const uint64_t second = uint64_t{kMultipliers[1]} * counter[2];
+      const uint64_t first = kFirst * counter[0];
+      const uint64_t second = kSecond * counter[2];
       counter = {uint32_t(second >> 32) ^ counter[1] ^ key[0], uint32_t(second),
                  uint32_t(first >> 32) ^ counter[3] ^ key[1], uint32_t(first)};
-      key = {key[0] + kKeySteps[0], key[1] + kKeySteps[1]};
+      key = {key[0] + kLowStep, key[1] + kHighStep};
     }
     return counter;
   }
@@ -60,6 +63,7 @@ struct Dropout {
   int32_t threshold = 0;     // Draws below it drop their element.
   double kept = 1.0;         // The factor of the others.
   int64_t first_column = 0;  // Where a shard's columns start in the whole mask.
+  const int64_t* unread_seed = nullptr;  // On a GPU, where only a kernel may read it: see Keyed().
 
   Dropout() = default;
   Dropout(const Tensor& seed, DropoutSite where, int64_t layer, double rate, bool training,
@@ -68,19 +72,40 @@ struct Dropout {
       kept = downscale_in_infer ? 1 - rate : 1;
       return;
     }
-    const auto bits = static_cast<uint64_t>(seed.at<int64_t>());
-    key = {uint32_t(bits), uint32_t(bits >> 32)};
+    unread_seed = seed.pointer<int64_t>();
+    if (seed.device.type == DeviceType::kCpu) *this = Keyed();
     site = (uint32_t(where) * kMaxLayers + layer) * kMaxHeads;
     threshold = static_cast<int32_t>(std::lround(rate * 65536));
     kept = downscale_in_infer || rate == 1 ? 1 : 1 / (1 - rate);
   }
 
+  // With the seed read into the key.
+  constexpr Dropout Keyed() const {
+    Dropout keyed = *this;
+    if (unread_seed == nullptr) return keyed;
+    const auto bits = static_cast<uint64_t>(*unread_seed);
+    keyed.key = {uint32_t(bits), uint32_t(bits >> 32)};
+    keyed.unread_seed = nullptr;
+    return keyed;
+  }
+
   // False if every factor is 1.
-  bool active() const { return threshold > 0 || kept != 1; }
+  constexpr bool active() const { return threshold > 0 || kept != 1; }
 
   constexpr Philox::Words Counter(MaskRow at, int64_t call) const {
     return {uint32_t(call), uint32_t(at.row), uint32_t(at.sample + (at.row >> 32)),
             site + uint32_t(at.head)};
+  }
+
+  // Bit 8 * word + half is set if that draw of the call keeps its element.
+  constexpr uint32_t KeptBits(MaskRow at, int64_t call) const {
+    const Philox::Words words = Philox::Generate(Counter(at, call), key);
+    uint32_t bits = 0;
+    for (int word = 0; word < 4; ++word) {
+      if (int32_t(words[word] & 0xFFFF) >= threshold) bits |= 1U << (8 * word);
+      if (int32_t(words[word] >> 16) >= threshold) bits |= 2U << (8 * word);
+    }
+    return bits;
   }
 
   // What the element is multiplied by.
@@ -88,8 +113,7 @@ struct Dropout {
     if (threshold == 0) return kept;
     column += first_column;
     const int64_t call = column / kGroupColumns * 4 + column / 2 % 4;
-    const uint32_t word = Philox::Generate(Counter(at, call), key)[column / 8 % 4];
-    return int32_t((word >> (16 * (column % 2))) & 0xFFFF) < threshold ? 0 : kept;
+    return ((KeptBits(at, call) >> (column / 8 % 4 * 8 + column % 2)) & 1) != 0 ? kept : 0;
   }
 };
 

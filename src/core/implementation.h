@@ -37,6 +37,9 @@ class Context {
   bool planning() const { return planned_parts_ != nullptr; }
   int threads() const { return threads_; }  // Scratch sizes must not depend on it.
   DType data() const { return data_; }  // The caller's dtype, whatever the tensors are staged in.
+  Device device() const { return device_; }
+  void* stream() const { return stream_; }
+  bool allow_tf32() const { return allow_tf32_; }
 
   // Whether the operator's options name a ring. While planning, the ring itself is a lone rank.
   bool sharded() const { return sharded_; }
@@ -55,7 +58,7 @@ class Context {
             thread_stride_};
   }
   Tensor Scratch(DType dtype, const Shape& shape) {
-    return {Shared<std::byte>(SizeOf(dtype), CheckedProduct(shape)), dtype, shape};
+    return {Shared<std::byte>(SizeOf(dtype), CheckedProduct(shape)), dtype, shape, {}, device_};
   }
   // `given`, or scratch in its place if it is left out.
   Tensor OrScratch(const Tensor& given, DType dtype, const Shape& shape) {
@@ -83,6 +86,7 @@ class Context {
 
   int threads_ = 1;
   DType data_ = DType::kNone;
+  Device device_;
   bool sharded_ = false;
   intptr_t shared_ = 0;
   intptr_t per_thread_ = 0;
@@ -94,18 +98,24 @@ class Context {
   int implementation_index_ = 0;
   ScratchSize peak_;
   // While running.
+  void* stream_ = nullptr;
+  bool allow_tf32_ = false;
   const Ring* ring_ = nullptr;
   int64_t* agreed_seed_ = nullptr;  // Takes the place of the caller's.
   const std::shared_ptr<const detail::Plan>* next_part_ = nullptr;
 };
 
 // The form in which an implementation wants its tensors. The framework copies any other through
-// scratch. In both staged forms "..." is one axis, broadcast axes have stride 0, integers are
-// dense int64, and outputs are overwritten.
+// scratch. In every staged form "..." is one axis and broadcast axes have stride 0. In the CPU's
+// forms, integers are dense int64 and outputs are overwritten.
 enum class Staging : uint8_t {
   kNone,     // As they come.
   kFloat32,  // float32 with a unit last stride. Weights keep their dtype, order and packing.
   kFloat64,  // float64 with any strides.
+  // Every tensor keeps its dtype and its accumulate flag. Integers, masks and vectors keep their
+  // strides. The others get a unit last stride, and a matrix gets rising rows that do not overlap.
+  // Weights may have either order.
+  kGpu,
 };
 
 // Slots that a kFloat32 implementation takes in more forms, as lists of names.

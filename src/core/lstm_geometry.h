@@ -12,6 +12,18 @@ inline int64_t ProductWidth(const LstmOptions& options) {
   return (options.norm == LstmNorm::kEachProduct ? 8 : 4) * options.state_size;
 }
 
+// One sample's way through its steps.
+struct LstmWalk {
+  int64_t length;
+  bool reversed;
+
+  // The step that it takes after `taken` others.
+  constexpr int64_t Step(int64_t taken) const { return reversed ? length - 1 - taken : taken; }
+  // The reset that zeroes the state on its way into `step`, if that is below the length. A reset at
+  // t cuts the sequence between t - 1 and t, and a reversed walk crosses that cut into t - 1.
+  constexpr int64_t Cut(int64_t step) const { return reversed ? step + 1 : step; }
+};
+
 // One direction of one layer.
 struct LstmUnit {
   LstmUnit(const LstmTensors& t, const LstmOptions& options, int64_t layer, int64_t direction)
@@ -23,16 +35,17 @@ struct LstmUnit {
   int64_t Length(int64_t sample) const {
     return tensors.lengths ? IndexAt(tensors.lengths, sample) : tensors.x.shape[0];
   }
-  int64_t FirstStep(int64_t sample) const { return reversed ? Length(sample) - 1 : 0; }
+  LstmWalk Walk(int64_t sample) const { return {Length(sample), reversed}; }
+  int64_t FirstStep(int64_t sample) const { return Walk(sample).Step(0); }
   int64_t LastStep(int64_t sample) const { return reversed ? 0 : Length(sample) - 1; }
   int64_t Previous(int64_t step) const { return reversed ? step + 1 : step - 1; }
   int64_t Next(int64_t step) const { return reversed ? step - 1 : step + 1; }
 
-  // Whether the state is zeroed on its way into `step`. A reset at t cuts the sequence between
-  // t - 1 and t, and a reversed unit crosses that cut on its way into t - 1.
+  // Whether the state is zeroed on its way into `step`.
   bool Resets(int64_t step, int64_t sample) const {
-    const int64_t cut = reversed ? step + 1 : step;
-    return tensors.resets && cut < Length(sample) && tensors.resets.at<bool>(cut, sample);
+    if (!tensors.resets) return false;
+    const int64_t cut = Walk(sample).Cut(step);
+    return cut < Length(sample) && tensors.resets.at<bool>(cut, sample);
   }
 
   const LstmTensors& tensors;

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "core/gpu.h"
 #include "core/plan_cache.h"
 #include "core/signature.h"
 
@@ -39,7 +40,8 @@ void AllocateAndCall(const Description& description, const Handle& handle, const
       }
       Tensor& output = entries[wanted.entry] =
           LayoutAfter(*wanted.model, wanted.dtype, wanted.shape);
-      output.data = storage.arrays.emplace_back(wanted.dtype, wanted.shape).data;
+      output.device = description.slots[0].In(tensors)[0].device;
+      output.data = storage.arrays.emplace_back(wanted.dtype, wanted.shape, output.device).data;
     }
     CachedPlan(description, config.implementation_index, tensors, options)->Run(handle, tensors);
   });
@@ -49,7 +51,7 @@ std::vector<int> ActiveImplementations(const Description& description, DeviceTyp
   std::vector<int> active;
   for (int index = 0; index < std::ssize(description.implementations); ++index) {
     const Backend& backend = description.implementations[index].backend;
-    if (backend.device == device && backend.unavailable.empty()) active.push_back(index);
+    if (backend.device == device && WhyUnavailable(backend).empty()) active.push_back(index);
   }
   return active;
 }

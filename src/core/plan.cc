@@ -8,6 +8,7 @@
 #include <cstring>
 #include <memory_resource>
 
+#include "core/gpu.h"
 #include "core/signature.h"
 #include "core/team.h"
 #include "seqfuse/packed_weight.h"
@@ -32,6 +33,12 @@ Array LibraryWorkspace(int64_t bytes) {
     kept_workspace = Array(DType::kBool, {std::min(bytes + bytes / 4, kMaxKeptWorkspace)});
   }
   return kept_workspace;
+}
+
+// On a GPU it comes from a pool, and goes back there once the stream is done with it.
+std::shared_ptr<void> BorrowedWorkspace(size_t bytes, void* stream) {
+  return {Gpu::Get().Borrow(bytes, stream),
+          [stream](void* memory) { Gpu::Get().Return(memory, stream); }};
 }
 
 // Enough for the tensors of a 40-layer encoder's backward pass. Any more go on the heap.
@@ -78,6 +85,7 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
   const Signature signature(description, tensors, options);
   signature.Check();
   data_ = signature.data();
+  device_ = signature.device();
   if (description.sharding) sharding_ = description.sharding(options);
   Require(sharding_.nranks == 1 || sharding_.ring_id != -1, "nranks ", sharding_.nranks,
           " needs a ring_id");
@@ -107,7 +115,9 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
     if (argument.slot->name == "seed") seed_ = &argument;
   }
 
+  const OnDevice current(device_);
   Context context;
+  TakeAgreedSeed(context);
   context.planned_parts_ = &parts_;
   context.implementation_index_ = implementation_index_;
   Execute(context, tensors);
@@ -124,9 +134,8 @@ void Plan::Choose(const Signature& signature, std::optional<int> forced) {
   for (int index = forced.value_or(0); index < (forced ? *forced + 1 : count); ++index) {
     const Backend& backend = description_.implementations[index].backend;
     if (backend.device != signature.device().type) continue;
-    const std::string_view refusal = backend.unavailable.empty()
-                                         ? backend.refusal(signature.data(), forced.has_value())
-                                         : backend.unavailable;
+    std::string_view refusal = backend.refusal(signature.data(), forced.has_value());
+    if (refusal.empty()) refusal = WhyUnavailable(backend);
     if (refusal.empty()) {
       implementation_index_ = index;
       return;
@@ -196,9 +205,10 @@ void Plan::CheckAddresses(const void* tensors, const Handle& handle) const {
     if (!Intersect(argument.bytes + start, workspace).empty()) {
       Fail(argument.name(), " overlaps the workspace");
     }
-    // An input may lie at any address, as weights mapped from a safetensors file do.
-    if (!argument.written) continue;
+    // On the CPU an input may lie at any address, as weights mapped from a safetensors file do.
+    if (!argument.written && device_.type == DeviceType::kCpu) continue;
     if ((start & (SizeOf(argument.given.dtype) - 1)) != 0) Fail(argument.name(), " is misaligned");
+    if (!argument.written) continue;
     if (argument.In(tensors).read_only) Fail(argument.name(), " is written to, but is read-only");
     for (const Argument& other : arguments_) {
       if (&other == &argument) continue;
@@ -218,18 +228,24 @@ void Plan::CheckAddresses(const void* tensors, const Handle& handle) const {
 void Plan::Run(const Handle& handle, const void* tensors) const {
   CheckAddresses(tensors, handle);
   const Ring ring(sharding_, handle.stream);
-  if (description_.check_data) description_.check_data(tensors, options_.get());
+  const bool on_gpu = device_.type != DeviceType::kCpu;  // Its kernels check the data themselves.
+  const OnDevice current(device_);
+  if (description_.check_data && !on_gpu) description_.check_data(tensors, options_.get());
 
   Context context;
   context.threads_ = ResolveThreads(handle.threads);
   const size_t bytes = WorkspaceSize(context.threads_);
   Array provided;
+  std::shared_ptr<void> borrowed;
   void* workspace = handle.workspace;
   if (workspace != nullptr) {
     Require(handle.workspace_size_in_bytes >= bytes, "the workspace must have ", bytes,
             " bytes for ", context.threads_, " threads, got ", handle.workspace_size_in_bytes);
     Require(reinterpret_cast<uintptr_t>(workspace) % kWorkspaceAlignment == 0,
             "the workspace must be aligned to ", kWorkspaceAlignment, " bytes");
+  } else if (bytes > 0 && on_gpu) {
+    borrowed = BorrowedWorkspace(bytes, handle.stream);
+    workspace = borrowed.get();
   } else if (bytes > 0) {
     provided = LibraryWorkspace(static_cast<int64_t>(bytes));
     workspace = provided.data;
@@ -237,13 +253,25 @@ void Plan::Run(const Handle& handle, const void* tensors) const {
   context.per_thread_ = reinterpret_cast<intptr_t>(workspace);
   context.thread_stride_ = scratch_.per_thread;
   context.shared_ = context.per_thread_ + context.threads_ * scratch_.per_thread;
+  context.stream_ = handle.stream;
+  context.allow_tf32_ = handle.allow_tf32;
   context.ring_ = &ring;
   int64_t seed = 0;
   if (ring && seed_ != nullptr) {
-    seed = ring.AgreeOnSeed(seed_->In(tensors).at<int64_t>());
-    context.agreed_seed_ = &seed;
+    context.agreed_seed_ = on_gpu ? TakeAgreedSeed(context) : &seed;
+    ring.AgreeOnSeed(seed_->In(tensors), context.agreed_seed_);
   }
   Execute(context, tensors);
+}
+
+int64_t* Plan::TakeAgreedSeed(Context& context) const {
+  return context.Shared<int64_t>(device_.type != DeviceType::kCpu && sharding_.ring_id != -1);
+}
+
+void Plan::Copy(const Context& context, const Tensor& from, const Tensor& to) const {
+  if (device_.type != DeviceType::kCpu) return Gpu::Get().Copy(from, to, context.stream());
+  CopyView(from, to, context.threads(),
+           description_.implementations[implementation_index_].backend.copy);
 }
 
 void Plan::Execute(Context& context, const void* tensors) const {
@@ -272,13 +300,13 @@ void Plan::Execute(Context& context, const void* tensors) const {
     if (&argument == seed_ && context.agreed_seed_ != nullptr) given = context.agreed_seed_;
     Tensor& view = entries[argument.entry] = stage.seen;
     if (view) view.data = stage.copies ? context.Shared<std::byte>(stage.bytes) : given;
-    if (running && stage.copies && argument.read) {
-      CopyView(At(stage.outside, given), At(stage.inside, view.data), context.threads(),
-               implementation.backend.copy);
+    if (running && stage.copies && (argument.read || view.accumulate)) {
+      Copy(context, At(stage.outside, given), At(stage.inside, view.data));
     }
   }
 
   context.data_ = data_;
+  context.device_ = device_;
   context.sharded_ = sharding_.ring_id != -1;
   context.next_part_ = parts_.data();
   implementation.run(context, seen, options_.get());
@@ -287,8 +315,8 @@ void Plan::Execute(Context& context, const void* tensors) const {
   for (const Argument& argument : arguments_) {
     const Stage& stage = argument.stage;
     if (!stage.copies || !argument.written) continue;
-    CopyView(At(stage.inside, argument.In(seen).data), At(stage.outside, argument.In(tensors).data),
-             context.threads(), implementation.backend.copy);
+    Copy(context, At(stage.inside, argument.In(seen).data),
+         At(stage.outside, argument.In(tensors).data));
   }
   if (kTracing) Trace(std::chrono::duration<double>(Clock::now() - start).count());
 }

@@ -19,6 +19,7 @@ class Plan {
 
   const Description& description() const { return description_; }
   int implementation_index() const { return implementation_index_; }
+  Device device() const { return device_; }
   size_t WorkspaceSize(int threads) const;
 
   // Throws unless the tensors are laid out like those that the plan was made from.
@@ -47,6 +48,9 @@ class Plan {
   void Choose(const Signature& signature, std::optional<int> forced);
   void PlanStages(const Signature& signature);
   void CheckAddresses(const void* tensors, const Handle& handle) const;
+  // Room for the seed that the ranks agree on, if it has to lie on a GPU.
+  int64_t* TakeAgreedSeed(Context& context) const;
+  void Copy(const Context& context, const Tensor& from, const Tensor& to) const;
   // `context` has its scratch and thread count set. While planning, `tensors` holds no addresses.
   void Execute(Context& context, const void* tensors) const;
   void Trace(double seconds) const;
@@ -54,6 +58,7 @@ class Plan {
   const Description& description_;
   std::shared_ptr<const void> options_;
   DType data_ = DType::kNone;
+  Device device_;
   Sharding sharding_;
   const Argument* seed_ = nullptr;
   int implementation_index_ = -1;

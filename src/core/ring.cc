@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "core/fail.h"
+#include "core/gpu.h"
 
 namespace seqfuse {
 namespace {
@@ -42,10 +43,15 @@ Ring::Ring(Sharding sharding, void* stream) : stream_(stream) {
   rank_ = communicator_->rank();
 }
 
-int64_t Ring::AgreeOnSeed(int64_t seed) const {
+void Ring::AgreeOnSeed(const Tensor& seed, int64_t* agreed) const {
   constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;  // Spreads neighbouring rings far apart.
-  communicator_->Broadcast(Tensor(&seed, {}), stream_);
-  return static_cast<int64_t>(seed + kGoldenRatio * communicator_->first_global_rank());
+  const uint64_t offset = kGoldenRatio * communicator_->first_global_rank();
+  if (seed.device.type == DeviceType::kCpu) {
+    *agreed = static_cast<int64_t>(seed.at<int64_t>() + offset);
+  } else {
+    Gpu::Get().OffsetSeed(seed.pointer<int64_t>(), offset, agreed, stream_);
+  }
+  communicator_->Broadcast(Tensor(agreed, {}, {}, seed.device), stream_);
 }
 
 }  // namespace seqfuse

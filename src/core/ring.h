@@ -23,8 +23,8 @@ class Ring {
   int rank() const { return rank_; }
 
   void AllReduce(const Tensor& dense) const { communicator_->AllReduce(dense, stream_); }
-  // Rank 0's seed, made particular to this ring.
-  int64_t AgreeOnSeed(int64_t seed) const;
+  // Writes rank 0's seed, made particular to this ring, to `agreed` on the same device.
+  void AgreeOnSeed(const Tensor& seed, int64_t* agreed) const;
 
  private:
   std::shared_ptr<Communicator> communicator_;

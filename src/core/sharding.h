@@ -1,4 +1,4 @@
-// What the CPU and reference kernels of sharded operators share.
+// What the kernels of sharded operators share.
 #pragma once
 
 #include "core/implementation.h"
@@ -8,6 +8,7 @@
 namespace seqfuse {
 
 // A tensor that is the sum of every rank's part. With no ring, the part is the tensor itself.
+// It is for the CPU.
 class SumOverRanks {
  public:
   SumOverRanks(Context& context, const Tensor& total)
@@ -43,7 +44,7 @@ struct TableShard {
   }
 
   // -1 if another rank has it.
-  int64_t RowOf(int64_t index) const { return held.contains(index) ? index - held.begin : -1; }
+  constexpr int64_t RowOf(int64_t index) const { return held.contains(index) ? index - held.begin : -1; }
 
   Range held;
   int64_t padding = -1;  // The row that gets no gradient.

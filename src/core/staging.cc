@@ -38,6 +38,31 @@ bool StridesSuit(const Slot& slot, const Tensor& view, Staging staging,
          (slot.has(kWeight) && view.strides[-2] == 1) || Mentions(abilities.any_strides, slot.name);
 }
 
+bool StridesSuitGpu(const Slot& slot, const Tensor& view) {
+  if (slot.kind > Kind::kAccumulator || slot.has(kBroadcast) || view.rank() < 2) return true;
+  const auto has_rows = [](const Tensor& rows) {
+    return rows.strides[-1] == 1 &&
+           (rows.rank() > 2 || rows.shape[0] <= 1 || rows.strides[0] >= rows.shape[1]);
+  };
+  return has_rows(view) || (slot.has(kWeight) && has_rows(view.Transposed()));
+}
+
+// A staged output that is added to is copied in as well as out, so it is rounded only once.
+Stage PlanGpuStage(const Slot& slot, const Tensor& view, int leading) {
+  Require(!view.packed, slot.name, " is packed, which is for the cpu");
+  Stage stage = {.seen = view};
+  if ((!slot.has_leading || MergeLeading(stage.seen, leading)) && StridesSuitGpu(slot, stage.seen))
+    return stage;
+  stage.copies = true;
+  stage.outside = view;
+  stage.outside.accumulate = false;
+  stage.seen = stage.inside = Tensor(nullptr, view.dtype, view.shape, {}, view.device);
+  stage.seen.accumulate = view.accumulate;
+  stage.bytes = view.size() * SizeOf(view.dtype);
+  if (slot.has_leading) MergeLeading(stage.seen, leading);
+  return stage;
+}
+
 }  // namespace
 
 Stage PlanStage(const Slot& slot, const Tensor& given, const Shape& expected, Staging staging,
@@ -63,6 +88,7 @@ Stage PlanStage(const Slot& slot, const Tensor& given, const Shape& expected, St
   view.shape = full;
 
   const int leading = view.rank() - static_cast<int>(slot.axes.size());
+  if (staging == Staging::kGpu) return PlanGpuStage(slot, view, leading);
   const DType dtype = WantedDType(slot, given, staging, abilities);
   stage.seen = view;
   if ((!slot.has_leading || MergeLeading(stage.seen, leading)) && dtype == given.dtype &&

@@ -9,6 +9,7 @@
 #include "core/description.h"
 #include "core/dropout.h"
 #include "cpu/kernels.h"
+#include "ops/gpu_implementation.h"
 #include "reference/kernels.h"
 
 namespace seqfuse::detail {
@@ -95,7 +96,8 @@ Option DropoutLayer(auto member) {
   return Field("dropout_layer", member, 0, Dropout::kMaxLayers - 1);
 }
 
-// Implementations. Every operator has one per back end, at the same index.
+// Implementations. Every operator has one per back end, at the same index. Completed() adds the
+// GPU's after these.
 
 template <class Op>
 std::vector<Implementation> TunedThenReference() {
@@ -106,7 +108,7 @@ std::vector<Implementation> TunedThenReference() {
 
 // For an operator that takes its tensors as they come. Its parts run on the back end it is given.
 template <class Op>
-std::vector<Implementation> OnEveryBackend(Kernel<Op> kernel) {
+std::vector<Implementation> OnEveryCpuBackend(Kernel<Op> kernel) {
   std::vector<Backend> backends = cpu::Backends();
   backends.push_back(reference::kBackend);
   std::vector<Implementation> implementations;
@@ -114,6 +116,14 @@ std::vector<Implementation> OnEveryBackend(Kernel<Op> kernel) {
     backend.staging = Staging::kNone;
     implementations.push_back(Implement<Op>(backend, kernel));
   }
+  return implementations;
+}
+
+// Likewise, for an operator that touches no data itself.
+template <class Op>
+std::vector<Implementation> OnEveryBackend(Kernel<Op> composition) {
+  std::vector<Implementation> implementations = OnEveryCpuBackend<Op>(composition);
+  implementations.push_back(Implement<Op>({.device = DeviceType::kCuda}, composition));
   return implementations;
 }
 
@@ -152,6 +162,7 @@ Description Completed(Description description, std::vector<Implementation> imple
   if (check) description.check = erase(check);
   if (check_data) description.check_data = erase(check_data);
   description.implementations = std::move(implementations);
+  CompleteGpuImplementation(description);
   description.new_tensors = NewStruct<typename Op::Tensors>;
   description.new_options = NewStruct<typename Op::Options>;
   description.tensors_size = sizeof(typename Op::Tensors);

@@ -159,7 +159,7 @@ class InputGradients {
     if (dtype != DType::kNone) flat_ = context.Scratch(dtype, {size});
     for (int64_t i = 0, first = 0; i < 3; ++i) {
       if (!totals[i]) continue;
-      parts_[i] = Tensor(flat_.pointer(first), dtype, totals[i].shape);
+      parts_[i] = Tensor(flat_.pointer(first), dtype, totals[i].shape, {}, flat_.device);
       first += totals[i].size();
     }
   }

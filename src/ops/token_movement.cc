@@ -13,7 +13,7 @@ const Description& Describe<ClearRowsTensors>() {
                 Input("lengths", &T::lengths, kIndex, "batch", kOptional),
                 Input("witness", &T::witness, kData, "batch rows _", kOptional),
                 Output("y", &T::y, kData, "batch rows width")},
-      .implementations = OnEveryBackend<ClearRows>(cpu::MoveTokens),
+      .implementations = OnEveryCpuBackend<ClearRows>(cpu::MoveTokens),
   });
   return description;
 }
@@ -24,7 +24,7 @@ const Description& Describe<AllReduceTensors>() {
   static const Description description = Build<AllReduce>({
       .name = "all_reduce",
       .slots = {Input("x", &T::x, kData, "size"), Output("y", &T::y, kData, "size")},
-      .implementations = OnEveryBackend<AllReduce>(cpu::MoveTokens),
+      .implementations = OnEveryCpuBackend<AllReduce>(cpu::MoveTokens),
   });
   return description;
 }
@@ -41,7 +41,7 @@ const Description& Describe<AppendToCacheTensors>() {
                 Input("cache_lengths", &T::cache_lengths, kIndex, "samples", kForwardOnly),
                 Output("next_cache", &T::next_cache, kData, "samples heads capacity width"),
                 Output("next_lengths", &T::next_lengths, kInt64, "samples", kOptional | kKept)},
-      .implementations = OnEveryBackend<AppendToCache>(cpu::MoveTokens),
+      .implementations = OnEveryCpuBackend<AppendToCache>(cpu::MoveTokens),
   });
   return description;
 }
@@ -49,7 +49,7 @@ const Description& Describe<AppendToCacheTensors>() {
 template <>
 const Description& Describe<Backward<AppendToCacheTensors>>() {
   static const Description description =
-      BuildBackward<AppendToCacheBackward>(OnEveryBackend<AppendToCacheBackward>(cpu::MoveTokens));
+      BuildBackward<AppendToCacheBackward>(OnEveryCpuBackend<AppendToCacheBackward>(cpu::MoveTokens));
   return description;
 }
 

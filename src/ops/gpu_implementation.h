@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/description.h"
+
+namespace seqfuse::detail {
+
+// Ends the operator's implementations with "cuda": the composition that is there already, or else
+// the kernel of this name in libseqfuse_cuda.
+void CompleteGpuImplementation(Description& description);
+
+}  // namespace seqfuse::detail
