@@ -32,6 +32,7 @@ struct SEQFUSE_API AttentionTensors {
   Tensor mean_weights;  // [batch, queries, keys], optional: their mean over the heads
 
   Tensor saved_softmax;
+  Tensor saved_plan;  // [], int64 in host memory, optional: backward refuses another plan's state
 };
 
 struct AttentionOptions {

@@ -32,6 +32,7 @@ struct SEQFUSE_API EncoderTensors {
   Tensor saved_stream;  // The input of each block and of the stack's norm.
   Tensor saved_queries, saved_keys, saved_values, saved_context, saved_softmax, saved_output;
   Tensor saved_hidden, saved_gate, saved_sum;
+  Tensor saved_plan;  // [], int64 in host memory, optional: backward refuses another plan's state
 };
 
 struct EncoderOptions {

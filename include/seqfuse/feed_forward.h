@@ -29,6 +29,7 @@ struct SEQFUSE_API FeedForwardTensors {
   Tensor saved_hidden;
   Tensor saved_gate;
   Tensor saved_sum;
+  Tensor saved_plan;  // [], int64 in host memory, optional: backward refuses another plan's state
 };
 
 enum class DropoutMode : uint8_t {

@@ -16,6 +16,8 @@ struct SEQFUSE_API LinearTensors {
   Tensor y;  // [..., out]
 
   Tensor saved_pre_activation;  // Needed by backward when there is an activation.
+
+  Tensor saved_plan;  // [], int64 in host memory, optional: backward refuses another plan's state
 };
 
 struct LinearOptions {

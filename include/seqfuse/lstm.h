@@ -41,6 +41,7 @@ struct SEQFUSE_API LstmTensors {
   Tensor saved_products;
   Tensor saved_cells;
   Tensor saved_outputs;
+  Tensor saved_plan;  // [], int64 in host memory, optional: backward refuses another plan's state
 };
 
 enum class LstmNorm : uint8_t {

@@ -67,6 +67,7 @@ struct SEQFUSE_API MultiHeadAttentionTensors {
   Tensor saved_context;
   Tensor saved_softmax;
   Tensor saved_output;
+  Tensor saved_plan;  // [], int64 in host memory, optional: backward refuses another plan's state
 };
 
 struct MultiHeadAttentionOptions {

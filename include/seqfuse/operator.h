@@ -25,7 +25,8 @@ struct SEQFUSE_API Handle {
   bool allow_tf32 = false;  // A GPU may round the operands of float32 products to 11 bits.
 
   // A GPU finds a bad index, length or offset only after the call has returned. It gives NaN rows
-  // and keeps the first such fault. This waits for the stream, then throws that fault and clears it.
+  // and keeps the first such fault. This waits for the stream, then throws that fault and clears
+  // it.
   void check(int device = 0) const;
 };
 inline constexpr size_t kWorkspaceAlignment = 64;

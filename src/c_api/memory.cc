@@ -23,10 +23,10 @@ seqfuse_status_t Guarded(FunctionRef<void()> body) noexcept {
     body();
     return seqfuse_success;
   } catch (const Error& error) {
-    return Failed(error.code() == ErrorCode::kOutOfRange      ? seqfuse_out_of_range
-                  : error.code() == ErrorCode::kUnimplemented ? seqfuse_unimplemented
-                  : error.code() == ErrorCode::kCommunication ? seqfuse_runtime_error
-                                                              : seqfuse_invalid_arguments,
+    return Failed(error.code() == ErrorCode::kOutOfRange        ? seqfuse_out_of_range
+                  : error.code() == ErrorCode::kUnimplemented   ? seqfuse_unimplemented
+                  : error.code() == ErrorCode::kInvalidArgument ? seqfuse_invalid_arguments
+                                                                : seqfuse_runtime_error,
                   error.what());
   } catch (const std::bad_alloc&) {
     return Failed(seqfuse_out_of_memory, "out of memory");

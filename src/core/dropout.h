@@ -60,9 +60,9 @@ struct Dropout {
 
   std::array<uint32_t, 2> key{};
   uint32_t site = 0;
-  int32_t threshold = 0;     // Draws below it drop their element.
-  double kept = 1.0;         // The factor of the others.
-  int64_t first_column = 0;  // Where a shard's columns start in the whole mask.
+  int32_t threshold = 0;                 // Draws below it drop their element.
+  double kept = 1.0;                     // The factor of the others.
+  int64_t first_column = 0;              // Where a shard's columns start in the whole mask.
   const int64_t* unread_seed = nullptr;  // On a GPU, where only a kernel may read it: see Keyed().
 
   Dropout() = default;

@@ -1,6 +1,9 @@
 // Throwing errors whose messages are built from streamable parts.
 #pragma once
 
+#include <array>
+#include <cstdio>
+#include <new>
 #include <sstream>
 #include <string>
 
@@ -26,12 +29,27 @@ void Require(bool condition, const Parts&... parts) {
   if (!condition) Fail(parts...);
 }
 
+// A std::bad_alloc that names the operator, and needs no allocation to do so.
+class OutOfMemory : public std::bad_alloc {
+ public:
+  explicit OutOfMemory(const std::string& name) {
+    static_cast<void>(
+        std::snprintf(message_.data(), message_.size(), "%s: out of memory", name.c_str()));
+  }
+  const char* what() const noexcept override { return message_.data(); }
+
+ private:
+  std::array<char, 64> message_;
+};
+
 template <class Body>
 auto NamingErrors(const std::string& name, const Body& body) {
   try {
     return body();
   } catch (const Error& error) {
     throw Error(error.code(), name + ": " + error.what());
+  } catch (const std::bad_alloc&) {
+    throw OutOfMemory(name);
   }
 }
 

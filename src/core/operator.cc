@@ -29,6 +29,7 @@ int ImplementationIndex(const Plan& plan) { return plan.implementation_index(); 
 void AllocateAndCall(const Description& description, const Handle& handle, const Config& config,
                      void* tensors, const void* options, Storage& storage) {
   NamingErrors(description.name, [&] {
+    if (config.save_for_backward) AllocateStamp(description, tensors, storage);
     const Slot* open_slot = nullptr;
     std::span<Tensor> entries;
     for (const Allocation& wanted :

@@ -9,6 +9,7 @@
 #include <memory_resource>
 
 #include "core/gpu.h"
+#include "core/overlap.h"
 #include "core/signature.h"
 #include "core/team.h"
 #include "seqfuse/packed_weight.h"
@@ -86,6 +87,7 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
   signature.Check();
   data_ = signature.data();
   device_ = signature.device();
+  stamp_ = Stamp(description, tensors, options);
   if (description.sharding) sharding_ = description.sharding(options);
   Require(sharding_.nranks == 1 || sharding_.ring_id != -1, "nranks ", sharding_.nranks,
           " needs a ring_id");
@@ -99,15 +101,12 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
     for (size_t entry = 0; entry < entries.size(); ++entry) {
       const Tensor& given = entries[entry];
       if (!given) continue;
-      const Range bytes = SpannedBytes(given);
-      arguments_.push_back(
-          {.slot = &slot,
-           .entry = entry,
-           .given = At(given, nullptr),
-           .read = !written || slot.role == Role::kInput,
-           .written = written,
-           .bytes = bytes,
-           .dense = given.packed || bytes.size() <= given.size() * SizeOf(given.dtype)});
+      arguments_.push_back({.slot = &slot,
+                            .entry = entry,
+                            .given = At(given, nullptr),
+                            .read = !written || slot.role == Role::kInput,
+                            .written = written,
+                            .bytes = SpannedBytes(given)});
     }
   }
   PlanStages(signature);
@@ -213,14 +212,12 @@ void Plan::CheckAddresses(const void* tensors, const Handle& handle) const {
     for (const Argument& other : arguments_) {
       if (&other == &argument) continue;
       if (Intersect(argument.bytes + start, other.bytes + address(other)).empty()) continue;
-      const bool coincide = start == address(other);
-      // Views with gaps may interleave, like the column blocks of one matrix.
-      if (!coincide && !(argument.dense && other.dense)) continue;
-      if (coincide && SameLayout(argument.given, other.given) && !argument.given.accumulate &&
-          Mentions(argument.slot->in_place, other.slot->name)) {
-        continue;
+      const bool in_place = start == address(other) && SameLayout(argument.given, other.given) &&
+                            !argument.given.accumulate &&
+                            Mentions(argument.slot->in_place, other.slot->name);
+      if (!in_place && SharesMemory(argument.In(tensors), other.In(tensors))) {
+        Fail(argument.name(), " overlaps ", other.name());
       }
-      Fail(argument.name(), " overlaps ", other.name());
     }
   }
 }
@@ -250,6 +247,7 @@ void Plan::Run(const Handle& handle, const void* tensors) const {
     provided = LibraryWorkspace(static_cast<int64_t>(bytes));
     workspace = provided.data;
   }
+  stamp_.Apply(tensors);
   context.per_thread_ = reinterpret_cast<intptr_t>(workspace);
   context.thread_stride_ = scratch_.per_thread;
   context.shared_ = context.per_thread_ + context.threads_ * scratch_.per_thread;

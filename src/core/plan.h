@@ -6,6 +6,7 @@
 
 #include "core/description.h"
 #include "core/staging.h"
+#include "core/stamp.h"
 
 namespace seqfuse::detail {
 
@@ -39,7 +40,6 @@ class Plan {
     bool read;
     bool written;
     Range bytes;  // The addresses it spans, relative to its data pointer.
-    bool dense;   // It holds all of them.
 
     const Tensor& In(const void* tensors) const { return slot->In(tensors)[entry]; }
     std::string name() const { return slot->EntryName(entry); }
@@ -60,6 +60,7 @@ class Plan {
   DType data_ = DType::kNone;
   Device device_;
   Sharding sharding_;
+  Stamp stamp_;
   const Argument* seed_ = nullptr;
   int implementation_index_ = -1;
   std::string refusals_;

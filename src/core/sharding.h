@@ -44,7 +44,9 @@ struct TableShard {
   }
 
   // -1 if another rank has it.
-  constexpr int64_t RowOf(int64_t index) const { return held.contains(index) ? index - held.begin : -1; }
+  constexpr int64_t RowOf(int64_t index) const {
+    return held.contains(index) ? index - held.begin : -1;
+  }
 
   Range held;
   int64_t padding = -1;  // The row that gets no gradient.

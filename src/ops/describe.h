@@ -8,6 +8,7 @@
 
 #include "core/description.h"
 #include "core/dropout.h"
+#include "core/stamp.h"
 #include "cpu/kernels.h"
 #include "ops/gpu_implementation.h"
 #include "reference/kernels.h"
@@ -177,6 +178,10 @@ Description Build(Table<Op> table) {
   description.name = table.name;
   description.slots = std::move(table.slots);
   description.options = std::move(table.options);
+  if constexpr (requires { &Op::Tensors::saved_plan; }) {
+    description.slots.push_back(
+        Output("saved_plan", &Op::Tensors::saved_plan, kInt64, "", kOptional | kKept));
+  }
   if constexpr (requires { Options::ring_id; }) {
     description.options.push_back(Field("nranks", &Options::nranks, 1, Dropout::kMaxHeads));
     description.options.push_back(Field("ring_id", &Options::ring_id, -1, kMaxCount));

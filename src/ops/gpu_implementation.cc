@@ -8,9 +8,9 @@ namespace {
 template <bool kByDefault>
 std::string_view Refusal(DType data, bool forced) {
   if (data == DType::kFloat64) return "it computes in float32";
-  return kByDefault || forced
-             ? ""
-             : "it has not been tested on a GPU, so it runs only when forced (SEQFUSE_FORCE_CUDA=1)";
+  return kByDefault || forced ? ""
+                              : "it has not been tested on a GPU, so it runs only when forced "
+                                "(SEQFUSE_FORCE_CUDA=1)";
 }
 
 }  // namespace

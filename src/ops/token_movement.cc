@@ -48,8 +48,8 @@ const Description& Describe<AppendToCacheTensors>() {
 
 template <>
 const Description& Describe<Backward<AppendToCacheTensors>>() {
-  static const Description description =
-      BuildBackward<AppendToCacheBackward>(OnEveryCpuBackend<AppendToCacheBackward>(cpu::MoveTokens));
+  static const Description description = BuildBackward<AppendToCacheBackward>(
+      OnEveryCpuBackend<AppendToCacheBackward>(cpu::MoveTokens));
   return description;
 }
 
