@@ -11,50 +11,53 @@ HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 namespace {
 
-// A row's passes depend on each other through sums, a square root and a division: some 100 cycles
-// in which nothing else of that row can run. So each pass goes over a group of rows, as many as
-// fit in 8 KB, before the next begins.
-constexpr int64_t kMaxGroup = 8;
-int64_t GroupSize(int64_t width) {
-  return std::clamp<int64_t>(2048 / std::max<int64_t>(width, 1), 1, kMaxGroup);
+// Four rows' sums and moments fit in 16 registers. But backward has three tensors' rows in the
+// first-level cache, and as many on their way, so it takes wide ones singly.
+constexpr int64_t kGroup = 4;
+constexpr int64_t kWidestInBackwardGroups = 256;
+
+template <class T>
+HWY_INLINE Rows<T> RowsOf(const Tensor& tensor, int64_t first) {
+  return {tensor.pointer<T>(first), tensor.strides[0]};
 }
 
-// Calls body(first row, a matrix of the rows to normalise, their element) for each group of `rows`.
+// Calls body(first row, the rows to normalise, their count as a constant) for each group of `rows`.
 // With a residual they are the float32 sums, in `scratch`; without, they are x itself.
 template <class T, class Body>
-void ForEachGroup(const LayerNormTensors& t, Range rows, const Matrix& scratch, const Body& body) {
-  const int64_t width = t.x.shape[1];
-  const int64_t group = GroupSize(width);
-  const Matrix x = Matrix::Of(t.x);
-  for (int64_t first = rows.begin; first < rows.end; first += group) {
-    const Range some = rows.From(first, group);
-    if (!t.residual) {
-      body(first, x.Rows(some), T{});
-      continue;
+HWY_INLINE void ForEachGroup(const LayerNormTensors& t, Range rows, bool grouped,
+                             const Matrix& scratch, const Body& body) {
+  const auto take = [&](int64_t first, auto count) {
+    if (!t.residual) return body(first, RowsOf<const T>(t.x, first), count);
+    for (int64_t i = 0; i < count; ++i) {
+      const T* left = t.x.pointer<T>(first + i);
+      const T* right = t.residual.pointer<T>(first + i);
+      float* sum = scratch.At(i);
+      ForEachVector(scratch.columns,
+                    [=](auto at) { at.Store(sum, at.Load(left) + at.Load(right)); });
     }
-    for (int64_t row = some.begin; row < some.end; ++row) {
-      const T* left = t.x.pointer<T>(row);
-      const T* right = t.residual.pointer<T>(row);
-      float* sum = scratch.At(row - first);
-      ForEachVector(width, [=](auto at) { at.Store(sum, at.Load(left) + at.Load(right)); });
-    }
-    body(first, scratch.Rows(some - first), float{});
-  }
+    body(first, Rows<const float>(scratch.At(0), scratch.row_stride), count);
+  };
+  int64_t row = rows.begin;
+  for (; grouped && row + kGroup <= rows.end; row += kGroup)
+    take(row, std::integral_constant<int, kGroup>());
+  for (; row < rows.end; ++row) take(row, std::integral_constant<int, 1>());
 }
 
-// Takes a group's moments from `mean` and `variance` if they hold them, and else measures them.
-template <class In>
-HWY_INLINE void FindMoments(const RowNorm& norm, const Matrix& group, int64_t first,
-                            const Tensor& mean, const Tensor& variance, Moments* moments) {
-  if (variance && (mean || norm.rms)) {
-    for (int64_t i = 0; i < group.rows; ++i) {
-      moments[i] = norm.Known(mean ? mean.at<float>(first + i) : 0, variance.at<float>(first + i));
-    }
-    return;
-  }
-  for (int64_t i = 0; i < group.rows; ++i) moments[i].pivot = norm.Pivot(group.At<In>(i));
-  for (int64_t i = 0; i < group.rows; ++i)
-    moments[i] = norm.Measure(group.At<In>(i), moments[i].pivot);
+// While a group is summed in the first-level cache, this fetches what is read or written next.
+template <class... T>
+HWY_INLINE auto Fetching(Rows<T>... rows) {
+  return [=](auto at, int row) { (__builtin_prefetch(rows[row] + at.index), ...); };
+}
+
+// The group after the next, if rows are short: one group's work would not hide the wait.
+template <size_t kRows, class T>
+HWY_INLINE Rows<const T> Upcoming(const Tensor& tensor, int64_t first) {
+  return RowsOf<const T>(tensor, first + (tensor.shape[1] <= 128 ? 2 : 1) * int64_t{kRows});
+}
+
+HWY_INLINE Moments Stored(const RowNorm& norm, const Tensor& mean, const Tensor& variance,
+                          int64_t row) {
+  return norm.Known(mean ? mean.at<float>(row) : 0, variance.at<float>(row));
 }
 
 RowNorm NormOf(const LayerNormTensors& t, const LayerNormOptions& options) {
@@ -62,53 +65,65 @@ RowNorm NormOf(const LayerNormTensors& t, const LayerNormOptions& options) {
           t.shift.pointer<float>()};
 }
 
-template <class T>
-void ForwardRows(const LayerNormTensors& t, const RowNorm& norm, Range rows,
-                 const Matrix& scratch) {
-  const bool streams = Streams(t.y) && t.y.data != t.x.data && t.y.data != t.residual.data;
-  ForEachGroup<T>(t, rows, scratch, [&]<class In>(int64_t first, const Matrix& group, In) {
-    Moments moments[kMaxGroup];
-    FindMoments<In>(norm, group, first, t.given_mean, t.given_variance, moments);
-    for (int64_t i = 0, row = first; i < group.rows; ++i, ++row) {
-      if (t.sum) CopyRow(group.At<In>(i), t.sum.pointer<T>(row), norm.width);
-      if (std::is_same_v<T, float> && streams) {
-        norm.Forward(group.At<In>(i), moments[i], t.y.pointer<Streamed>(row));
-      } else {
-        norm.Forward(group.At<In>(i), moments[i], t.y.pointer<T>(row));
-      }
-      if (t.mean) t.mean.at<float>(row) = moments[i].pivot + moments[i].offset;
-      if (t.variance) t.variance.at<float>(row) = moments[i].variance;
-    }
-  });
+template <size_t kRows, class T, class In>
+HWY_NOINLINE HWY_FLATTEN void ForwardGroup(const LayerNormTensors& t, const RowNorm& norm,
+                                           int64_t first, Rows<const In> x, bool streams) {
+  GroupMoments<kRows> moments;
+  if (t.given_variance) {
+    for (size_t i = 0; i < kRows; ++i)
+      moments[i] = Stored(norm, t.given_mean, t.given_variance, first + i);
+  } else {
+    moments = norm.Measure<kRows>(x, Fetching(Upcoming<kRows, T>(t.x, first),
+                                              Upcoming<kRows, T>(streams ? t.x : t.y, first)));
+  }
+  for (size_t i = 0; i < kRows; ++i) {
+    if (t.sum) CopyRow(x[i], t.sum.pointer<T>(first + i), norm.width);
+    if (t.mean) t.mean.at<float>(first + i) = moments[i].pivot + moments[i].offset;
+    if (t.variance) t.variance.at<float>(first + i) = moments[i].variance;
+  }
+  if (std::is_same_v<T, float> && streams) {
+    // A row at a time, so that whole lines leave the write-combining buffers.
+    for (size_t i = 0; i < kRows; ++i)
+      norm.Forward(x[i], moments[i], t.y.pointer<Streamed>(first + i));
+  } else {
+    norm.Forward<kRows>(x, moments, RowsOf<T>(t.y, first));
+  }
 }
 
-template <class T>
-void BackwardRows(const Backward<LayerNormTensors>& t, const RowNorm& norm, Range rows,
-                  const Matrix& scratch, float* grad_scale, float* grad_shift) {
-  const LayerNormTensors& forward = t.forward;
-  const LayerNormTensors& grad = t.grad;
+template <size_t kRows, class T, class In>
+HWY_NOINLINE HWY_FLATTEN void BackwardGroup(const Backward<LayerNormTensors>& t,
+                                            const RowNorm& norm, int64_t first, Rows<const In> x,
+                                            float* grad_scale, float* grad_shift, bool streams) {
+  const auto& [forward, grad] = t;
   const bool constants = bool(forward.given_variance);
+  const Tensor& mean = constants ? forward.given_mean : forward.mean;
+  const Tensor& variance = constants ? forward.given_variance : forward.variance;
+  GroupMoments<kRows> moments;
+  bool known = variance && (mean || norm.rms);
+  for (size_t i = 0; known && i < kRows; ++i) moments[i] = Stored(norm, mean, variance, first + i);
+  for (size_t i = 0; known && !constants && i < kRows; ++i) {
+    if (norm.OutOfRange(moments[i].variance)) moments[i] = norm.Measure(x[i]);
+  }
+  if (!known) moments = norm.Measure<kRows>(x, Fetching(Upcoming<kRows, T>(forward.x, first)));
   const Tensor& grad_x = grad.x ? grad.x : grad.residual;
-  ForEachGroup<T>(forward, rows, scratch, [&]<class In>(int64_t first, const Matrix& group, In) {
-    Moments moments[kMaxGroup];
-    RowNorm::Projection projections[kMaxGroup];
-    FindMoments<In>(norm, group, first, constants ? forward.given_mean : forward.mean,
-                    constants ? forward.given_variance : forward.variance, moments);
-    for (int64_t i = 0; !constants && i < group.rows; ++i) {
-      projections[i] = norm.Project(group.At<In>(i), moments[i], grad.y.pointer<T>(first + i));
-    }
-    for (int64_t i = 0, row = first; i < group.rows; ++i, ++row) {
-      norm.Backward(group.At<In>(i), moments[i], projections[i], grad.y.pointer<T>(row),
-                    {grad_x.pointer<T>(row), grad_scale, grad_shift, grad.sum.pointer<T>(row)});
-      if (grad.x && grad.residual) {
-        CopyRow(grad.x.pointer<T>(row), grad.residual.pointer<T>(row), norm.width);
-      }
-    }
-  });
+  const auto into = [&]<class Out>(Rows<Out> target) {
+    norm.Backward<kRows, In, T, Out>(
+        x, moments, constants, RowsOf<const T>(grad.y, first),
+        {target, grad_scale, grad_shift, RowsOf<const T>(grad.sum, first)},
+        Fetching(Upcoming<kRows, T>(forward.x, first), Upcoming<kRows, T>(grad.y, first),
+                 Upcoming<kRows, T>(grad_x && !streams ? grad_x : grad.y, first)));
+  };
+  if constexpr (std::is_same_v<T, float> && kRows == 1) {
+    if (streams) return into(RowsOf<Streamed>(grad_x, first));
+  }
+  into(RowsOf<T>(grad_x, first));
+  for (size_t i = 0; grad.x && grad.residual && i < kRows; ++i) {
+    CopyRow(grad.x.pointer<T>(first + i), grad.residual.pointer<T>(first + i), norm.width);
+  }
 }
 
 PrivateMatrix SumScratch(Context& context, const LayerNormTensors& t) {
-  return {context, t.residual ? GroupSize(t.x.shape[1]) : 0, t.x.shape[1]};
+  return {context, t.residual ? kGroup : 0, t.x.shape[1]};
 }
 
 }  // namespace
@@ -117,9 +132,13 @@ void LayerNormKernel(Context& context, const LayerNormTensors& t, const LayerNor
   const PrivateMatrix sums = SumScratch(context, t);
   if (context.planning()) return;
   const RowNorm norm = NormOf(t, options);
+  const bool streams = Streams(t.y) && t.y.data != t.x.data && t.y.data != t.residual.data;
   Parallel(ThreadsFor(context.threads(), 0.5 * double(t.x.size())), [&](const Team& team) {
     WithFloatType(t.x.dtype, [&]<class T>(T) {
-      ForwardRows<T>(t, norm, team.Share(t.x.shape[0]), sums[team.thread()]);
+      ForEachGroup<T>(t, team.Share(t.x.shape[0], kGroup), true, sums[team.thread()],
+                      [&](int64_t first, auto x, auto count) {
+                        ForwardGroup<count.value, T>(t, norm, first, x, streams);
+                      });
     });
   });
 }
@@ -138,6 +157,9 @@ void LayerNormBackwardKernel(Context& context, const Backward<LayerNormTensors>&
   const Multiplier multiply(context);
   if (context.planning()) return;
   const RowNorm norm = NormOf(t.forward, options);
+  const void* grad_x = t.grad.x.data;
+  const bool streams = width > kWidestInBackwardGroups && Streams(t.grad.x) && !t.grad.residual &&
+                       grad_x != t.grad.y.data && grad_x != t.grad.sum.data && grad_x != x.data;
   Parallel(ThreadsFor(context.threads(), double(x.size())), [&](const Team& team) {
     const Range mine = team.Share(bands);
     for (int64_t band = mine.begin; band < mine.end; ++band) {
@@ -147,8 +169,12 @@ void LayerNormBackwardKernel(Context& context, const Backward<LayerNormTensors>&
         return partial.At(band);
       };
       WithFloatType(x.dtype, [&]<class T>(T) {
-        BackwardRows<T>(t, norm, rows.Part(band, bands), sums[team.thread()], cleared(scale_sums),
-                        cleared(shift_sums));
+        float *grad_scale = cleared(scale_sums), *grad_shift = cleared(shift_sums);
+        ForEachGroup<T>(t.forward, rows.Part(band, bands, kGroup), width <= kWidestInBackwardGroups,
+                        sums[team.thread()], [&](int64_t first, auto group, auto count) {
+                          BackwardGroup<count.value, T>(t, norm, first, group, grad_scale,
+                                                        grad_shift, streams);
+                        });
       });
     }
     team.Barrier();

@@ -121,9 +121,8 @@ void LstmCell::Backward(const float* products, const float* c_in, float* output,
     emit(at, 3, through_o * tanh * (one - o));
   });
   if (norm != LstmNorm::kNone) {
-    cell_norm_.Backward<float, float>(
-        cell_, cell_moments_, grad_shown,
-        {grad_c, sum(kCellScale), sum(kCellShift), apart ? grad_c : nullptr});
+    cell_norm_.Backward(cell_, cell_moments_, grad_shown,
+                        {grad_c, sum(kCellScale), sum(kCellShift), apart ? grad_c : nullptr});
   }
 
   const float* clipped = options_.lstm_state_clip_min ? clipped_ : nullptr;
@@ -140,11 +139,10 @@ void LstmCell::Backward(const float* products, const float* c_in, float* output,
   });
 
   if (norm == LstmNorm::kNone) return;
-  gate_norm_.Backward<float, float>(products, gate_moments_, grad_gates,
-                                    {grad_products, sum(kGateScale)});
+  gate_norm_.Backward(products, gate_moments_, grad_gates, {grad_products, sum(kGateScale)});
   if (!apart) return;
-  recurrent_norm_.Backward<float, float>(products + 4 * hidden, recurrent_moments_, grad_gates,
-                                         {grad_products + 4 * hidden, sum(kRecurrentScale)});
+  recurrent_norm_.Backward(products + 4 * hidden, recurrent_moments_, grad_gates,
+                           {grad_products + 4 * hidden, sum(kRecurrentScale)});
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE
