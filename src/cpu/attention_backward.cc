@@ -5,7 +5,9 @@
 //   grad V = W' · grad y       grad K = grad S' · Q          grad Q = grad S · K
 //
 // A row's expectation is the sum of W * grad W, which is also grad y · y. One thread takes a key
-// head and all its query heads, so every sum has one order.
+// head and all its query heads, so every sum has one order. If there are too few of those, it takes
+// one block of their keys, and the blocks add to grad Q in a relay.
+#include "cpu/relay.h"
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -42,6 +44,9 @@ class BackwardPass {
         lanes_(BiasLanes(t)),
         sums_expectations_(grad_.weights || grad_.mean_weights ||
                            (grad_.bias && context.data() != DType::kFloat32)),
+        key_blocks_(DivideUp(t_.key.shape[2], kKeyBlock)),
+        progress_(context.Shared<Relay::Progress>(MaySplit(kMaxThreads) ? key_blocks_ : 0, lanes_,
+                                                  key_heads_)),
         problem_(context, t_, options, kQueryBlock),
         keys_(context, kKeyBlock, t_.key.shape[3]),
         values_(context, t_.value.shape[3], kKeyBlock),
@@ -65,15 +70,22 @@ class BackwardPass {
     const int threads = ThreadsFor(available, 2.5 * problem_.Cycles());
     ZeroView(bias_sums_, threads);
     if (group_ == 0) ZeroView(grad_.key), ZeroView(grad_.value);
-    TaskQueue tasks(group_ > 0 ? lanes_ * key_heads_ : 0);
+    const int64_t groups = group_ > 0 ? lanes_ * key_heads_ : 0;
+    const bool split = threads > 1 && MaySplit(threads);
+    if (split) std::fill_n(progress_, key_blocks_ * groups, Relay::Progress());
+    TaskQueue tasks(split ? key_blocks_ * groups : groups);
     Parallel(threads, [&](const Team& team) {
       problem_.masks.Scan(team);
       for (Range batch; tasks.Take(team, batch);) {
         for (int64_t task = batch.begin; task < batch.end; ++task) {
-          Prefetcher upcoming = task + 1 < batch.end ? PrefetcherFor(task + 1) : Prefetcher();
-          for (int64_t sample = task / key_heads_; sample < QuerySequences(t_).count();
+          Prefetcher upcoming =
+              !split && task + 1 < batch.end ? PrefetcherFor(task + 1) : Prefetcher();
+          const Range keys =
+              split ? Range{0, kKeyBlock} + task / groups * kKeyBlock : Range{0, kMaxElements};
+          for (int64_t sample = task % groups / key_heads_; sample < QuerySequences(t_).count();
                sample += lanes_) {
-            RunGroup(team.thread(), sample, task % key_heads_ * group_, upcoming);
+            RunGroup(team.thread(), {t_, sample, task % key_heads_ * group_}, keys,
+                     split ? progress_ + task : nullptr, upcoming);
           }
         }
       }
@@ -96,6 +108,12 @@ class BackwardPass {
     Matrix values;  // Transposed, in panels.
   };
 
+  // Whether so many threads would take a block of keys each.
+  bool MaySplit(int threads) const {
+    return key_blocks_ > 1 && !sums_expectations_ && lanes_ == QuerySequences(t_).count() &&
+           lanes_ * key_heads_ < int64_t{3} * threads;
+  }
+
   // Only for short sequences. Long ones hide the wait in their own work, and need the cache for it.
   Prefetcher PrefetcherFor(int64_t task) const {
     const Head head(t_, task / key_heads_, task % key_heads_ * group_);
@@ -110,23 +128,24 @@ class BackwardPass {
     return prefetcher;
   }
 
-  void RunGroup(int thread, int64_t sample, int64_t first_head, Prefetcher& upcoming) const {
-    const Head first(t_, sample, first_head);
+  // Takes the keys in `mine`, for the query heads from `first` on that share them.
+  void RunGroup(int thread, const Head& first, Range mine, Relay::Progress* progress,
+                Prefetcher& upcoming) const {
     Range seen;
     for (int64_t i = 0; i < group_; ++i)
-      seen = Cover(seen, BeginHead(thread, {t_, sample, first_head + i}));
+      seen = Cover(seen, BeginHead(thread, {t_, first.sample, first.index + i}));
     seen.begin = RoundDown(seen.begin, kPanelWidth);
-    const int64_t padded_keys = t_.key_lengths ? t_.key.shape[2] : first.columns();
-    for (const Tensor* gradient : {&grad_.key, &grad_.value}) {
-      if (!*gradient) continue;
-      ZeroRows(KeyRows(*gradient, first).Rows({0, seen.begin}));
-      ZeroRows(KeyRows(*gradient, first).Rows({seen.end, padded_keys}));
-    }
+    const bool leads = mine.contains(seen.begin);
+    if (leads) ZeroGradients(first, seen);
+    seen = Intersect(seen, mine);
+    if (seen.empty()) return;
+    Relay relay =
+        progress ? Relay(leads ? nullptr : progress - lanes_ * key_heads_, progress) : Relay();
 
     ScoreTiles tiles(problem_, thread);
     if (sums_expectations_) {
       ForEachKeyBlock(seen, [&](Range block) {
-        ForEachTile(thread, tiles, first, block,
+        ForEachTile(thread, tiles, first, block, relay,
                     [&](const Tile& tile) { AddToExpectations(tiles, tile); });
       });
     }
@@ -137,7 +156,7 @@ class BackwardPass {
       ZeroRows(grad_values);
       Matrix keys;
       int64_t keys_for = -1;
-      ForEachTile(thread, tiles, first, block, [&](const Tile& tile) {
+      ForEachTile(thread, tiles, first, block, relay, [&](const Tile& tile) {
         // Each head may have its own padding.
         if (grad_.query && std::exchange(keys_for, tile.head.index) != tile.head.index) {
           keys = ScaledKeys(tile);
@@ -149,12 +168,22 @@ class BackwardPass {
     });
   }
 
-  // Zeroes a head's grad Q and starts its rows' expectations. Returns the columns that it may see.
-  Range BeginHead(int thread, const Head& head) const {
-    if (grad_.query) {
-      ZeroRows(QueryRows(grad_.query, head)
-                   .Rows({0, t_.query_lengths ? t_.query.shape[2] : head.rows()}));
+  // Those that are added to, and those of the keys that no row sees.
+  void ZeroGradients(const Head& first, Range seen) const {
+    for (int64_t i = 0; grad_.query && i < group_; ++i) {
+      ZeroRows(QueryRows(grad_.query, {t_, first.sample, first.index + i})
+                   .Rows({0, t_.query_lengths ? t_.query.shape[2] : first.rows()}));
     }
+    const int64_t padded_keys = t_.key_lengths ? t_.key.shape[2] : first.columns();
+    for (const Tensor* gradient : {&grad_.key, &grad_.value}) {
+      if (!*gradient) continue;
+      ZeroRows(KeyRows(*gradient, first).Rows({0, seen.begin}));
+      ZeroRows(KeyRows(*gradient, first).Rows({seen.end, padded_keys}));
+    }
+  }
+
+  // Starts the expectations of a head's rows. Returns the columns that it may see.
+  Range BeginHead(int thread, const Head& head) const {
     const Matrix y = QueryRows(t_.y, head), grad_y = QueryRows(grad_.y, head);
     float* expectations = Expectations(thread, head);
     const bool shared_window = problem_.masks.AllRowsShareAWindow();
@@ -172,7 +201,7 @@ class BackwardPass {
     return seen;
   }
 
-  void ForEachTile(int thread, ScoreTiles& tiles, const Head& first, Range block,
+  void ForEachTile(int thread, ScoreTiles& tiles, const Head& first, Range block, Relay& relay,
                    FunctionRef<void(const Tile&)> body) const {
     tiles.LoadKeys(first, block);
     const Matrix values = values_.Packed(thread, KeyRows(t_.value, first).Rows(block).Transposed());
@@ -181,6 +210,7 @@ class BackwardPass {
       const int64_t blocks = DivideUp(head.rows(), kQueryBlock);
       for (int64_t part = 0; part < blocks; ++part) {
         const Range rows = Range{0, head.rows()}.Part(part, blocks, kStripRows);
+        relay.Enter();
         tiles.SelectRows(head, rows);
         const Range columns = tiles.Seen(rows, block);
         if (columns.empty()) continue;
@@ -189,6 +219,7 @@ class BackwardPass {
         body({thread, head, rows, block, columns, tiles.LoadQueries(head), grad_y, values});
       }
     }
+    relay.Leave();
   }
 
   Matrix ScaledKeys(const Tile& tile) const {
@@ -357,6 +388,8 @@ class BackwardPass {
   // The shortcut through y misses the caller's own use of the weights. And it carries the rounding
   // of a 16-bit y, which would add up over all the rows that share a bias.
   bool sums_expectations_;
+  int64_t key_blocks_;
+  Relay::Progress* progress_;  // [key blocks, lanes, key heads]
   ScoreProblem problem_;
   PrivatePanels keys_, values_, query_panels_, grad_y_panels_;
   PrivateMatrix grad_y_, weights_, grad_scores_, grad_keys_, grad_values_, expectations_;
