@@ -1,5 +1,6 @@
 #include <cstring>
 
+#include "cpu/caches.h"
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -19,16 +20,18 @@ void CopyBytes(const void* from, void* to, int64_t count) {
   const auto* source = static_cast<const uint8_t*>(from);
   auto* target = static_cast<uint8_t*>(to);
   const int64_t whole = RoundDown(count, 4 * kLanes);
-  for (int64_t i = 0; i < whole; i += 4 * kLanes)
+  for (int64_t i = 0; i < whole; i += 4 * kLanes) {
+    __builtin_prefetch(target + i + 2048);  // The hardware fetches too late for stores.
     hn::StoreU(hn::LoadU(bytes, source + i), bytes, target + i);
+  }
   if (whole < count) std::memmove(target + whole, source + whole, count - whole);
 }
 
 }  // namespace
 
 bool Streams(const Tensor& tensor) {
-  constexpr int64_t kLine = 16, kLargeElements = 4 << 20;
-  if (tensor.dtype != DType::kFloat32 || tensor.size() < kLargeElements) return false;
+  constexpr int64_t kLine = 16;
+  if (tensor.dtype != DType::kFloat32 || 4 * tensor.size() < Caches().streamed) return false;
   int64_t floats = tensor.shape[-1] | reinterpret_cast<intptr_t>(tensor.data) / 4;
   for (int axis = 0; axis < tensor.rank() - 1; ++axis) floats |= tensor.strides[axis];
   return floats % kLine == 0;

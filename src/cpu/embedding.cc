@@ -81,12 +81,13 @@ void EmbeddingRenormKernel(Context& context, const EmbeddingRenormTensors& t,
                            const EmbeddingOptions& options) {
   const int64_t count = t.indices.size(), width = t.weight.shape[1];
   const int64_t* indices = LocalRows(context, t.indices, {context, t.weight.shape[0], options});
-  bool* listed = context.Shared<bool>(t.weight.shape[0] + 1) + 1;
+  bool* flags = context.Shared<bool>(t.weight.shape[0] + 1);
   auto* distinct = context.Shared<int64_t>(count);
   const PerThread<float> scratch = context.Private<float>(width);
   if (context.planning()) return;
 
   // Only the flags in use are cleared, so the time does not grow with the vocabulary.
+  bool* listed = flags + 1;
   for (int64_t i = 0; i < count; ++i) listed[indices[i]] = false;
   listed[-1] = true;
   int64_t found = 0;

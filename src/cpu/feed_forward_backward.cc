@@ -109,7 +109,7 @@ class Branch {
   // the piece itself. `i` and `local` place it in scratch; `row` and `columns` in the whole.
   void ThroughActivation(const Dropout& dropout, int64_t i, Range local, int64_t row,
                          Range columns) const {
-    float factors[kColumnBlock], slopes[kColumnBlock];
+    float factors[kMostColumns], slopes[kMostColumns];
     float* hidden = hidden_.At(i, local.begin);
     float* gradient = grad_hidden_.At(i, local.begin);
     float* grad_gate = grad_gate_.At(i, local.begin);

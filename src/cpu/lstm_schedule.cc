@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cpu/caches.h"
+
 namespace seqfuse::cpu {
 namespace {
 
 // A thread's share of the recurrent weights repays two barriers a step from this many on.
 constexpr int64_t kWeightsWorthSharing = 64 << 10;
-// Weights of up to this many elements stay in a second-level cache from one step to the next.
-constexpr int64_t kWeightsThatStay = 96 << 10;
 
 int64_t RecurrentWeights(const LstmOptions& options) {
   return (options.projection_size ? 5 : 4) * options.state_size * options.output_size();
@@ -58,7 +58,8 @@ void ForEachStrand(const Team& team, const LstmTensors& t, const LstmOptions& op
   const int threads = team.size() / side_by_side;
 
   // Weights that come from further out at every step need enough rows to pay for the trip.
-  const int64_t fewest_rows = RecurrentWeights(options) <= kWeightsThatStay ? 1 : 24;
+  const bool stay = 4 * RecurrentWeights(options) <= Caches().second_level * 3 / 4;
+  const int64_t fewest_rows = stay ? 1 : 24;
   int crews = threads;
   while (crews > 1 && (threads % crews != 0 || batch < crews * fewest_rows)) --crews;
   const Team crew = team.Subteam(threads / crews);

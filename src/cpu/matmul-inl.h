@@ -18,10 +18,10 @@ HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 
 // A strip of the left operand, kTileRows x kDepthBlock (6 KB), stays in the first-level cache while
-// a block of the right one, kDepthBlock x kColumnBlock (256 KB), streams from the second.
+// a block of the right one, kDepthBlock deep, fills half of the second and streams from there.
 inline constexpr int64_t kTileRows = 6;
 inline constexpr int64_t kDepthBlock = 256;
-inline constexpr int64_t kColumnBlock = 256;  // Also the most columns that an epilogue is given.
+inline constexpr int64_t kMostColumns = 512;  // Of that block, and so of what an epilogue is given.
 // Up to this many rows, the right operand is read where it lies, in whatever order and dtype.
 inline constexpr int64_t kFewRows = 4;
 
@@ -67,6 +67,7 @@ class Multiplier {
   void SumRows(const Team& team, const Matrix& matrix, float* sums, bool add = false) const;
 
  private:
+  int64_t column_block_;
   PerThread<float> right_;
   PerThread<float> left_;
 };

@@ -1,4 +1,5 @@
 // The loops around the tile kernel: blocking, packing and the split between threads.
+#include "cpu/caches.h"
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -147,9 +148,9 @@ void MultiplyShort(const Product& product, float* scratch) {
   const bool by_rows = right.column_stride == 1 && !right.packed;
   constexpr int64_t kTileColumns = std::max(kPanelWidth, TileVectors(kTileRows) * kLanes);
   const int64_t shallow = kDepthBlock / std::min(right.rows, kDepthBlock);
-  const int64_t width = by_rows || (few && right.packed) ? kColumnBlock
-                        : few ? shallow * kPanelWidth
-                              : std::min(shallow * kTileColumns, kColumnBlock);
+  const int64_t width = by_rows || (few && right.packed) ? right.columns
+                        : few                            ? shallow * kPanelWidth
+                                                         : shallow * kTileColumns;
   const int64_t readable = right.packed ? right.columns : RoundDown(right.columns, kPanelWidth);
   for (int64_t column = 0; column < right.columns;) {
     const bool direct = few && column < readable;
@@ -247,7 +248,9 @@ void MultiplyPanels(const Product& product) {
 }
 
 Multiplier::Multiplier(Context& context)
-    : right_(context.Private<float>(kDepthBlock, kColumnBlock)),
+    : column_block_(std::clamp<int64_t>(
+          RoundDown(Caches().second_level / 2 / (4 * kDepthBlock), 64), 128, kMostColumns)),
+      right_(context.Private<float>(kDepthBlock, column_block_)),
       left_(context.Private<float>(kDepthBlock, Pitch(kRowGroup))) {}
 
 void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue) const {
@@ -256,9 +259,9 @@ void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue)
   const Range all_rows = {0, product.out.rows};
   const Range all_columns = {0, product.out.columns};
   for (int64_t row = 0; row < all_rows.end; row += kRowBlock) {
-    for (int64_t column = 0; column < all_columns.end; column += kColumnBlock) {
+    for (int64_t column = 0; column < all_columns.end; column += column_block_) {
       const Range rows = all_rows.From(row, kRowBlock);
-      const Range columns = all_columns.From(column, kColumnBlock);
+      const Range columns = all_columns.From(column, column_block_);
       const Product block = Block(product, rows, columns);
       const auto finished = [&](Range strip) {
         if (epilogue) epilogue(strip + row, columns);

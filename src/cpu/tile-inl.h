@@ -137,7 +137,8 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, Lookahead lo
       const float* a = static_cast<const float*>(left.data);
       const T* b = static_cast<const T*>(right.data) + column / kPanelWidth * panel_stride +
                    column % kPanelWidth;
-      const char* ahead = lookahead.start + column / kPanelWidth * panel_stride * sizeof(T);
+      const char* ahead =
+          fetches ? lookahead.start + column / kPanelWidth * panel_stride * sizeof(T) : nullptr;
 #pragma GCC unroll 4
       for (int64_t depth = left.columns; depth > 0; --depth, a += left_step, b += right_step) {
         if (fetches) {
