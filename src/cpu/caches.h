@@ -12,7 +12,7 @@ struct CacheBudget {
   // Half of it holds a block of a product's right operand. The C library reports 0 on AArch64,
   // whose servers have at least 512 KB.
   int64_t second_level;
-  // An output of this size, a quarter of the last level, is gone from there when it is next read.
+  // An output of this size, half of the last level, is gone from there when it is next read.
   int64_t streamed;
 };
 
@@ -20,7 +20,7 @@ inline const CacheBudget& Caches() {
   static const CacheBudget budget = [] {
     const int64_t second = sysconf(_SC_LEVEL2_CACHE_SIZE), last = sysconf(_SC_LEVEL3_CACHE_SIZE);
     return CacheBudget{second > 0 ? second : 512 << 10,
-                       std::clamp<int64_t>(last / 4, 4 << 20, 16 << 20)};
+                       std::clamp<int64_t>(last / 2, 4 << 20, 16 << 20)};
   }();
   return budget;
 }

@@ -50,7 +50,7 @@ class LayerWeights {
     return use_ == kForward ? Matrix::OfWeight(weight) : Matrix::Of(weight);
   }
   bool Packs(const Matrix& source) const {
-    return reused_ && (!source.packed || (source.dtype != DType::kFloat32 && rows_ > kFewRows));
+    return reused_ && (!source.packed || (source.dtype != DType::kFloat32 && rows_ > kShortRows));
   }
 
   TensorList weights_;

@@ -75,8 +75,9 @@ void PackColumns(const Matrix& source, const Matrix& panels) {
   }
 }
 
-// One block of depth against float32 panels. The last strips share their rows evenly, so that 16
+// One block of depth against panels. The last strips share their rows evenly, so that 16
 // rows are 6 + 5 + 5 and none is too short to keep the multiply-add units busy.
+template <class T = float>
 void MultiplyStrips(const Product& product, FunctionRef<void(Range)> finished = {},
                     const Matrix& upcoming = {}) {
   Product strip = product;
@@ -93,7 +94,7 @@ void MultiplyStrips(const Product& product, FunctionRef<void(Range)> finished = 
     strip.left.data = static_cast<float*>(product.left.data) + row * product.left.row_stride;
     strip.out.data = static_cast<float*>(product.out.data) + row * product.out.row_stride;
     WithRowCount<kTileRows>(
-        height, [&](auto count) { MultiplyStrip<float, true, count.value>(strip, lookahead); });
+        height, [&](auto count) { MultiplyStrip<T, true, count.value>(strip, lookahead); });
     if (lookahead.start) lookahead.start += lookahead.pace * depth;
     if (finished) finished({row, row + height});
     row += height;
@@ -161,14 +162,14 @@ void MultiplyShort(const Product& product, float* scratch) {
       if (direct) {
         MultiplyFewRows(block);
       } else {
-        block.right = InPanels(block.right, scratch);
+        if (!right.packed) block.right = InPanels(block.right, scratch);
         const bool deeper = depth + kDepthBlock < right.rows;
         const Matrix upcoming =
             right.Block(Range{0, right.rows}.From(deeper ? depth + kDepthBlock : 0, kDepthBlock),
                         columns + (deeper ? 0 : width));
-        const bool far =
-            block.right.data != scratch && right.panel_stride >= kDepthBlock * kPanelWidth;
-        MultiplyStrips(block, {}, far ? upcoming : Matrix());
+        const bool far = right.packed && right.panel_stride >= kDepthBlock * kPanelWidth;
+        WithFloatType(block.right.dtype,
+                      [&]<class T>(T) { MultiplyStrips<T>(block, {}, far ? upcoming : Matrix()); });
       }
     }
     column = columns.end;
@@ -254,7 +255,6 @@ Multiplier::Multiplier(Context& context)
       left_(context.Private<float>(kDepthBlock, Pitch(kRowGroup))) {}
 
 void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue) const {
-  constexpr int64_t kShortRows = 4 * kTileRows;
   const Product product = Upright(given);
   const Range all_rows = {0, product.out.rows};
   const Range all_columns = {0, product.out.columns};

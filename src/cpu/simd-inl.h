@@ -44,6 +44,15 @@ template <class Tag, class T>
 HWY_INLINE hn::Vec<Tag> LoadAs(Tag tag, const T* from) {
   if constexpr (std::is_same_v<T, float>) {
     return hn::LoadU(tag, from);
+  } else if constexpr (std::is_same_v<T, BFloat16> && hn::MaxLanes(Tag()) == 8) {
+    // One shuffle, where widening and shifting would take two turns from the multiply-add units.
+    constexpr uint32_t kFirst = 0x0100'8080, kNext = 0x0202'0000;  // 0x80 gives a zero byte.
+    const hn::Repartition<uint8_t, Tag> bytes;
+    const hn::RebindToUnsigned<Tag> words;
+    const auto places = hn::Set(words, kFirst) + hn::Iota(words, 0) * hn::Set(words, kNext);
+    return hn::BitCast(
+        tag, hn::TableLookupBytesOr0(hn::LoadDup128(bytes, reinterpret_cast<const uint8_t*>(from)),
+                                     hn::BitCast(bytes, places)));
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     const auto bits = hn::LoadU(hn::Rebind<uint16_t, Tag>(), &from->bits);
     return hn::BitCast(tag, hn::ShiftLeft<16>(hn::PromoteTo(hn::Rebind<uint32_t, Tag>(), bits)));
