@@ -24,9 +24,9 @@ Strip RowOf(const Tensor& matrix, int64_t row) {
 }
 
 // Its first lines; the hardware follows a longer row by itself.
-void PrefetchRow(const Tensor& matrix, int64_t row) {
-  const int64_t bytes = std::min<int64_t>(matrix.shape[1] * SizeOf(matrix.dtype), 256);
-  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(matrix.pointer<char>(row) + at);
+void PrefetchStart(const Tensor& matrix, int64_t row) {
+  PrefetchRow(matrix.pointer<char>(row),
+              std::min<int64_t>(matrix.shape[1] * SizeOf(matrix.dtype), 256));
 }
 
 double CyclesToMove(const Tensor& indices, int64_t width) {
@@ -99,7 +99,7 @@ void EmbeddingRenormKernel(Context& context, const EmbeddingRenormTensors& t,
     float* row = scratch[team.thread()];
     const Range mine = team.Share(found);
     for (int64_t i = mine.begin; i < mine.end; ++i) {
-      if (i + kLookahead < mine.end) PrefetchRow(t.weight, distinct[i + kLookahead]);
+      if (i + kLookahead < mine.end) PrefetchStart(t.weight, distinct[i + kLookahead]);
       const Strip stored = RowOf(t.weight, distinct[i]);
       if (LoadLimited(stored, width, options, row))
         CopyFloats({row, DType::kFloat32}, stored, width);
@@ -124,7 +124,7 @@ void EmbeddingKernel(Context& context, const EmbeddingTensors& t, const Embeddin
   Parallel(ThreadsFor(context.threads(), CyclesToMove(t.indices, width)), [&](const Team& team) {
     const Range mine = team.Share(t.indices.size());
     for (int64_t i = mine.begin; i < mine.end; ++i) {
-      if (i + kLookahead < mine.end) PrefetchRow(t.weight, indices[i + kLookahead]);
+      if (i + kLookahead < mine.end) PrefetchStart(t.weight, indices[i + kLookahead]);
       if (indices[i] < 0) {
         FillRow(y.pointer<float>(i), width);
         continue;
@@ -169,7 +169,7 @@ void EmbeddingBackwardKernel(Context& context, const Backward<EmbeddingTensors>&
     for (int64_t first = group.begin; first < group.end; first += kDepthBlock) {
       float* into = first == group.begin ? sum : run;
       for (int64_t i = first; i < group.From(first, kDepthBlock).end; ++i) {
-        if (i + kLookahead < count) PrefetchRow(t.grad.y, positions[i + kLookahead]);
+        if (i + kLookahead < count) PrefetchStart(t.grad.y, positions[i + kLookahead]);
         const T* row = t.grad.y.pointer<T>(positions[i]);
         ForEachVector(width, [=](auto at) {
           at.Store(into, i == first ? at.Load(row) : at.Load(into) + at.Load(row));

@@ -85,6 +85,8 @@ class ForwardPass {
         const Range global = columns + slice.begin;
         for (int64_t i = rows.begin; i < rows.end; ++i) {
           float* values = out.At(i, columns.begin);
+          PrefetchRow(saved.pointer<float>(first_row + i + kTileRows, global.begin),
+                      columns.size());
           ActivateRow(last ? options_.activation : Activation::kNone, values,
                       bias.pointer<float>(global.begin),
                       saved.pointer<float>(first_row + i, global.begin), columns.size());

@@ -115,6 +115,10 @@ class Branch {
     float* grad_gate = grad_gate_.At(i, local.begin);
     const float* linear = forward_.saved_hidden.pointer<float>(row, columns.begin);
     const float* gate = forward_.saved_gate.pointer<float>(row, columns.begin);
+    for (const Tensor* saved : {&forward_.saved_hidden, &forward_.saved_gate}) {
+      PrefetchRow(saved->pointer<float>(row + kTileRows, columns.begin), columns.size());
+    }
+    PrefetchRow(hidden_.At(i + kTileRows, local.begin), columns.size());
     DropRow(dropout, {row}, columns, nullptr, factors);
     DifferentiateRow(options_.activation, gate ? gate : linear, hidden, slopes, columns.size());
     ForEachVector(columns.size(), [&](auto at) {

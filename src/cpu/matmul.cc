@@ -42,6 +42,7 @@ void PackRows(const Matrix& source, const Matrix& panels) {
       float* to = panels.At(first, column);
       for (int64_t row = 0; row < count; ++row, from += stride, to += kPanelWidth) {
         if (column < whole) {
+          __builtin_prefetch(from + kRowsAtOnce * stride, 0, 2);
           for (int64_t lane = 0; lane < kPanelWidth; lane += kLanes)
             Store(to + lane, Load(from + lane));
         } else {
@@ -62,6 +63,9 @@ void PackColumns(const Matrix& source, const Matrix& panels) {
     const int64_t lanes = std::min(kLanes, source.columns - column);
     int64_t row = 0;
     for (const int64_t rows = lanes == kLanes ? source.rows : 0; row + 4 <= rows; row += 4) {
+      // Every four turns use up a line of each row, and fetch one of each of the next rows.
+      for (int64_t i = 0; i < kLanes / 4; ++i)
+        __builtin_prefetch(from + (kLanes + row / 4 % 4 * (kLanes / 4) + i) * stride + row, 0, 2);
       Vec steps[4];
       LoadTransposed(from + row, stride, steps);
       for (int step = 0; step < 4; ++step) Store(to + (row + step) * kPanelWidth, steps[step]);
@@ -181,6 +185,7 @@ void MultiplyShort(const Product& product, float* scratch) {
 Matrix Gathered(const Matrix& left, float* scratch) {
   const Matrix copy = ScratchMatrix(scratch, left.columns, left.rows);
   for (int64_t depth = 0; depth < left.columns; ++depth) {
+    PrefetchRow(left.At(0, depth + 8), left.rows);
     CopyRow(left.At(0, depth), copy.At(depth), left.rows);
   }
   return copy.Transposed();

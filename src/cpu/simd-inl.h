@@ -234,6 +234,12 @@ HWY_INLINE void WithFloatType(DType dtype, const Body& body) {
   }
 }
 
+// For a piece of a row that is too short for the hardware to see it coming. Null is skipped.
+template <class T>
+HWY_INLINE void PrefetchRow(const T* row, int64_t size) {
+  for (int64_t i = 0; row && i < size; i += 64 / sizeof(T)) __builtin_prefetch(row + i, 0, 2);
+}
+
 template <class From, class To>
 HWY_INLINE void CopyRow(const From* from, To* to, int64_t size) {
   ForEachVector(size, [=](auto at) { at.Store(to, at.Load(from)); });
