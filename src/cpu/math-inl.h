@@ -72,6 +72,10 @@ HWY_INLINE Exponential SplitExp(Vec x) {
 // error of |x| / 2^24, which is largest where the result matters least.
 HWY_INLINE Vec ExpOfNonPositive(Vec x) {
   x = AtLeast(x, Splat(-88));
+  if constexpr (HWY_TARGET == HWY_SSE4) {  // Without a fused multiply-add, r would lose more bits.
+    const Exponential e = SplitExp<1>(x);
+    return e.scale * e.mantissa;
+  }
   const PowerOfTwo power = NearestPowerOfTwo(x);
   const Vec r = hn::MulSub(x, Splat(std::numbers::log2e_v<float>), power.exponent);
   // 2^r for |r| <= 1/2, to 9.2e-8 of itself.
@@ -102,12 +106,12 @@ struct Activated {
 
 HWY_INLINE Activated Gelu(Vec x) {
   // The normal distribution's tail beyond |x| is the bell curve times a function that is nearly
-  // polynomial in t. The fit is within 1.3e-8 of the tail, and within 1e-5 of its size.
+  // polynomial in u. The fit is within 1.3e-8 of the tail, and within 1e-5 of its size. The curve
+  // is steepest at 0, where u has next to no rounding error.
   const Vec bell = ExpOfNonPositive(Splat(-0.5f) * x * x);
-  const Vec t = Splat(1) / hn::MulAdd(hn::Abs(x), Splat(0.25f), Splat(1));
-  const Vec tail = bell * t *
-                   Polynomial(t, 0.0988444288f, 0.111806655f, 0.0267081917f, 0.276752994f,
-                              -0.261633225f, 0.33830483f, -0.0907838629f);
+  const Vec u = hn::Abs(x) / (hn::Abs(x) + Splat(4));
+  const Vec tail = bell * Polynomial(u, 0.5f, -1.59577012f, 2.40422821f, -2.1060493f, 0.865724146f,
+                                     0.138265371f, -0.297182202f, 0.0907838643f);
   const Vec cdf = hn::IfThenElse(x < Zero(), tail, Splat(1) - tail);
   constexpr auto kDensityAtZero =
       static_cast<float>(std::numbers::inv_sqrtpi / std::numbers::sqrt2);

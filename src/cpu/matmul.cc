@@ -233,6 +233,30 @@ int ChooseRowBands(int members, int64_t rows, int64_t columns) {
   return best;
 }
 
+constexpr int64_t kSummedColumns = 512;
+
+// Adds up eight rows at a time, then eight such sums, and so on. One running sum over hundreds of
+// rows would have more than twice the error.
+void AddRowsInTree(const Matrix matrix, float* total) {
+  constexpr int64_t kBranches = 8;
+  if (matrix.rows <= kBranches) {
+    ForEachVector(matrix.columns, [=, top = matrix.At(0)](auto at) {
+      Vec sum = Zero();
+      for (int64_t row = 0; row < matrix.rows; ++row) sum += at.Load(top + row * matrix.row_stride);
+      at.Store(total, at.Load(total) + sum);
+    });
+    return;
+  }
+  int64_t branch = kBranches;
+  while (branch * kBranches < matrix.rows) branch *= kBranches;
+  float sum[kSummedColumns];
+  FillRow(sum, matrix.columns);
+  for (int64_t first = 0; first < matrix.rows; first += branch) {
+    AddRowsInTree(matrix.Rows(Range{0, matrix.rows}.From(first, branch)), sum);
+  }
+  AddRow(sum, total, matrix.columns);
+}
+
 }  // namespace
 
 void Pack(const Matrix& source, const Matrix& panels) {
@@ -296,9 +320,12 @@ void Multiplier::operator()(const Team& team, const Product& given, Epilogue epi
 
 void Multiplier::SumRows(const Team& team, const Matrix& matrix, float* sums, bool add) const {
   if (sums == nullptr) return;
-  float one = 1;
-  const Matrix ones = {&one, 1, matrix.rows, 0, 0};
-  (*this)(team, {ones, matrix, {sums, 1, matrix.columns}, add});
+  const Range mine = team.Share(matrix.columns, kPanelWidth);
+  for (int64_t first = mine.begin; first < mine.end; first += kSummedColumns) {
+    const Range columns = mine.From(first, kSummedColumns);
+    if (!add) FillRow(sums + first, columns.size());
+    AddRowsInTree(matrix.Columns(columns), sums + first);
+  }
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE
