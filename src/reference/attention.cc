@@ -64,6 +64,7 @@ void ForEachQuery(const AttentionTensors& t, const AttentionOptions& options, in
           if (Bias(t, q, key) == kHidden) continue;
           const double score =
               Sum(query * Read(t.key, {key_batch, q.key_head, key})) + Bias(t, q, key);
+          if (score == kHidden) continue;  // Whatever made it so, as in PyTorch.
           q.keys.push_back({key, score, dropout.Factor({row, sample, head}, column)});
         }
         Softmax(q, options.quiet_softmax);
