@@ -28,10 +28,8 @@ void SetKind(seqfuse_op_desc& desc, seqfuse_prop_kind_t prop_kind) {
 }
 
 void SetTensor(seqfuse_op_desc_t desc, const char* name, const Tensor& layout) {
-  const bool is_gradient = std::string_view(NotNull(name, "name")).starts_with("grad.");
-  const Description* description = NotNull(desc, "desc")->forward;
-  if (is_gradient && desc->backward != nullptr) description = desc->backward;
-  NamingErrors(desc->forward->name, [&] { return description->FindEntry(name); });
+  NamingErrors(NotNull(desc, "desc")->forward->name,
+               [&] { desc->CheckName(NotNull(name, "name")); });
   desc->tensors[name] = layout;
 }
 
@@ -75,7 +73,7 @@ std::unique_ptr<seqfuse_op_desc> NewDescriptor(std::string_view op, seqfuse_prop
   const Description* forward = FindOperator(op);
   Require(forward != nullptr && !forward->is_backward(), "there is no operator named ", op);
   auto desc = std::make_unique<seqfuse_op_desc>();
-  *desc = {forward, FindOperator(forward->name + "_backward"), {}, forward->new_options(nullptr)};
+  *desc = {{forward, FindOperator(forward->name + "_backward")}, {}, forward->new_options(nullptr)};
   SetKind(*desc, prop_kind);
   return desc;
 }

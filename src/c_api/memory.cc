@@ -3,6 +3,7 @@
 #include <new>
 
 #include "c_api/support.h"
+#include "core/overlap.h"
 #include "seqfuse/packed_weight.h"
 
 namespace seqfuse::c_api {
@@ -28,6 +29,8 @@ seqfuse_status_t Guarded(FunctionRef<void()> body) noexcept {
                   : error.code() == ErrorCode::kInvalidArgument ? seqfuse_invalid_arguments
                                                                 : seqfuse_runtime_error,
                   error.what());
+  } catch (const OutOfMemory& error) {
+    return Failed(seqfuse_out_of_memory, error.what());
   } catch (const std::bad_alloc&) {
     return Failed(seqfuse_out_of_memory, "out of memory");
   } catch (const std::exception& error) {
@@ -94,14 +97,19 @@ seqfuse_status_t seqfuse_pack_weight(const seqfuse_memory_desc_t* desc, const vo
     Tensor source = FromC(*NotNull(desc, "desc"));
     Require(IsFloat(source.dtype) && source.rank() == 2 && !source.packed,
             "pack: weight must be a floating-point matrix, got ", source);
-    const size_t needed = CheckedProduct(
+    Require(!detail::StridesOverflow(source), "pack: weight has strides ", source.strides,
+            " that overflow");
+    const int64_t needed = CheckedProduct(
         {RoundUp(source.shape[0], kPanelWidth), source.shape[1], SizeOf(source.dtype)});
     if (packed == nullptr) {
       *NotNull(bytes, "bytes") = needed;
       return;
     }
-    Require(*NotNull(bytes, "bytes") >= needed, "pack: needs ", needed, " bytes, got ", *bytes);
+    Require(*NotNull(bytes, "bytes") >= size_t(needed), "pack: needs ", needed, " bytes, got ",
+            *bytes);
     source.data = const_cast<void*>(NotNull(weight, "weight"));
+    Require(!detail::SharesMemory(source, Tensor(packed, DType::kBool, {needed})),
+            "pack: packed overlaps weight");
     *NotNull(packed_desc, "packed_desc") = ToC(Tensor(nullptr, source.dtype, source.shape));
     packed_desc->flags = seqfuse_memory_packed;
     PackWeight(source, packed);

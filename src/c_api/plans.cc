@@ -3,6 +3,7 @@
 #include "core/loose_tensors.h"
 #include "core/plan.h"
 #include "core/signature.h"
+#include "core/stamp.h"
 
 namespace seqfuse::c_api {
 namespace {
@@ -67,15 +68,15 @@ using namespace seqfuse;
 using namespace seqfuse::c_api;
 
 // NOLINTNEXTLINE(readability-identifier-naming)
-struct seqfuse_plan {
+struct seqfuse_plan : Passes {
   Arguments arguments;
-  const Description* forward;
-  const Description* backward;
   std::shared_ptr<const detail::Plan> plan = {};
+  std::optional<Place> stamp_place = {};
+  int64_t stamp = 0;
 
   // -1 if the plan does not use it.
-  int64_t Find(const char* name) const {
-    const auto found = std::ranges::find(arguments.names, std::string_view(NotNull(name, "name")));
+  int64_t Find(std::string_view name) const {
+    const auto found = std::ranges::find(arguments.names, name);
     return found == arguments.names.end() ? -1 : found - arguments.names.begin();
   }
 };
@@ -91,17 +92,24 @@ seqfuse_status_t seqfuse_plan_create(seqfuse_plan_t* plan, seqfuse_op_desc_t des
       if (option.name == "training" && !desc->training_is_set) option.set(options.get(), trains);
     }
     Layouts layouts = desc->tensors;
+    if (trains && forward.Find(detail::kStampName) >= 0) {
+      layouts.emplace(detail::kStampName, kAllocate);
+    }
     NamingErrors(forward.name, [&] {
       LayOutMissing(forward, options.get(), trains, layouts);
       if (desc->is_backward()) AddGradients(*desc, layouts);
     });
     const Description& description = desc->is_backward() ? *desc->backward : forward;
     auto made = std::make_unique<seqfuse_plan>(
-        seqfuse_plan{{description, layouts}, &forward, desc->backward});
+        seqfuse_plan{{&forward, desc->backward}, {description, layouts}});
     Config config;
     if (implementation_index != -1) config.implementation_index = implementation_index;
-    made->plan =
-        detail::MakePlan(description, config, made->arguments.tensors().get(), options.get());
+    const void* tensors = made->arguments.tensors().get();
+    made->plan = detail::MakePlan(description, config, tensors, options.get());
+    if (const int64_t index = made->Find(detail::kStampName); index >= 0) {
+      made->stamp_place = made->arguments.places[index];
+      made->stamp = detail::Stamp(description, tensors, options.get()).value();
+    }
     *plan = made.release();
   });
 }
@@ -117,7 +125,7 @@ const char* seqfuse_plan_tensor_name(seqfuse_plan_t plan, int32_t index) {
 seqfuse_status_t seqfuse_plan_query_tensor(seqfuse_plan_t plan, const char* name,
                                            seqfuse_memory_desc_t* memory) {
   return Guarded([&] {
-    const int64_t index = NotNull(plan, "plan")->Find(name);
+    const int64_t index = NotNull(plan, "plan")->Find(NotNull(name, "name"));
     Require(index >= 0, plan->forward->name, ": the plan has no tensor named ", name);
     *NotNull(memory, "memory") = ToC(plan->arguments.tensors()[plan->arguments.places[index]]);
   });
@@ -136,13 +144,16 @@ seqfuse_status_t seqfuse_execute(seqfuse_plan_t plan, const seqfuse_handle_t* ha
     NamingErrors(plan->plan->description().name, [&] {
       for (int32_t i = 0; i < count; ++i) {
         const auto [name, data] = NotNull(args, "args")[i];
-        if (const int64_t index = plan->Find(name); index >= 0) {
+        if (const int64_t index = plan->Find(NotNull(name, "name")); index >= 0) {
           tensors[plan->arguments.places[index]].data = data;
-        } else {  // A misspelt name is an error.
-          (std::string_view(name).starts_with("grad.") && plan->backward ? plan->backward
-                                                                         : plan->forward)
-              ->FindEntry(name);
+        } else {
+          plan->CheckName(name);
         }
+      }
+      // A caller who brings no stamp gets the plan's own, and so no check.
+      int64_t stamp = plan->stamp;
+      if (plan->stamp_place && tensors[*plan->stamp_place].data == nullptr) {
+        tensors[*plan->stamp_place].data = &stamp;
       }
       const seqfuse_handle_t given = handle != nullptr ? *handle : seqfuse_handle_t{};
       plan->plan->Run({given.stream, given.threads, given.workspace, given.workspace_size_in_bytes},

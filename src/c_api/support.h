@@ -9,10 +9,23 @@
 #include "core/function_ref.h"
 #include "seqfuse/c_api.h"
 
+namespace seqfuse::c_api {
+
+// Both passes of an operator.
+struct Passes {
+  const detail::Description* forward;
+  const detail::Description* backward;  // Null if there is none.
+
+  // Throws unless one of them has a tensor of this name.
+  void CheckName(std::string_view name) const {
+    (name.starts_with("grad.") && backward != nullptr ? backward : forward)->FindEntry(name);
+  }
+};
+
+}  // namespace seqfuse::c_api
+
 // NOLINTNEXTLINE(readability-identifier-naming)
-struct seqfuse_op_desc {
-  const seqfuse::detail::Description* forward;
-  const seqfuse::detail::Description* backward;  // Null if there is none.
+struct seqfuse_op_desc : seqfuse::c_api::Passes {
   seqfuse_prop_kind_t prop_kind;
   std::shared_ptr<void> options;
   bool training_is_set = false;

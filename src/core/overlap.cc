@@ -77,6 +77,15 @@ Range AddAxes(const Tensor& view, Sums& sums) {
 
 }  // namespace
 
+bool StridesOverflow(const Tensor& view) {
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.shape[axis] <= 1) continue;
+    const int64_t limit = kMaxElements / view.shape[axis];
+    if (view.strides[axis] < -limit || view.strides[axis] > limit) return true;
+  }
+  return false;
+}
+
 // Count a's elements up from its lowest and b's down from its highest. Two of them meet if the two
 // offsets add up to the distance between those ends, give or take the elements' sizes.
 bool SharesMemory(const Tensor& a, const Tensor& b) {

@@ -65,8 +65,10 @@ class PlanCache {
   void Insert(const Key& key, const std::shared_ptr<const Plan>& plan) {
     const std::scoped_lock lock(mutex_);
     if (index_.contains(Bytes(key))) return;  // Another thread made it meanwhile.
-    by_recency_.emplace_front(key, plan);
-    index_.emplace(Bytes(by_recency_.front().first), by_recency_.begin());
+    Entries entry;  // It joins the others once nothing more can fail to be allocated.
+    entry.emplace_front(key, plan);
+    index_.emplace(Bytes(entry.front().first), entry.begin());
+    by_recency_.splice(by_recency_.begin(), entry);
     if (by_recency_.size() > kPlanCacheCapacity) {
       index_.erase(Bytes(by_recency_.back().first));
       by_recency_.pop_back();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/overlap.h"
 #include "core/scalar.h"
 #include "core/stamp.h"
 
@@ -41,7 +42,7 @@ bool DropsOptionalAxis(const Slot& slot, const Tensor& tensor) {
 bool ElementsAreDistinct(const Tensor& tensor) {
   std::array<std::pair<int64_t, int64_t>, Shape::kMaxRank> axes{};
   for (int axis = 0; axis < tensor.rank(); ++axis) {
-    axes[axis] = {std::abs(tensor.strides[axis]), tensor.shape[axis]};
+    if (tensor.shape[axis] > 1) axes[axis] = {std::abs(tensor.strides[axis]), tensor.shape[axis]};
   }
   std::ranges::sort(axes);
   int64_t reach = 0;
@@ -228,13 +229,9 @@ void Signature::CheckMemory(const Slot& slot, size_t entry, const Tensor& tensor
   require(tensor.strides.size() == tensor.rank(), " has strides ", tensor.strides, " for shape ",
           tensor.shape);
   CheckedProduct(tensor.shape);
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    require(tensor.shape[axis] >= 0, " has the negative shape ", tensor.shape);
-    const int64_t limit = kMaxElements / std::max<int64_t>(tensor.shape[axis], 1);
-    require(tensor.shape[axis] <= 1 ||
-                (-limit <= tensor.strides[axis] && tensor.strides[axis] <= limit),
-            " has strides ", tensor.strides, " that overflow");
-  }
+  for (const int64_t extent : tensor.shape)
+    require(extent >= 0, " has the negative shape ", tensor.shape);
+  require(!StridesOverflow(tensor), " has strides ", tensor.strides, " that overflow");
 
   require(!tensor.packed || (slot.has(kWeight) && !description_.is_backward()),
           " cannot be packed: only the weights of a forward pass can");
