@@ -4,8 +4,14 @@ BIN := $(CURDIR)/.venv/bin
 ONEDNN := $(CURDIR)/.venv/onednn
 export PATH := $(BIN):$(PATH)
 
-CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.c' '*.cc' ':!third_party')
+CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.c' '*.cc' '*.cu' '*.cuh' ':!third_party')
 SYSTEM_PACKAGES := g++ libdnnl-dev libgtest-dev libhwy-dev libopenmpi-dev pkg-config python3-dev python3-venv
+CLANG_PACKAGES := clang-19 libclang-rt-19-dev libomp-19-dev llvm-19
+
+# $(call need,PACKAGES) installs them, unless all are there.
+need = @if [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>&1 | sort -u)" != installed ]; then \
+  sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); set -x; \
+  $$sudo apt-get update && $$sudo apt-get install -y $(1); fi
 
 .PHONY: build demo test test-installs benchmark benchmark-all lint format clean
 
@@ -15,7 +21,7 @@ build: .venv/installed
 	  -Ccmake.define.SEQFUSE_BUILD_COMMUNICATORS=ON $(BUILD_FLAGS)
 
 demo: build
-	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/demo.py $(ARGS)
 
 test: build
 	$(BIN)/ctest --test-dir build --output-on-failure --parallel 2
@@ -45,13 +51,12 @@ format: .venv/installed
 	$(BIN)/ruff format --quiet
 
 clean:
-	rm -rf build .venv
+	rm -rf build build-* .venv
+
+include tests/checks.mk
 
 .venv/installed: requirements-dev.txt
-	@if [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(SYSTEM_PACKAGES) 2>&1 | sort -u)" != installed ]; then \
-	  sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); set -x; \
-	  $$sudo apt-get update && $$sudo apt-get install -y $(SYSTEM_PACKAGES); \
-	fi
+	$(call need,$(SYSTEM_PACKAGES))
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps silero-vad  # The tests read only its weights.

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "allocations.h"
 #include "c_api/support.h"
 #include "core/loose_tensors.h"
 #include "random_tensors.h"
@@ -214,6 +215,55 @@ TEST(CApiErrors, AreStatusesWithMessages) {
   seqfuse_op_desc_destroy(desc);
 }
 
+// A 1 x 1 linear layer. `stamp` may be null.
+seqfuse_status_t RunLinear(seqfuse_prop_kind_t kind, const char* activation, int64_t* stamp) {
+  static float x = 2, weight = 3, y = 0, saved = 0, grad_x = 0, grad_y = 1;
+  const std::array<seqfuse_arg_t, 7> args = {{{"x", &x},
+                                              {"weight", &weight},
+                                              {"y", &y},
+                                              {"saved_pre_activation", &saved},
+                                              {"grad.x", &grad_x},
+                                              {"grad.y", &grad_y},
+                                              {"saved_plan", stamp}}};
+  const seqfuse_memory_desc_t one = {.ndims = 2, .data_type = seqfuse_f32, .dims = {1, 1}};
+  seqfuse_op_desc_t desc = nullptr;
+  seqfuse_plan_t plan = nullptr;
+  seqfuse_status_t status = seqfuse_op_desc_create(&desc, "linear", kind);
+  if (status == 0) status = seqfuse_op_desc_set_tensor(desc, "x", &one);
+  if (status == 0) status = seqfuse_op_desc_set_tensor(desc, "weight", &one);
+  if (status == 0) status = seqfuse_op_desc_set_choice(desc, "activation", activation);
+  if (status == 0) status = seqfuse_plan_create(&plan, desc, -1);
+  if (status == 0) status = seqfuse_execute(plan, nullptr, stamp ? 7 : 6, args.data());
+  seqfuse_plan_destroy(plan);
+  seqfuse_op_desc_destroy(desc);
+  return status;
+}
+
+TEST(CApiErrors, BackwardRefusesTheStateOfAnotherPlanIfItIsStamped) {
+  int64_t stamp = 0;
+  ASSERT_OK(RunLinear(seqfuse_forward_training, "gelu", &stamp));
+  ASSERT_OK(RunLinear(seqfuse_backward_data, "gelu", &stamp));
+  EXPECT_EQ(RunLinear(seqfuse_backward_data, "silu", &stamp), seqfuse_invalid_arguments);
+  EXPECT_NE(std::string(seqfuse_last_error()).find("from another plan"), std::string::npos);
+  ASSERT_OK(RunLinear(seqfuse_forward_training, "silu", nullptr));
+  ASSERT_OK(RunLinear(seqfuse_backward_data, "silu", nullptr));
+}
+
+TEST(CApiErrors, AnyFailedAllocationIsAStatus) {
+  ASSERT_OK(RunLinear(seqfuse_backward_data, "gelu", nullptr));
+  int64_t failures = 0;
+  for (;; ++failures) {
+    clear_cache();
+    FailAllocationAfter(failures);
+    const seqfuse_status_t status = RunLinear(seqfuse_backward_data, "gelu", nullptr);
+    FailAllocationAfter(-1);
+    if (status == seqfuse_success) break;
+    ASSERT_EQ(status, seqfuse_out_of_memory) << seqfuse_last_error();
+    ASSERT_TRUE(std::string(seqfuse_last_error()).ends_with("out of memory"));
+  }
+  EXPECT_GT(failures, 10);
+}
+
 TEST(CApiPacking, GivesWhatPackedWeightHolds) {
   Random random(0, DType::kFloat32);
   const Tensor weight = random.Normal({19, 5});
@@ -225,6 +275,9 @@ TEST(CApiPacking, GivesWhatPackedWeightHolds) {
   ASSERT_OK(seqfuse_pack_weight(&plain, weight.data, &packed, memory.data(), &bytes));
   EXPECT_TRUE(std::equal(memory.begin(), memory.end(), PackedWeight(weight).pointer<float>()));
   EXPECT_TRUE(c_api::FromC(packed).packed);
+  EXPECT_EQ(seqfuse_pack_weight(&plain, memory.data(), &packed, memory.data(), &bytes),
+            seqfuse_invalid_arguments);
+  EXPECT_STREQ(seqfuse_last_error(), "pack: packed overlaps weight");
 }
 
 }  // namespace

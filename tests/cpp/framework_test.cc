@@ -4,22 +4,11 @@
 #include <cmath>
 
 #include "core/plan_cache.h"
+#include "expect_error.h"
 #include "random_tensors.h"
 
 namespace seqfuse::test {
 namespace {
-
-template <class Call>
-void ExpectError(const Call& call, const std::string& part,
-                 ErrorCode code = ErrorCode::kInvalidArgument) {
-  try {
-    call();
-    ADD_FAILURE() << "no error; expected " << part;
-  } catch (const Error& error) {
-    EXPECT_NE(std::string(error.what()).find(part), std::string::npos) << error.what();
-    EXPECT_EQ(error.code(), code) << error.what();
-  }
-}
 
 class Framework : public testing::Test {
  protected:
@@ -122,6 +111,34 @@ TEST_F(Framework, BackwardNeedsWhatForwardSaves) {
   ExpectError([&] { LinearBackward::Call({{.x = x, .weight = packed}, {.x = y, .y = x}}); },
               "weight cannot be packed");
   EXPECT_EQ(Values(y), untouched);
+}
+
+TEST_F(Framework, BackwardRefusesTheStateOfAnotherPlan) {
+  const LinearOptions gelu = {.activation = Activation::kGelu};
+  const auto saved = Linear::Call({}, {.save_for_backward = true}, {.x = x, .weight = x}, gelu);
+  ExpectError(
+      [&] { LinearBackward::Call({saved, {.x = y, .y = x}}, {.activation = Activation::kSilu}); },
+      "linear_backward: the saved state is from another plan");
+  EXPECT_EQ(Values(y), untouched);
+
+  // Another layout is the same problem, and the stamp is optional.
+  const auto expected = LinearBackward::Call({saved, {.x = kAllocate, .y = x}}, gelu);
+  LinearTensors forward = saved;
+  const Array transposed = FromValues({2, 2}, Values(x.Transposed()));
+  forward.weight = transposed.Transposed();
+  for (const Tensor& stamp : {saved.saved_plan, Tensor()}) {
+    forward.saved_plan = stamp;
+    EXPECT_EQ(Values(LinearBackward::Call({forward, {.x = kAllocate, .y = x}}, gelu).grad.x),
+              Values(expected.grad.x));
+  }
+}
+
+TEST_F(Framework, ViewsWithGapsMayInterleaveButNotShare) {
+  const Array both = FromValues({2, 4}, {1, 3, 7, 7, 8, 4, 7, 7});
+  ExpectError([&] { LayerNorm::Call({.x = both.Slice(1, 0, 2), .y = both.Slice(1, 1, 2)}); },
+              "y overlaps x");
+  LayerNorm::Call({.x = both.Slice(1, 0, 2), .y = both.Slice(1, 2, 2)}, exact);
+  EXPECT_EQ(Values(both), (std::vector<double>{1, 3, -1, 1, 8, 4, 1, -1}));
 }
 
 TEST_F(Framework, LayerNormWorksInPlaceInBothDirections) {

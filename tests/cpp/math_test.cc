@@ -3,35 +3,50 @@
 
 #include <bit>
 #include <cmath>
+#include <numbers>
 
 #include "random_tensors.h"
 
 namespace seqfuse::test {
 namespace {
 
-// Every 4099th normal float, of both signs.
-Array Sweep() {
-  std::vector<double> values;
-  for (uint32_t bits = 0x00800000; bits < 0x7F800000; bits += 4099) {
-    values.insert(values.end(), {std::bit_cast<float>(bits), -std::bit_cast<float>(bits)});
+constexpr uint32_t kStride = 4099;  // So that as many rounds try every float.
+
+// Every 4099th finite float of both signs, from another start in each round, and the edges.
+Array Sweep(uint32_t round) {
+  const auto stride = static_cast<uint32_t>(kStride / std::min(Rounds(), 1.0));
+  std::vector<uint32_t> patterns = {0, 0x007FFFFF, 0x00800000, 0x7F7FFFFF};
+  for (uint32_t bits = round; bits < 0x7F800000; bits += stride) patterns.push_back(bits);
+  const Array x(DType::kFloat32, {2 * std::ssize(patterns), 1});
+  for (size_t i = 0; i < patterns.size(); ++i) {
+    x.at<float>(2 * i) = std::bit_cast<float>(patterns[i]);
+    x.at<float>(2 * i + 1) = -std::bit_cast<float>(patterns[i]);
   }
-  return FromValues({std::ssize(values), 1}, values);
+  return x;
 }
 
 // |error| <= relative * |value| + absolute. Results below the smallest normal float are flushed.
-template <class Function>
-void ExpectWithin(double relative, double absolute, const Function& function) {
-  const Array x = Sweep();
+void ExpectWithin(double relative, double absolute, const std::function<double(double)>& exact,
+                  const std::function<std::vector<double>(const Config&, const Tensor&)>& ours) {
   const std::vector<int> active = Linear::active_implementation_indices();
-  const std::vector<double> exact = function(Config{.implementation_index = active.back()}, x);
-  for (const int index : std::span(active).first(active.size() - 1)) {
-    const std::vector<double> actual = function(Config{.implementation_index = index}, x);
-    for (size_t i = 0; i < exact.size(); ++i) {
-      ASSERT_NEAR(actual[i], exact[i], relative * std::abs(exact[i]) + absolute + 0x1p-119)
-          << Linear::implementation_name(index) << " at " << x.pointer<float>()[i];
+  for (uint32_t round = 0; round < std::min<double>(Rounds(), kStride); ++round) {
+    const Array x = Sweep(round);
+    std::vector<double> expected = Values(x);
+    std::ranges::transform(expected, expected.begin(), exact);
+    for (const int index : std::span(active).first(active.size() - 1)) {
+      const std::vector<double> actual = ours({.implementation_index = index}, x);
+      for (size_t i = 0; i < expected.size(); ++i) {
+        const double bound = relative * std::abs(expected[i]) + absolute + 0x1p-119;
+        if (std::abs(actual[i] - expected[i]) <= bound) continue;
+        FAIL() << Linear::implementation_name(index) << " at " << x.at<float>(i) << " is off by "
+               << (actual[i] - expected[i]) / bound << " times the bound";
+      }
     }
   }
 }
+
+double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+double NormalCdf(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
 
 constexpr double kUlp = 0x1p-23;
 
@@ -51,18 +66,19 @@ std::vector<double> CellState(const Config& config, const Tensor& x, bool throug
 }
 
 TEST(Math, SigmoidIsWithinTwoUlps) {
-  ExpectWithin(2 * kUlp, 0,
+  ExpectWithin(2 * kUlp, 0, Sigmoid,
                [](const Config& config, const Tensor& x) { return CellState(config, x, false); });
 }
 
 TEST(Math, TanhIsWithinTwoUlps) {
-  ExpectWithin(2 * kUlp, 0,
-               [](const Config& config, const Tensor& x) { return CellState(config, x, true); });
+  ExpectWithin(
+      2 * kUlp, 0, [](double x) { return std::tanh(x); },
+      [](const Config& config, const Tensor& x) { return CellState(config, x, true); });
 }
 
 // Two keys with the biases x and 0, and the values 1 and 0, give e^x / (e^x + 1).
 TEST(Math, SoftmaxIsWithinTwoUlpsAndASixteenthOfAnUlpOfOne) {
-  ExpectWithin(2 * kUlp, kUlp / 16, [](const Config& config, const Tensor& x) {
+  ExpectWithin(2 * kUlp, kUlp / 16, Sigmoid, [](const Config& config, const Tensor& x) {
     const int64_t rows = x.shape[0];
     const Array zeros = FromValues({1, 1, rows, 1}, std::vector<double>(rows));
     const Array bias = FromValues({1, 1, rows, 2}, std::vector<double>(2 * rows));
@@ -74,24 +90,52 @@ TEST(Math, SoftmaxIsWithinTwoUlpsAndASixteenthOfAnUlpOfOne) {
   });
 }
 
-TEST(Math, ActivationsAndTheirSlopesAreWithinTwoUlpsAndOneUlpOfOne) {
-  using enum Activation;
+// An activation is x * gate(x).
+void ExpectActivationWithin(Activation activation, double (*gate)(double),
+                            double (*gate_slope)(double)) {
   const Array one = FromValues({1, 1}, {1});
-  for (const Activation activation : {kRelu, kGelu, kGeluTanh, kSilu}) {
-    for (const bool slope : {false, true}) {
-      SCOPED_TRACE(testing::Message() << "activation " << int(activation) << ", slope " << slope);
-      ExpectWithin(2 * kUlp, kUlp, [&](Config config, const Tensor& x) {
-        config.save_for_backward = true;
-        const auto result =
-            Linear::Call({}, config, {.x = x, .weight = one}, {.activation = activation});
-        if (!slope) return Values(result.y);
-        const Tensor ones(one.pointer<float>(), x.shape, {0, 0});
+  const LinearOptions options = {.activation = activation};
+  const auto forward = [&](Config config, const Tensor& x) {
+    config.save_for_backward = true;
+    return Linear::Call({}, config, {.x = x, .weight = one}, options);
+  };
+  ExpectWithin(
+      2 * kUlp, kUlp, [&](double x) { return x * gate(x); },
+      [&](const Config& config, const Tensor& x) { return Values(forward(config, x).y); });
+  ExpectWithin(
+      2 * kUlp, kUlp, [&](double x) { return gate(x) + x * gate_slope(x); },
+      [&](const Config& config, const Tensor& x) {
+        const auto result = forward(config, x);
         const auto gradients = LinearBackward::Call(
-            {}, config, {result, {.x = kAllocate, .y = ones}}, {.activation = activation});
+            {}, config, {result, {.x = kAllocate, .y = Expanded(one, x.shape)}}, options);
         return Values(gradients.grad.x);
       });
-    }
-  }
+}
+
+constexpr double kSqrtTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+
+TEST(Math, GeluAndItsSlopeAreWithinTwoUlpsAndOneUlpOfOne) {
+  ExpectActivationWithin(Activation::kGelu, NormalCdf,
+                         [](double x) { return kSqrtTwoOverPi / 2 * std::exp(-x * x / 2); });
+}
+
+TEST(Math, GeluTanhAndItsSlopeAreWithinTwoUlpsAndOneUlpOfOne) {
+  static constexpr auto kGate = [](double x) {
+    return Sigmoid(2 * kSqrtTwoOverPi * (x + 0.044715 * x * x * x));
+  };
+  ExpectActivationWithin(Activation::kGeluTanh, kGate, [](double x) {
+    return kGate(x) * kGate(-x) * 2 * kSqrtTwoOverPi * (1 + 3 * 0.044715 * x * x);
+  });
+}
+
+TEST(Math, SiluAndItsSlopeAreWithinTwoUlpsAndOneUlpOfOne) {
+  ExpectActivationWithin(Activation::kSilu, Sigmoid,
+                         [](double x) { return Sigmoid(x) * Sigmoid(-x); });
+}
+
+TEST(Math, ReluAndItsSlopeAreWithinTwoUlpsAndOneUlpOfOne) {
+  ExpectActivationWithin(
+      Activation::kRelu, [](double x) { return x > 0 ? 1.0 : 0.0; }, [](double) { return 0.0; });
 }
 
 }  // namespace

@@ -1,8 +1,12 @@
 #include "random_tensors.h"
 
+#include <sanitizer/asan_interface.h>
+
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <numeric>
+#include <string>
 
 #include "core/scalar.h"
 
@@ -13,6 +17,11 @@ constexpr uint8_t kPoison = 0xFF;  // A NaN in every float dtype.
 constexpr int64_t kGuardElements = 67;
 
 }  // namespace
+
+double Rounds() {
+  const char* setting = std::getenv("SEQFUSE_TEST_ROUNDS");
+  return setting != nullptr ? std::stod(setting) : 1;
+}
 
 std::vector<double> Values(const Tensor& tensor) {
   std::vector<double> values(tensor.size());
@@ -28,6 +37,21 @@ Array FromValues(const Shape& shape, const std::vector<double>& values, DType dt
   Array array(dtype, shape);
   Assign(array, values);
   return array;
+}
+
+Tensor Expanded(Tensor tensor, const Shape& shape) {
+  for (int axis = 0; axis < shape.size(); ++axis) {
+    if (tensor.shape[axis] != shape[axis]) tensor.strides[axis] = 0;
+  }
+  tensor.shape = shape;
+  return tensor;
+}
+
+Tensor Stored(Tensor tensor) {
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.strides[axis] == 0) tensor.shape[axis] = std::min<int64_t>(tensor.shape[axis], 1);
+  }
+  return tensor;
 }
 
 int64_t Random::Between(int64_t low, int64_t high) {
@@ -59,14 +83,15 @@ Shape Random::Leading(int64_t most) {
   }
 }
 
-Tensor Random::Poisoned(const Shape& shape, DType dtype) {
+Tensor Random::Poisoned(const Shape& shape, DType dtype, int64_t skew) {
   std::vector<int> inner_first(shape.size());
   std::iota(inner_first.rbegin(), inner_first.rend(), 0);
   const bool odd = Chance(0.4);
   if (odd && Chance()) std::shuffle(inner_first.begin(), inner_first.end(), engine_);
   Shape strides = shape;
   int64_t span = odd && Chance(0.2) ? 2 : 1;
-  int64_t origin = kGuardElements + Between(0, 15);
+  const int64_t before = kGuardElements + Between(0, 15);
+  int64_t origin = before;
   for (const int axis : inner_first) {
     const bool reversed = odd && Chance(0.15);
     strides[axis] = reversed ? -span : span;
@@ -75,7 +100,11 @@ Tensor Random::Poisoned(const Shape& shape, DType dtype) {
   }
   auto& [bytes, tensor] = buffers_.emplace_back();
   bytes.assign((span + 3 * kGuardElements) * SizeOf(dtype), kPoison);
-  tensor = Tensor(bytes.data() + origin * SizeOf(dtype), dtype, shape, strides);
+  tensor = Tensor(bytes.data() + origin * SizeOf(dtype) + skew, dtype, shape, strides);
+  // Under AddressSanitizer, even reading the guards on either side is an error.
+  [[maybe_unused]] const size_t end = (before + span) * SizeOf(dtype) + skew;
+  ASAN_POISON_MEMORY_REGION(bytes.data(), before * SizeOf(dtype));
+  ASAN_POISON_MEMORY_REGION(bytes.data() + end, bytes.size() - end);
   return tensor;
 }
 
@@ -97,12 +126,8 @@ Tensor Random::Normal(const Shape& shape, double deviation, std::optional<DType>
 Tensor Random::Data(const Shape& shape) {
   if (shape.size() < 2 || !Chance(0.05)) return Normal(shape);
   Shape stored = shape;
-  const int axis = static_cast<int>(Between(0, shape.size() - 2));
-  stored[axis] = 1;
-  Tensor tensor = Normal(stored);
-  tensor.shape = shape;
-  tensor.strides[axis] = 0;
-  return tensor;
+  stored[static_cast<int>(Between(0, shape.size() - 2))] = 1;
+  return Expanded(Normal(stored), shape);
 }
 
 Tensor Random::Weight(int64_t out, int64_t in) {
@@ -159,6 +184,7 @@ bool Random::GuardsIntact() {
     Tensor source(&poison, tensor.dtype, tensor.shape);
     for (int axis = 0; axis < source.rank(); ++axis) source.strides[axis] = 0;
     if (tensor.dtype == DType::kBool) return true;  // 0xFF is no bool, and none is an output.
+    ASAN_UNPOISON_MEMORY_REGION(bytes.data(), bytes.size());
     Copy(source, tensor);
     return std::ranges::all_of(bytes, [](uint8_t byte) { return byte == kPoison; });
   });

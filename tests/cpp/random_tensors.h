@@ -11,6 +11,9 @@
 
 namespace seqfuse::test {
 
+// SEQFUSE_TEST_ROUNDS, which multiplies the number of random problems. It may be a fraction.
+double Rounds();
+
 // A tensor's elements in row-major order.
 std::vector<double> Values(const Tensor& tensor);
 void Assign(const Tensor& tensor, const std::vector<double>& values);
@@ -43,7 +46,8 @@ class Random {
   Shape Leading(int64_t most);
 
   // Filled with NaN, or with all ones in binary. Dense, sliced, transposed or reversed.
-  Tensor Poisoned(const Shape& shape, DType dtype);
+  // It starts `skew` bytes past an element's edge, which only an input may.
+  Tensor Poisoned(const Shape& shape, DType dtype, int64_t skew = 0);
   Tensor With(const Shape& shape, DType dtype, const std::function<double()>& next);
 
   Tensor Normal(const Shape& shape, double deviation = 1, std::optional<DType> dtype = {});
@@ -74,6 +78,11 @@ class Random {
   std::list<std::pair<std::vector<uint8_t>, Tensor>> buffers_;
   std::list<std::vector<Tensor>> lists_;
 };
+
+// `tensor` repeated along its axes of extent 1.
+Tensor Expanded(Tensor tensor, const Shape& shape);
+// The reverse: each element once.
+Tensor Stored(Tensor tensor);
 
 inline Shape Append(Shape shape, int64_t extent) {
   shape.push_back(extent);

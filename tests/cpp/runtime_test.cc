@@ -5,25 +5,12 @@
 
 #include <atomic>
 #include <cfenv>
-#include <cstdlib>
 #include <limits>
 #include <memory_resource>
 #include <thread>
 
+#include "allocations.h"
 #include "random_tensors.h"
-
-namespace {
-thread_local int64_t allocations = 0;
-}  // namespace
-
-// The other forms of new and delete go through these.
-[[gnu::noinline]] void* operator new(size_t size) {
-  ++allocations;
-  if (void* memory = std::malloc(std::max<size_t>(size, 1))) return memory;
-  throw std::bad_alloc();
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept { std::free(memory); }
 
 namespace seqfuse::test {
 namespace {
@@ -50,27 +37,57 @@ TEST_F(Runtime, APlanWithAWorkspaceAllocatesNothing) {
   const Array workspace(DType::kBool, {static_cast<int64_t>(plan.workspace_size_in_bytes(2))});
   std::pmr::memory_resource* heap =
       std::pmr::set_default_resource(std::pmr::null_memory_resource());
-  const int64_t before = allocations;
+  const int64_t before = AllocationCount();
   plan({.threads = 2,
         .workspace = workspace.data,
         .workspace_size_in_bytes = size_t(workspace.size())},
        tensors);
-  EXPECT_EQ(allocations, before);
+  EXPECT_EQ(AllocationCount(), before);
   std::pmr::set_default_resource(heap);
   EXPECT_EQ(Values(y), expected);
 }
 
-TEST_F(Runtime, ManyThreadsCallWhileAnotherClearsTheCache) {
-  std::atomic<int> running = 4;
+TEST_F(Runtime, ManyThreadsCallOnePlanAndTheCacheWhileAnotherClearsIt) {
+  constexpr int kCallers = 6;
+  LstmTensors layouts = tensors;
+  layouts.y = Tensor(nullptr, DType::kFloat32, {20, 3, 200});
+  const Lstm plan = Lstm::Make(layouts, options);
+  const Array pair = FromValues({2}, {1, 3});
+  std::atomic<int> running = kCallers;
   std::vector<std::jthread> callers;
-  callers.reserve(4);
-  for (int i = 0; i < 4; ++i) {
-    callers.emplace_back([&, i] {
-      for (int call = 0; call < 10; ++call) EXPECT_EQ(Run(1 + i % 2), expected);
+  callers.reserve(kCallers);
+  for (int i = 0; i < kCallers; ++i) {
+    callers.emplace_back([&, threads = 1 + i % 2] {
+      LstmTensors own = tensors;
+      const Array y(DType::kFloat32, layouts.y.shape);
+      own.y = y;
+      for (int round = 0; round < 4; ++round) {
+        EXPECT_EQ(Run(threads), expected);
+        plan({.threads = threads}, own);
+        EXPECT_EQ(Values(y), expected);
+        for (int call = 0; call < 200; ++call) {  // Short ones, which meet in the cache.
+          const int deviation = 1 + call % 7;
+          const auto result =
+              LayerNorm::Call({.x = pair}, {.epsilon = deviation * deviation - 1.0});
+          EXPECT_FLOAT_EQ(result.y.at<float>(1), 1.0f / float(deviation));
+        }
+      }
       --running;
     });
   }
-  for (; running > 0; std::this_thread::yield()) clear_cache();
+  for (; running > 0; std::this_thread::sleep_for(std::chrono::microseconds(50))) clear_cache();
+}
+
+TEST_F(Runtime, MemoryLevelsOffWhenEveryCallHasANewLength) {
+  const Array keys = FromValues({1, 1, 5000, 1}, std::vector<double>(5000, 1));
+  int64_t early = 0;
+  for (int64_t length = 1; length <= 5000; ++length) {
+    const Tensor some = keys.Slice(2, 0, length);
+    const auto result = Attention::Call({.query = keys.Slice(2, 0, 1), .key = some, .value = some});
+    ASSERT_FLOAT_EQ(result.y.at<float>(), 1);
+    if (length == 2000) early = AllocatedBytes();
+  }
+  EXPECT_LT(AllocatedBytes(), early * 1.01);
 }
 
 TEST_F(Runtime, ACallInsideAParallelRegionUsesTheTeamItGets) {
@@ -84,7 +101,6 @@ TEST_F(Runtime, AChildOfForkGetsTheSameResult) {
   ASSERT_EQ(Run(2), expected);
   const pid_t child = fork();
   if (child == 0) {
-    alarm(60);
     _exit(Run(2) == expected ? 0 : 1);
   }
   int status = -1;
@@ -93,15 +109,36 @@ TEST_F(Runtime, AChildOfForkGetsTheSameResult) {
   EXPECT_EQ(Run(2), expected);
 }
 
+// On the threads of the pool too, which the caller's own regions share.
 TEST_F(Runtime, TheCallersFloatingPointStateIsIgnoredAndRestored) {
   std::fesetround(FE_UPWARD);
+#pragma omp parallel num_threads(2)
+  std::fesetround(FE_UPWARD);
   const std::vector<double> actual = Run(2);
-  const volatile float smallest_normal = std::numeric_limits<float>::min();
-  const volatile float one = 1;
-  EXPECT_GT(smallest_normal / 2, 0);
-  EXPECT_GT(one + smallest_normal, 1);
+#pragma omp parallel num_threads(2)
+  {
+    const volatile float smallest_normal = std::numeric_limits<float>::min();
+    const volatile float one = 1;
+    EXPECT_GT(smallest_normal / 2, 0);
+    EXPECT_GT(one + smallest_normal, 1);
+    std::fesetround(FE_TONEAREST);
+  }
   std::fesetround(FE_TONEAREST);
   EXPECT_EQ(actual, expected);
+}
+
+TEST_F(Runtime, EveryThreadFlushesSubnormals) {
+  constexpr int64_t kSize = 128;
+  // Each product is subnormal in the first case, and has a subnormal factor in the second.
+  for (const auto& [left, right] :
+       {std::pair(0x1p-70f, 0x1p-70f), std::pair(0x1p-140f, 0x1p100f)}) {
+    const std::vector<float> x(kSize * kSize, left), weight(kSize * kSize, right);
+    const auto result = Linear::Call(
+        {.threads = 4}, {},
+        {.x = Tensor(x.data(), {kSize, kSize}), .weight = Tensor(weight.data(), {kSize, kSize})});
+    EXPECT_EQ(std::count(result.y.pointer<float>(), result.y.pointer<float>(kSize), 0.0f),
+              kSize * kSize);
+  }
 }
 
 }  // namespace

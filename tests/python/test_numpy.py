@@ -1,8 +1,10 @@
 """The NumPy interface, and the process-wide behaviour that shows from it."""
 
+import math
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -104,3 +106,38 @@ def test_pytorch_and_seqfuse_share_one_openmp_runtime():
     for imports in ("torch, seqfuse", "seqfuse, torch"):
         code = f"import {imports}; print(len({runtimes}))"
         assert python(code).stdout == "1\n"
+
+
+def test_a_call_releases_the_gil():
+    """Only then can another thread see an output whose start is written and whose end is not."""
+    weights = seqfuse.split_flat_lstm_weights(normal(4 * 64 * (1 + 64 + 2)), 1, 64)
+    x = normal(20000, 1, 1)
+
+    def seen_half_written():
+        y = np.full((20000, 1, 64), np.nan, np.float32)
+        arguments = {"x": x, "y": y, "state_size": 64, "threads": 1, **weights}
+        caller = threading.Thread(target=seqfuse.lstm, kwargs=arguments)
+        caller.start()
+        while caller.is_alive() and math.isnan(y[0, 0, 0]):
+            pass
+        seen = not math.isnan(y[0, 0, 0]) and math.isnan(y[-1, 0, 0])
+        caller.join()
+        return seen
+
+    assert any(seen_half_written() for _ in range(100))
+
+
+def test_a_failed_allocation_is_a_memory_error_and_writes_nothing():
+    row, y = np.broadcast_to(np.float16(1), (1, 2**48)), np.full((1, 1), 7, np.float16)
+    with pytest.raises(MemoryError, match="linear: out of memory"):
+        seqfuse.linear(x=row, weight=row, y=y)
+    assert y == 7
+
+
+def test_slices_of_one_array_may_interleave_but_not_overlap():
+    both = normal(4, 6)
+    expected = seqfuse.layer_norm(x=both[:, :3]).y
+    with pytest.raises(seqfuse.ArgumentError, match="y overlaps x"):
+        seqfuse.layer_norm(x=both[:, :3], y=both[::-1, 2:5])
+    seqfuse.layer_norm(x=both[:, :3], y=both[:, 3:])
+    np.testing.assert_array_equal(both[:, 3:], expected)

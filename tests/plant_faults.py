@@ -1,0 +1,209 @@
+"""Plants faults in a copy of the kernels, and fails unless the C++ tests catch each one.
+
+All of them go into one build, and an environment variable turns one on.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+COPY = ROOT / "build-faults"
+
+# A name, a file, code with the right expression in «», the wrong one, and the tests to run.
+FAULTS = [
+    (
+        "a dropped tail",
+        "simd-inl.h",
+        "if («index < size») body(Tail{index, size - index});",
+        "index + 1 < size",
+        "*/LayerNorm",
+    ),
+    (
+        "a mean's lost low bits",
+        "norm-inl.h",
+        "offset = rms ? 0 : «deviations * share»",
+        "0",
+        "Cases.*",
+    ),
+    (
+        "a norm with no epsilon",
+        "norm-inl.h",
+        "epsilon(«static_cast<float>(epsilon)»)",
+        "0",
+        "*/LayerNorm",
+    ),
+    (
+        "a product's lost depth block",
+        "matmul.cc",
+        "product.add || «first > 0»",
+        "first > kDepthBlock",
+        "*/Linear",
+    ),
+    ("a gradient written, not added", "linear.cc", "«grad.weight.accumulate»", "false", "*/Linear"),
+    (
+        "a mask that stops short",
+        "attention_masks-inl.h",
+        "«key < span.end»; ++key",
+        "key + 1 < span.end",
+        "*/Attention",
+    ),
+    (
+        "a wrong mask edge",
+        "attention_scores-inl.h",
+        "std::fill(values + «local.end»,",
+        "std::min(local.end + 1, padded)",
+        "*/Attention",
+    ),
+    (
+        "a missing scale",
+        "attention_backward.cc",
+        "«ScoreScale(t_, problem_.options)»",
+        "1.0",
+        "*/Attention",
+    ),
+    (
+        "a softmax that is not rescaled",
+        "attention.cc",
+        "if («!rescale») continue;",
+        "true",
+        "*/Attention",
+    ),
+    (
+        "NaN from padding",
+        "attention_scores-inl.h",
+        "«feature < panels.columns»",
+        "false",
+        "Cases.*",
+    ),
+    (
+        "a bias from the wrong slice",
+        "feed_forward.cc",
+        "bias.pointer<float>(«global.begin»)",
+        "columns.begin",
+        "*/FeedForward",
+    ),
+    (
+        "a dropout mask that repeats",
+        "pointwise.cc",
+        "dropout.Counter(row, «columns.begin / 8»)",
+        "columns.begin % 512 / 8",
+        "*/Linear",
+    ),
+    ("a reset that keeps the cell", "lstm.cc", "FillRow(c_.At(row), «c_.columns»)", "0", "*/Lstm"),
+    (
+        "a gradient through a clipped cell",
+        "lstm_cell.cc",
+        "at.Store(grad_c, «passes(through_f)»)",
+        "through_f",
+        "*/Lstm",
+    ),
+    (
+        "a gradient for the padding row",
+        "embedding.cc",
+        "«row != shard.padding»",
+        "true",
+        "*/Embedding",
+    ),
+    (
+        "a short streamed row",
+        "simd-inl.h",
+        "reinterpret_cast<Streamed*>(to), «size»)",
+        "size - kLanes",
+        "StreamedOutput.*",
+    ),
+    (
+        "a 32-bit offset",
+        "matrix.h",
+        "«row * row_stride»",
+        "int64_t{static_cast<int32_t>(row * row_stride)}",
+        "*32Bits*",
+    ),
+    (
+        "bfloat16 ties rounded up",
+        "simd-inl.h",
+        "to_even = «hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1))»",
+        "hn::Set(words, 1)",
+        "Cases.*",
+    ),
+    (
+        "a NaN that ReLU swallows",
+        "math-inl.h",
+        "return {«AtLeast(x, Zero())»,",
+        "hn::IfThenElseZero(x > Zero(), x)",
+        "*Hostile*/Linear",
+    ),
+    ("an exponential off by 1e-6", "math-inl.h", "«0.240222421f»", "0.240228f", "Math.*"),
+]
+
+SWITCH = """#pragma once
+#include <cstdlib>
+inline const int kPlanted = std::getenv("FAULT") ? std::atoi(std::getenv("FAULT")) : 0;
+"""
+
+
+def plant():
+    """Returns the files that change, with their new text."""
+    sources = {}
+    for number, (name, file, code, wrong, _) in enumerate(FAULTS, 1):
+        path = Path("src/cpu", file)
+        text = sources.get(path) or '#include "cpu/planted.h"\n' + (ROOT / path).read_text()
+        parts = (re.escape(part).replace(r"\ ", r"\s+") for part in re.split("[«»]", code))
+        pattern, replacement = (
+            "({})({})({})".format(*parts),
+            rf"\1(kPlanted == {number} ? {wrong} : \2)\3",
+        )
+        sources[path], count = re.subn(pattern, replacement, text)
+        if count == 0:
+            sys.exit(f"{path} no longer has the code for {name}: {code}")
+    return sources | {Path("src/cpu/planted.h"): SWITCH}
+
+
+def build():
+    planted = plant()
+    shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns(".*", "build*"), dirs_exist_ok=True)
+    for path, text in planted.items():
+        (COPY / path).write_text(text)
+    subprocess.run(["cmake", "--preset", "native", "--log-level=WARNING"], cwd=COPY, check=True)
+    subprocess.run(
+        ["cmake", "--build", "build-native", "-t", "seqfuse_tests"], cwd=COPY, check=True
+    )
+
+
+def first_failure(number, tests):
+    result = subprocess.run(
+        [
+            COPY / "build-native/tests/cpp/seqfuse_tests",
+            "--gtest_fail_fast",
+            f"--gtest_filter={tests}-*Differences*",
+        ],
+        env=os.environ | {"FAULT": str(number)},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    return (
+        re.findall(r"\[ RUN +\] (\S+)", result.stdout.split("[  FAILED")[0])[-1]
+        if result.returncode
+        else None
+    )
+
+
+def main():
+    build()
+    if failure := first_failure(0, ":".join(tests for *_, tests in FAULTS)):
+        sys.exit(f"{failure} fails with no fault planted")
+    caught = 0
+    for number, (name, *_, tests) in enumerate(FAULTS, 1):
+        failure = first_failure(number, tests)
+        caught += failure is not None
+        print(f"{name}: {failure or 'NOT CAUGHT'}", flush=True)
+    print(f"{caught} of {len(FAULTS)} faults are caught")
+    return caught < len(FAULTS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
