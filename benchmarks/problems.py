@@ -61,7 +61,7 @@ class Problem:
 
 
 def incoming_gradient(y: Tensor) -> Tensor:
-    return torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y.dtype)
+    return torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y)
 
 
 def _data(value: Any) -> Tensor:
