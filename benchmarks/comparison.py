@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import timing
 import torch
@@ -52,6 +53,13 @@ def check_agreement(problem: Problem, mode: str, ways: dict[tuple[str, int], Way
                 raise SystemExit(
                     f"{problem.operator} {problem.row['name']}: {title} differs by {worst:.2g}"
                 )
+
+
+def check_against_pytorch(name: str, results: dict[str, Any]) -> None:
+    expected = torch.as_tensor(results["PyTorch"])
+    for who, result in results.items():
+        if not (torch.as_tensor(result) - expected).abs().max() <= AGREEMENT * expected.abs().max():
+            raise SystemExit(f"{name}: {who} does not agree with PyTorch")
 
 
 def _share(problem: Problem, mode: str, seconds: float) -> str:

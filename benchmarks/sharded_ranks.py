@@ -5,7 +5,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from comparison import AGREEMENT, MODES, milliseconds
+from comparison import MODES, check_against_pytorch, milliseconds
 from problems import build, cpu_rows
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -39,13 +39,10 @@ def main() -> None:
             calls = {
                 "one": problem.ours_for(mode),
                 "two": problem.call(sf.freeze(sharded) if mode == "infer" else sharded, mode),
-                "stock": problem.call(stock, mode),
+                "PyTorch": problem.call(stock, mode),
             }
             if mode == "infer":
-                expected, *others = (call()[0] for call in calls.values())
-                assert all(
-                    (y - expected).abs().max() <= AGREEMENT * expected.abs().max() for y in others
-                )
+                check_against_pytorch("two ranks", {who: call()[0] for who, call in calls.items()})
             turns: dict[str, list[float]] = {name: [] for name in calls}
             for _ in range(TURNS):
                 for name, call in calls.items():

@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 from comparison import milliseconds
+from launcher import torchrun
 from problems import Problem, build, cpu_rows, modes_of
 from timing import Call, alternate, native_library
 from torch import Tensor, nn
@@ -282,16 +282,7 @@ def two_ranks(_pattern: str) -> Lines:
             "Weights a rank",
         ),
     )
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    command = [sys.executable, *launcher, str(Path(__file__).with_name("sharded_ranks.py"))]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    yield subprocess.check_output(command, env=environment, text=True).strip()
+    yield torchrun(2, Path(__file__).with_name("sharded_ranks.py")).strip()
 
 
 STUDIES = {

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from comparison import AGREEMENT, milliseconds
+from comparison import check_against_pytorch, milliseconds
 from lstm_models import Crnn, DualPathSeparator
 from peers import onnx_session, openvino_request
 from timing import Call, race
@@ -30,13 +30,6 @@ def _line(name: str, times: dict[str, float]) -> str:
     fastest = min(seconds for who, seconds in times.items() if who not in COLUMNS[:2])
     ratios = " / ".join(f"{fastest / times[who]:.2f}x" for who in COLUMNS[:2] if who in times)
     return f"| {name} | {' | '.join(milliseconds(times.get(who)) for who in COLUMNS)} | {ratios} |"
-
-
-def _check(name: str, results: dict[str, Any]) -> None:
-    expected = torch.as_tensor(results["PyTorch"])
-    for who, result in results.items():
-        if not (torch.as_tensor(result) - expected).abs().max() <= AGREEMENT * expected.abs().max():
-            raise SystemExit(f"{name}: {who} does not agree with PyTorch")
 
 
 def _batch(lengths: list[int]) -> dict[str, Tensor]:
@@ -120,7 +113,9 @@ def _minilm_inference() -> Iterator[str]:
         calls = {
             who: lambda model=model, batch=batch: model(**batch)[0] for who, model in models.items()
         }
-        _check(title, {who: call()[batch["attention_mask"] == 1] for who, call in calls.items()})
+        check_against_pytorch(
+            title, {who: call()[batch["attention_mask"] == 1] for who, call in calls.items()}
+        )
         yield _line(f"MiniLM, {title}", race(calls))
 
     texts = [text for text in "\n\n".join(topics.values()).split("\n\n") if len(text) > 20][:128]
@@ -130,7 +125,7 @@ def _minilm_inference() -> Iterator[str]:
         return pipeline.encode(texts)
 
     calls = {who: lambda model=model: encode(model) for who, model in models.items()}
-    _check("encode", {who: call() for who, call in calls.items()})
+    check_against_pytorch("encode", {who: call() for who, call in calls.items()})
     yield _line("MiniLM, SentenceTransformer.encode on 128 paragraphs", race(calls))
 
 
@@ -161,7 +156,7 @@ def _lstm_models() -> Iterator[str]:
         with torch.no_grad():
             models = {"seqfuse": sf.freeze(copy.deepcopy(stock)), "PyTorch": stock}
             calls = {who: lambda model=model, x=x: model(x) for who, model in models.items()}
-            _check(title, {who: call() for who, call in calls.items()})
+            check_against_pytorch(title, {who: call() for who, call in calls.items()})
             times = race(calls)
         yield _line(f"{title}, inference", times)
         models["seqfuse"] = sf.accelerate(copy.deepcopy(stock))

@@ -39,8 +39,7 @@ class Embedding(Shardable, nn.Embedding):
             self.scale_grad_by_freq,
             self.sparse,
             keep_table=self.keep_table,
-            nranks=self.nranks,
-            ring_id=self.ring_id,
+            **self._sharding(),
         )
 
     def _has_extras(self) -> bool:
