@@ -66,7 +66,7 @@ class ForwardPass {
         for (const LayerWeights* weights : {&weight_ih_, &weight_hh_, &weight_hr_}) {
           weights->Prepare(team, layer);
         }
-        team.Barrier();
+        if (weight_ih_.packs() || weight_hh_.packs() || weight_hr_.packs()) team.Barrier();
         ForEachStrand(team, t_, options_, chunk_, [&](const Team& crew, const Strand& strand) {
           StrandPass(*this, crew, strand, layer).Run();
         });
@@ -111,7 +111,7 @@ class ForwardPass {
         const Matrix weight = pass_.weight_ih_[unit_.index];
         pass_.multiply_(crew_, {pass_.inputs_[crew_.leader()].Block({0, tokens}, {0, weight.rows}),
                                 weight, products_.Block({0, tokens}, {0, weight.columns})});
-        crew_.Barrier();
+        if (turns.size() > 1) crew_.Barrier();  // A lone step's product is cut like this one.
         for (int64_t turn = turns.begin, token = 0; turn < turns.end; ++turn) {
           const int64_t step = step_at(turn);
           Step(step, products_.Rows(Range{0, Rows(step)} + token));

@@ -2,13 +2,15 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "cpu/caches.h"
 
 namespace seqfuse::cpu {
 namespace {
 
-// A thread's share of the recurrent weights repays two barriers a step from this many on.
+// A thread's share of the recurrent weights repays two barriers a step from this many on. Half as
+// many would between cores that share a last-level cache, but not between those that do not.
 constexpr int64_t kWeightsWorthSharing = 64 << 10;
 
 int64_t RecurrentWeights(const LstmOptions& options) {
@@ -65,13 +67,14 @@ void ForEachStrand(const Team& team, const LstmTensors& t, const LstmOptions& op
   const Team crew = team.Subteam(threads / crews);
 
   const int64_t strands = std::min(batch, RoundUp(DivideUp(batch, most_rows), crews));
+  bool later = false;
   for (int64_t direction = team.index() / threads; direction < directions;
        direction += side_by_side) {
     for (int64_t first = team.index() % threads / crew.size(); first < strands; first += crews) {
+      if (std::exchange(later, true)) crew.Barrier();
       const Range run = Range{0, batch}.Part(first, strands);
       body(crew, t.lengths ? Strand{direction, first, strands, DivideUp(batch - first, strands)}
                            : Strand{direction, run.begin, 1, run.size()});
-      crew.Barrier();
     }
   }
 }

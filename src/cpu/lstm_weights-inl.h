@@ -30,10 +30,11 @@ class LayerWeights {
     panels_ = context.Shared<float>(directions, room_);
   }
 
-  // The team passes a barrier between this and the layer's products.
+  bool packs() const { return room_ > 0; }
+
+  // If it packs, the team passes a barrier between this and the layer's products.
   void Prepare(const Team& team, int64_t layer) const {
-    for (int64_t unit = layer * directions_; unit < (layer + 1) * directions_ && room_ > 0;
-         ++unit) {
+    for (int64_t unit = layer * directions_; unit < (layer + 1) * directions_ && packs(); ++unit) {
       if (Packs(Source(unit))) Pack(team, Source(unit), (*this)[unit]);
     }
   }
