@@ -3,6 +3,7 @@ project(seqfuse VERSION 0.1.0 LANGUAGES CXX)
 
 option(SEQFUSE_BUILD_TESTS "Build the C++ tests, examples and benchmarks" OFF)
 option(SEQFUSE_BUILD_COMMUNICATORS "Build the MPI and NCCL libraries, where they are found" ON)
+option(SEQFUSE_BUILD_CUDA "Build the CUDA back end, if nvcc is found" ON)
 option(SEQFUSE_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -46,6 +47,8 @@ if(SEQFUSE_BUILD_COMMUNICATORS)
   add_subdirectory(src/comm)
 endif()
 
+include(cmake/Cuda.cmake)
+
 # GCC weaves independent chains of vector operations together only if asked; see MapVectors().
 set(transcendental attention.cc attention_backward.cc lstm_cell.cc pointwise.cc)
 list(TRANSFORM transcendental PREPEND src/cpu/)
@@ -61,6 +64,9 @@ if(SEQFUSE_BUILD_TESTS)
   add_subdirectory(tests/cpp)
   if(SEQFUSE_BUILD_COMMUNICATORS)
     add_subdirectory(tests/mpi)
+  endif()
+  if(TARGET seqfuse_cuda)
+    add_subdirectory(tests/cuda)
   endif()
   add_subdirectory(examples)
   add_subdirectory(benchmarks)

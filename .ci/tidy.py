@@ -8,9 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 build = Path(sys.argv[1]).resolve()
+# The CUDA sources are checked as the emulator compiles them.
 commands = json.loads((build / "compile_commands.json").read_text())
+commands = [command for command in commands if " -x cu " not in command["command"]]
+database = build / "tidy"
+database.mkdir(exist_ok=True)
+(database / "compile_commands.json").write_text(json.dumps(commands))
 tracked = subprocess.check_output(
-    ["git", "ls-files", "-co", "--exclude-standard", "*.cc"], text=True
+    ["git", "ls-files", "-co", "--exclude-standard", "*.cc", "*.cu"], text=True
 ).split()
 files = {command["file"] for command in commands} & {str(Path(name).resolve()) for name in tracked}
 
@@ -21,7 +26,7 @@ gcc_headers = subprocess.check_output(["g++", "-print-file-name=include"], text=
 
 def passes(file: str) -> bool:
     result = subprocess.run(
-        ["clang-tidy", "-p", build, "--quiet", f"--extra-arg=-idirafter{gcc_headers}", file],
+        ["clang-tidy", "-p", database, "--quiet", f"--extra-arg=-idirafter{gcc_headers}", file],
         capture_output=True,
         text=True,
     )

@@ -12,7 +12,8 @@ namespace seqfuse {
 namespace {
 
 // The operators whose kernels have passed the tests and compute-sanitizer on a GPU, separated by
-// spaces. A name covers the backward operator too. docs/cuda.md says how to earn a place.
+// spaces. A name covers the backward operator too, and "embedding" all four of its kind.
+// docs/cuda.md says how to earn a place.
 constexpr std::string_view kProvenOnGpu;
 
 struct Library {
@@ -57,9 +58,12 @@ std::string_view Gpu::Unavailable() { return TheLibrary().failure; }
 bool Gpu::RunsByDefault(std::string_view operator_name) {
   constexpr std::string_view kSuffix = "_backward";
   if (operator_name.ends_with(kSuffix)) operator_name.remove_suffix(kSuffix.size());
-  const char* forced = std::getenv("SEQFUSE_FORCE_CUDA");
-  return detail::Mentions(kProvenOnGpu, operator_name) ||
-         (forced != nullptr && std::string_view(forced) == "1");
+  if (operator_name == "sparse_embedding" || operator_name == "embedding_renorm")
+    operator_name = "embedding";
+  const char* setting = std::getenv("SEQFUSE_FORCE_CUDA");
+  const std::string_view forced = setting != nullptr ? setting : "";
+  return (detail::Mentions(forced, "1") && operator_name != "cudnn_attention") ||
+         detail::Mentions(forced, operator_name) || detail::Mentions(kProvenOnGpu, operator_name);
 }
 
 void Handle::check(int device) const {

@@ -18,9 +18,11 @@ class Gpu {
   static const Gpu& Get();
   // Why Get() throws, or nothing if it does not.
   static std::string_view Unavailable();
-  // Whether this operator runs on a GPU without being forced. Loads nothing.
+  // Whether this operator runs on a GPU with no implementation_index: it has been proven there, or
+  // SEQFUSE_FORCE_CUDA names it or is 1, which covers all but cudnn_attention. Loads nothing.
   static bool RunsByDefault(std::string_view operator_name);
 
+  // Null if the library was built without it.
   virtual Kernel Find(std::string_view operator_name) const = 0;
 
   // Makes a device the calling thread's current one, and returns the one that was.
@@ -65,7 +67,9 @@ class OnDevice {
 
 // Why this machine cannot run a back end, or nothing if it can.
 inline std::string_view WhyUnavailable(const Backend& backend) {
-  return backend.device == DeviceType::kCuda ? Gpu::Unavailable() : backend.unavailable;
+  if (backend.device == DeviceType::kCpu) return backend.unavailable;
+  if (!Gpu::Unavailable().empty() || backend.name != "cudnn") return Gpu::Unavailable();
+  return Gpu::Get().Find("cudnn_attention") != nullptr ? "" : "it was built without cuDNN";
 }
 
 }  // namespace seqfuse

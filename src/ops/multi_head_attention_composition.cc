@@ -229,17 +229,20 @@ void Compose(Context& context, const Tensors& t, const Options& options) {
     context.Run<Linear>(
         {.x = inputs[i], .weight = weights[i], .bias = biases[i], .y = block.projected[i]});
   }
+  AttentionTensors core = block.Core();
+  // The caller's lengths may be updated in place, so only the second call writes them. The core
+  // gets lengths of its own, which on a GPU also tell it of a cache that is full.
+  if (block.cached) core.key_lengths = block.Like(t.next_cache_lengths);
   for (int i = 1; block.cached && i < 3; ++i) {
-    // The lengths may be updated in place, so only the second call writes them.
     context.Run<AppendToCache>({.tokens = Block::Heads(block.projected[i], block.sizes.key_heads),
                                 .lengths = block.key_lengths,
                                 .offsets = block.key_offsets,
                                 .cache = i == 1 ? t.key_cache : t.value_cache,
                                 .cache_lengths = t.cache_lengths,
                                 .next_cache = i == 1 ? t.next_key_cache : t.next_value_cache,
-                                .next_lengths = i == 1 ? Tensor() : t.next_cache_lengths});
+                                .next_lengths = i == 1 ? core.key_lengths : t.next_cache_lengths});
   }
-  context.Run<Attention>(block.Core(), block.CoreOptions());
+  context.Run<Attention>(core, block.CoreOptions());
 
   const Tensor residual = options.add_residual ? t.query : Tensor();
   const Tensor y = t.query_lengths ? block.Like(t.query) : t.y;

@@ -8,6 +8,7 @@
 
 #include "core/signature.h"
 #include "core/stamp.h"
+#include "gpu.h"
 
 namespace seqfuse::test {
 
@@ -93,7 +94,7 @@ Tensor Pass::CopyOf(const Tensor& source, DType dtype, int64_t skew) {
 Tensor Pass::Input(const Slot& slot, const Tensor& given) {
   if (slot.name == detail::kStampName && !setup_.inference) return kAllocate;
   if (!given) return given;
-  if (setup_.inference && slot.has(detail::kWeight)) {
+  if (setup_.inference && !setup_.gpu && slot.has(detail::kWeight)) {
     return packed_.emplace_back(PackedWeight(given));
   }
   const DType dtype = setup_.in_float64 && IsFloat(given.dtype) ? DType::kFloat64 : given.dtype;
@@ -158,8 +159,12 @@ void Pass::Run(const Description& description, int implementation) {
     if (Writes(description, *argument.slot, problem_.options.get())) continue;
     inputs[argument.name] = Values(Stored(argument.tensor));
   }
-  RunInGuardedWorkspace(*detail::MakePlan(description, {.implementation_index = implementation},
-                                          tensors_.get(), problem_.options.get()));
+  if (setup_.gpu) {
+    RunOnGpu(description, tensors_.get(), problem_.options.get(), seed_, *setup_.gpu);
+  } else {
+    RunInGuardedWorkspace(*detail::MakePlan(description, {.implementation_index = implementation},
+                                            tensors_.get(), problem_.options.get()));
+  }
   for (const auto& [slot, entry, tensor, name] : arguments) {
     if (inputs.contains(name)) {
       EXPECT_TRUE(Same(Values(Stored(tensor)), inputs[name])) << name << " was written to";

@@ -19,6 +19,7 @@ void Replace(Random& owner, const detail::Slot& slot, size_t entry, void* tensor
 struct Setup {
   int implementation;
   std::optional<int> backward_implementation;  // If it is another.
+  std::optional<size_t> gpu;  // Runs on this one of the GPU's implementations instead.
   int threads = 1;
   bool in_float64 = false;
   bool inference = false;  // Forward only, with packed weights and nothing saved.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "gpu.h"
 #include "pass.h"
 
 namespace seqfuse::test {
@@ -67,6 +68,26 @@ double Dot(const std::vector<double>& a, const std::vector<double>& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
+// Tensor cores take 16-bit operands, so on a GPU each rounding between products is one more stage.
+// It can carry a value across a kink, where the gradient jumps, so ReLU and clipping are left to
+// float32, which runs the same code.
+void AllowForRoundedOperands(ErasedProblem& problem) {
+  const std::string& name = problem.forward->name;
+  const auto smooth = [](Activation& activation) {
+    if (activation == Activation::kRelu) activation = Activation::kGelu;
+  };
+  if (name == "attention" || name == "linear" || name == "lstm") problem.conditioning.stages += 1;
+  if (name == "linear") smooth(static_cast<LinearOptions*>(problem.options.get())->activation);
+  if (name == "feed_forward") {
+    problem.conditioning.stages += 2;
+    smooth(static_cast<FeedForwardOptions*>(problem.options.get())->activation);
+  }
+  if (name == "lstm") {
+    auto& options = *static_cast<LstmOptions*>(problem.options.get());
+    options.lstm_state_clip_min = options.lstm_state_clip_max = std::nullopt;
+  }
+}
+
 class Properties : public testing::TestWithParam<Subject> {
  protected:
   void SetUp() override {
@@ -96,6 +117,7 @@ class Properties : public testing::TestWithParam<Subject> {
     for (int seed = 0; seed < share * GetParam().problems * Rounds() && !HasFailure(); ++seed) {
       Random random(hostile ? ~seed : seed, DTypeFor(seed));
       ErasedProblem problem = GetParam().draw(random);
+      if (on_gpu && SizeOf(random.data()) == 2) AllowForRoundedOperands(problem);
       if (hostile) problem.hostility = Hostility::Inflict(problem, random);
       SCOPED_TRACE(Summary(problem, seed));
       const Trial trial = {problem, random, seed};
@@ -108,7 +130,14 @@ class Properties : public testing::TestWithParam<Subject> {
     }
   }
 
+  void UseGpu() {
+    Random random(0, DType::kFloat32);
+    tuned = detail::ActiveImplementations(*GetParam().draw(random).forward, DeviceType::kCuda);
+    on_gpu = true;
+  }
+
   std::vector<int> tuned;
+  bool on_gpu = false;
   int reference = 0;
 };
 
@@ -143,6 +172,124 @@ TEST_P(Properties, OffsetsPast32BitsChangeNothing) {
     trial.Expect(trial.Run({.implementation = index, .vast = true}), expected);
   });
 }
+
+TEST_P(Properties, GpuMatchesReference) {
+  SEQFUSE_SKIP_WITHOUT_GPU();
+  UseGpu();
+  ForEachProblem(1, false, [&](const Trial& trial, const Results& expected, int index) {
+    const size_t gpu = index - tuned[0];
+    const Results actual = trial.Run({.gpu = gpu});
+    trial.Expect(actual, expected);
+    if (trial.seed % 5 == 1) ExpectSameBits(trial.Run({.gpu = gpu}), actual, "each run");
+    const Results inferred = trial.Run({.gpu = gpu, .inference = true});
+    Results forward;
+    for (const auto& [name, _] : inferred) forward[name] = expected.at(name);
+    trial.Expect(inferred, forward);
+  });
+}
+
+TEST_P(Properties, GpuMatchesReferenceOnHostileValues) {
+  SEQFUSE_SKIP_WITHOUT_GPU();
+  UseGpu();
+  ForEachProblem(0.5, true, [&](const Trial& trial, const Results& expected, int index) {
+    trial.Expect(trial.Run({.gpu = index - tuned[0]}), expected);
+  });
+}
+
+// A GPU has kernels of their own for aligned rows, whole tiles and plain options, which random
+// problems seldom have all at once.
+template <class Op>
+void ExpectGpuMatches(Random& random, const typename Op::Tensors& tensors,
+                      const typename Op::Options& options, Conditioning conditioning) {
+  const detail::Description& forward = Op::description();
+  ErasedProblem problem = {&forward, &detail::Describe<Backward<typename Op::Tensors>>(),
+                           forward.new_tensors(&tensors), forward.new_options(&options),
+                           conditioning};
+  if (SizeOf(random.data()) == 2) AllowForRoundedOperands(problem);
+  SCOPED_TRACE(Summary(problem, 1));
+  const auto run = [&](Setup setup) {
+    setup.every_gradient = true;
+    return Pass(problem, random.data(), 1, setup).results;
+  };
+  const Results expected =
+      run({.implementation = Op::active_implementation_indices().back(), .in_float64 = true});
+  for (size_t gpu = 0; gpu < Op::active_implementation_indices(DeviceType::kCuda).size(); ++gpu) {
+    SCOPED_TRACE(gpu);
+    ExpectNear(run({.gpu = gpu}), expected, problem, random.data());
+  }
+}
+
+class GpuAtRoundSizes : public testing::TestWithParam<DType> {
+ protected:
+  void SetUp() override { SEQFUSE_SKIP_WITHOUT_GPU(); }
+  Random random{0, GetParam()};
+};
+
+TEST_P(GpuAtRoundSizes, LayerNorm) {
+  for (const int64_t width : {64, 72, 768, 4096, 8192}) {
+    const Shape shape = {200'000 / width, width};
+    ExpectGpuMatches<LayerNorm>(random,
+                                {.x = random.Normal(shape),
+                                 .residual = random.Maybe(random.Normal(shape)),
+                                 .scale = random.Parameter({width}),
+                                 .shift = random.Parameter({width}),
+                                 .variance = kAllocate},
+                                {.rms = random.Chance()}, {width + shape[0]});
+  }
+}
+
+TEST_P(GpuAtRoundSizes, FeedForward) {
+  for (const bool before : {false, true}) {
+    ExpectGpuMatches<FeedForward>(
+        random,
+        {.x = random.Normal({200, 72}),
+         .weight1 = random.Weight(264, 72),
+         .bias1 = random.Normal({264}),
+         .gate_weight = before ? random.Weight(264, 72) : Tensor(),
+         .weight2 = random.Weight(72, 264),
+         .bias2 = random.Normal({72}),
+         .norm_scale = random.Normal({72}),
+         .seed = random.Seed()},
+        {.activation = Activation::kGelu, .normalize_before = before, .training = true}, {264});
+  }
+}
+
+TEST_P(GpuAtRoundSizes, Attention) {
+  for (const int64_t depth : {32, 64, 128}) {
+    for (const bool causal : {false, true}) {
+      if (GetParam() == DType::kFloat32 && depth != 64) continue;  // One kernel takes them all.
+      const Shape shape = {1, 1, causal ? 200 : 130, depth};
+      ExpectGpuMatches<Attention>(random,
+                                  {.query = random.Normal(shape),
+                                   .key = random.Normal(shape),
+                                   .value = random.Normal(shape)},
+                                  {.causal = causal}, {.longest_sum = 200, .stages = 2});
+    }
+  }
+}
+
+TEST_P(GpuAtRoundSizes, Lstm) {
+  for (const int64_t hidden : {24, 96, 160}) {
+    const auto weights = [&](int64_t in) {
+      return random.List(2, [&](int64_t) { return random.Weight(4 * hidden, in); });
+    };
+    ExpectGpuMatches<Lstm>(
+        random,
+        {.x = random.Normal({6, 19, 8}),
+         .hx = random.Normal({2, 19, hidden}),
+         .weight_ih = weights(8),
+         .weight_hh = weights(hidden),
+         .lengths = random.Integers({19}, 0, 6),
+         .resets = random.Flags({6, 19}, 0.2),
+         .seed = random.Seed(),
+         .cy = kAllocate},
+        {.state_size = hidden, .bidirectional = true, .recurrent_dropout = 0.2, .training = true},
+        {4 * hidden});
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, GpuAtRoundSizes,
+                         testing::Values(DType::kFloat32, DType::kBFloat16, DType::kFloat16));
 
 // The gradient of each input matches a central difference in a random direction.
 TEST_P(Properties, ReferenceMatchesFiniteDifferences) {

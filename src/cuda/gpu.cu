@@ -1,0 +1,132 @@
+// What libseqfuse_cuda offers to the library that loads it.
+#include "core/gpu.h"
+
+#include <map>
+#include <mutex>
+
+#include "cuda/faults.h"
+#include "cuda/kernels.h"
+#include "cuda/packs.h"
+
+namespace seqfuse::cuda {
+namespace {
+
+template <class Op, Kernel<Op> kRun = Run>
+void Erased(Context& context, const void* tensors, const void* options) {
+  kRun(context, *static_cast<const typename Op::Tensors*>(tensors),
+       *static_cast<const typename Op::Options*>(options));
+}
+
+struct NamedKernel {
+  std::string_view name;
+  Gpu::Kernel kernel;
+};
+
+constexpr NamedKernel kKernels[] = {
+    {"embedding", Erased<Embedding>},
+    {"embedding_backward", Erased<EmbeddingBackward>},
+    {"sparse_embedding_backward", Erased<SparseEmbeddingBackward>},
+    {"embedding_renorm", Erased<EmbeddingRenorm>},
+    {"layer_norm", Erased<LayerNorm>},
+    {"layer_norm_backward", Erased<LayerNormBackward>},
+    {"linear", Erased<Linear>},
+    {"linear_backward", Erased<LinearBackward>},
+    {"feed_forward", Erased<FeedForward>},
+    {"feed_forward_backward", Erased<FeedForwardBackward>},
+    {"attention", Erased<Attention>},
+    {"attention_backward", Erased<AttentionBackward>},
+    {"lstm", Erased<Lstm>},
+    {"lstm_backward", Erased<LstmBackward>},
+    {"persistent_lstm", Erased<Lstm, RunPersistent>},
+    {"persistent_lstm_backward", Erased<LstmBackward, RunPersistent>},
+#ifdef SEQFUSE_HAS_CUDNN
+    {"cudnn_attention", Erased<Attention, RunCudnn>},
+    {"cudnn_attention_backward", Erased<AttentionBackward, RunCudnn>},
+#endif
+    {"clear_rows", Erased<ClearRows>},
+    {"all_reduce", Erased<AllReduce>},
+    {"append_to_cache", Erased<AppendToCache>},
+    {"append_to_cache_backward", Erased<AppendToCacheBackward>},
+};
+
+// Our own, because the default pool gives its memory back at every synchronisation.
+cudaMemPool_t ScratchPool() {
+  static std::mutex mutex;
+  static auto& pools = *new std::map<int, cudaMemPool_t>;
+  const std::scoped_lock lock(mutex);
+  cudaMemPool_t& pool = pools[CurrentDevice()];
+  if (pool != nullptr) return pool;
+  cudaMemPoolProps properties{};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location.type = cudaMemLocationTypeDevice;
+  properties.location.id = CurrentDevice();
+  Check(cudaMemPoolCreate(&pool, &properties), "cudaMemPoolCreate");
+  uint64_t kept_bytes = uint64_t{256} << 20;
+  Check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes),
+        "cudaMemPoolSetAttribute");
+  return pool;
+}
+
+struct SeedKernel {
+  const int64_t* from;
+  uint64_t offset;
+  int64_t* to;
+  SEQFUSE_DEVICE void operator()(int64_t) const { *to = static_cast<int64_t>(*from + offset); }
+};
+
+class Cuda final : public Gpu {
+ public:
+  Kernel Find(std::string_view operator_name) const override {
+    for (const NamedKernel& entry : kKernels) {
+      if (entry.name == operator_name) return entry.kernel;
+    }
+    return nullptr;
+  }
+
+  int Select(int device) const override {
+    const int previous = CurrentDevice();
+    // Even if it is the same: on a new thread, this is what binds a context for cuBLASLt.
+    Check(cudaSetDevice(device), "cudaSetDevice");
+    return previous;
+  }
+
+  void* Allocate(size_t bytes) const override {
+    void* memory = nullptr;
+    Check(cudaMalloc(&memory, bytes), "cudaMalloc");
+    return memory;
+  }
+  void* Borrow(size_t bytes, void* stream) const override {
+    void* memory = nullptr;
+    Check(cudaMallocFromPoolAsync(&memory, bytes, ScratchPool(), Queue(stream).stream),
+          "cudaMallocFromPoolAsync");
+    return memory;
+  }
+  // These two fail only once the context is lost or gone, which the next checked call reports.
+  void Free(void* memory) const noexcept override { cudaFree(memory); }
+  void Return(void* memory, void* stream) const noexcept override {
+    cudaFreeAsync(memory, Queue(stream).stream);
+  }
+
+  void Transfer(const void* from, void* to, size_t bytes) const override {
+    Check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+    Check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "cudaMemcpy");
+    Check(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+  }
+  void Copy(const Tensor& from, const Tensor& to, void* stream) const override {
+    cuda::Copy(Queue(stream), from, to);
+  }
+  void OffsetSeed(const int64_t* from, uint64_t offset, int64_t* to, void* stream) const override {
+    ForEachIndex(Queue(stream), 1, SeedKernel{from, offset, to});
+  }
+  void RaiseFault(void* stream) const override { cuda::RaiseFault(Queue(stream).stream); }
+};
+
+}  // namespace
+}  // namespace seqfuse::cuda
+
+const seqfuse::Gpu* seqfuse_cuda_open() {
+  static const seqfuse::cuda::Cuda kCuda;
+  int devices = 0;
+  seqfuse::cuda::Check(cudaGetDeviceCount(&devices), "cudaGetDeviceCount");
+  return &kCuda;
+}

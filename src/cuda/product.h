@@ -1,0 +1,63 @@
+// Matrix products, by cuBLASLt.
+#pragma once
+
+#include <cublasLt.h>
+
+#include <memory>
+
+#include "cuda/launch.h"
+
+namespace seqfuse::cuda {
+
+// out = a · b + bias + addend, summed in float32. The matrices may be in either order, and all may
+// have a batch axis in front. `out` has the operands' dtype or float32, and may be added to.
+struct ProductTensors {
+  Tensor a;       // [m, k]
+  Tensor b;       // [k, n]
+  Tensor out;     // [m, n]; nothing happens if it is left out
+  Tensor bias;    // [n], optional. It needs the operands' dtype, and `out` to be row-major.
+  Tensor addend;  // [m, n], optional. It needs out's dtype and order, and excludes adding to it.
+};
+
+template <class Descriptor>
+using Owned = std::shared_ptr<std::remove_pointer_t<Descriptor>>;
+
+// What the products of one call share.
+class Multiplier {
+ public:
+  // Sizes the workspace for results of up to this many elements.
+  Multiplier(Context& context, int64_t largest_result);
+
+  void operator()(const ProductTensors& t) const;
+
+ private:
+  friend class Product;
+
+  Queue queue_;
+  bool allow_tf32_;
+  cublasLtHandle_t handle_;
+  size_t workspace_bytes_;
+  void* workspace_;
+};
+
+// A product whose kernel is chosen once, to be run any number of times on the same tensors.
+class Product {
+ public:
+  Product(const Multiplier& multiplier, const ProductTensors& t);
+
+  void operator()() const;
+
+ private:
+  // Whether cuBLASLt has a kernel for it.
+  bool Choose();
+
+  const Multiplier& multiplier_;
+  ProductTensors t_;
+  bool idle_;
+  bool fuses_bias_ = false;
+  Owned<cublasLtMatmulDesc_t> operation_;
+  Owned<cublasLtMatrixLayout_t> first_, second_, addend_, out_;
+  cublasLtMatmulAlgo_t algorithm_{};
+};
+
+}  // namespace seqfuse::cuda
