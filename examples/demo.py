@@ -40,10 +40,10 @@ class TransformerModel(nn.Module):
         )
         self.layers = nn.TransformerEncoder(layer, 2, nn.LayerNorm(128), enable_nested_tensor=False)
         self.head = nn.Linear(128, vocabulary)
-        self.mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        self.mask = nn.Buffer(nn.Transformer.generate_square_subsequent_mask(CONTEXT))
 
     def forward(self, text: Tensor) -> Tensor:
-        x = self.characters(text) + self.positions(torch.arange(CONTEXT))
+        x = self.characters(text) + self.positions(torch.arange(CONTEXT, device=text.device))
         return self.head(self.layers(x, self.mask, is_causal=True))
 
 
@@ -61,8 +61,8 @@ class Trainer:
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
+        self.losses.append(loss.item())  # It waits for a GPU.
         self.seconds.append(time.perf_counter() - start)
-        self.losses.append(loss.item())
 
     def loss(self, steps: int) -> float:
         return sum(self.losses[-steps:]) / steps
@@ -98,15 +98,20 @@ def race(name: str, model: nn.Module, text: Tensor, steps: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=600, help="for each model; at least 2")
-    steps = max(parser.parse_args().steps, 2)
+    parser.add_argument("--device", default="cpu", help="for cuda, see docs/cuda.md")
+    arguments = parser.parse_args()
+    steps, device = max(arguments.steps, 2), arguments.device
 
     # The text of Python's help() topics, which is the language reference.
     raw = torch.tensor(list("".join(topics.values()).encode("ascii", "ignore")))
     alphabet, text = raw.unique(return_inverse=True)
-    print(f"{len(text):,} characters of English, {torch.get_num_threads()} threads, dropout off")
+    where = f"{torch.get_num_threads()} threads" if device == "cpu" else device
+    print(f"{len(text):,} characters of English, {where}, dropout off")
     torch.manual_seed(0)
     models = {"LSTM": LstmModel(len(alphabet)), "Transformer": TransformerModel(len(alphabet))}
-    agreed = [race(name, model, text, steps) for name, model in models.items()]
+    agreed = [
+        race(name, model.to(device), text.to(device), steps) for name, model in models.items()
+    ]
     sys.exit(None if all(agreed) else "The losses do not agree.")
 
 

@@ -9,6 +9,7 @@
 #include "core/loose_tensors.h"
 #include "core/plan_cache.h"
 #include "core/signature.h"
+#include "gpu_call.h"
 
 namespace seqfuse::python {
 namespace {
@@ -108,6 +109,7 @@ class BoundOperator::Arguments {
   void ViewOutputs() {
     for (const Given& given : std::span(given_).subspan(first_wanted_)) {
       Fill(given);
+      if (tensors_[given.place].device.type != DeviceType::kCpu) continue;
       AskForHugePages(tensors_[given.place].data,
                       tensors_[given.place].size() * SizeOf(tensors_[given.place].dtype));
     }
@@ -203,10 +205,13 @@ nb::list BoundOperator::Call(const nb::dict& tensors, const nb::dict& options,
     Arguments arguments(*this, tensors, wanted, view);
     nb::list outputs = arguments.AllocateOutputs(parsed.get(), save, allocator);
     arguments.ViewOutputs();
-    {
+    const auto plan =
+        detail::CachedPlan(description_, implementation, arguments.tensors(), parsed.get());
+    if (plan->device().type == DeviceType::kCpu) {
       const nb::gil_scoped_release unlocked;
-      detail::CachedPlan(description_, implementation, arguments.tensors(), parsed.get())
-          ->Run({.threads = threads}, arguments.tensors());
+      plan->Run({.threads = threads}, arguments.tensors());
+    } else {
+      RunOnGpu(*plan, arguments.tensors(), allocator.gpu_resources);
     }
     return outputs;
   });

@@ -20,6 +20,7 @@ struct Allocator {
   nb::object like;  // like(array) has that array's shape, dtype and order of axes.
   nb::object
       make;  // make(shape, the dtype's number, an array to take after or None, the first array)
+  nb::object gpu_resources;  // See RunOnGpu(). None for a library with no GPU.
 };
 
 // Tensors come in a dict, by the names of their entries: "x", "weight_ih[1]", "grad.x". A None

@@ -7,6 +7,7 @@
 #include "bound_operator.h"
 #include "core/huge_pages.h"
 #include "core/team.h"
+#include "gpu_call.h"
 #include "ops/registry.h"
 #include "quick_checks.h"
 #include "rings.h"
@@ -31,9 +32,10 @@ void BindErrors(nb::module_& module) {
         try {
           std::rethrow_exception(thrown);
         } catch (const Error& error) {
-          PyErr_SetString(error.code() == ErrorCode::kOutOfRange ? PyExc_IndexError
-                          : error.code() == ErrorCode::kUnimplemented
-                              ? PyExc_NotImplementedError
+          PyErr_SetString(error.code() == ErrorCode::kOutOfRange      ? PyExc_IndexError
+                          : error.code() == ErrorCode::kUnimplemented ? PyExc_NotImplementedError
+                          : error.code() == ErrorCode::kDevice
+                              ? PyExc_RuntimeError
                               : static_cast<PyObject*>(invalid_argument),
                           error.what());
         }
@@ -47,7 +49,8 @@ void BindOperators(nb::module_& module) {
       .def_ro("array", &AddedTo::array);
 
   nb::class_<Allocator>(module, "Allocator")
-      .def(nb::init<nb::object, nb::object>(), "like"_a, "make"_a);
+      .def(nb::init<nb::object, nb::object, nb::object>(), "like"_a, "make"_a,
+           "gpu_resources"_a = nb::none());
 
   nb::class_<Slot>(module, "Slot")
       .def_ro("name", &Slot::name)
@@ -144,6 +147,7 @@ NB_MODULE(_native, module) {
   BindOperators(module);
   BindWeights(module);
   BindRings(module);
+  BindGpu(module);
   BindQuickChecks(module);
   module.def("clear_cache", clear_cache, "Empties the plan cache and frees this thread's scratch.");
   module.def("cached_plan_count", cached_plan_count);

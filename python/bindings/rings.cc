@@ -9,7 +9,8 @@ namespace {
 
 namespace nb = nanobind;
 
-// `group` has rank, size and first_global_rank, and all_reduce and broadcast of a NumPy vector.
+// `group` has rank, size and first_global_rank, and all_reduce and broadcast of a PyTorch vector.
+// On a GPU, the call's stream is PyTorch's current one, which its collectives wait for.
 class PythonCommunicator final : public Communicator {
  public:
   explicit PythonCommunicator(nb::handle group)
@@ -41,7 +42,10 @@ class PythonCommunicator final : public Communicator {
   template <class T>
   void Call(const char* collective, const Tensor& dense) const {
     const nb::gil_scoped_acquire locked;
-    const nb::ndarray<nb::numpy, T> view(dense.data, {static_cast<size_t>(dense.size())});
+    const nb::ndarray<nb::pytorch, T> view(
+        dense.data, {static_cast<size_t>(dense.size())}, {}, {}, nb::dtype<T>(),
+        dense.device.type == DeviceType::kCpu ? nb::device::cpu::value : nb::device::cuda::value,
+        dense.device.index);
     group_.attr(collective)(nb::cast(view, nb::rv_policy::reference));
   }
 

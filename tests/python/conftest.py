@@ -1,7 +1,51 @@
+import os
+
 import pytest
 import torch
 
 pytest.register_assert_rewrite("support")
+
+# The files that --device runs. The others are about the CPU, or about no device at all.
+ON_ANY_DEVICE = {
+    "test_attention.py",
+    "test_cuda.py",
+    "test_embedding.py",
+    "test_feed_forward.py",
+    "test_layer_norm.py",
+    "test_lstm.py",
+    "test_multihead_attention.py",
+    "test_transformer.py",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="for new tensors")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only: what it checks is promised only on the CPU")
+    if config.getoption("device") == "cuda":
+        os.environ.setdefault("SEQFUSE_FORCE_CUDA", "1")  # Before seqfuse is imported.
+        torch.set_default_device("cuda")
+        torch.backends.cudnn.allow_tf32 = False  # Stock PyTorch is the oracle.
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("device") != "cpu" and collection_path.name.startswith("test_"):
+        return collection_path.name not in ON_ANY_DEVICE or None
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    if item.config.getoption("device") != "cpu" and item.get_closest_marker("cpu_only"):
+        pytest.skip("promised only on the CPU")
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        if "float64 on " in str(error):
+            pytest.skip("the GPU has no float64")
+        raise
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map
@@ -57,7 +58,9 @@ def run(function, arguments, keywords=None, dtype=torch.float32, rounding=None):
     outputs = function(*arguments, **keywords)
     generator = torch.Generator().manual_seed(1)
     loss = sum(
-        (t * torch.randn(t.shape, generator=generator).to(rounding or dtype).to(t.dtype)).sum()
+        (
+            t * torch.randn(t.shape, generator=generator, device="cpu").to(rounding or dtype).to(t)
+        ).sum()
         for t in tree_leaves(outputs)
         if t is not None and t.requires_grad
     )
@@ -70,6 +73,12 @@ def assert_same(ours, stock, *arguments, dtype=torch.float32, **keywords):
     for output in tree_leaves(actual[0]):
         assert output is None or not output.is_floating_point() or output.dtype == dtype
     assert_close(actual, run(stock, arguments, keywords, torch.float64, dtype), dtype)
+
+
+def skip_kink_after_rounding(dtype):
+    """A GPU rounds each product's operands, which can carry a value across a jump in the slope."""
+    if torch.get_default_device().type == "cuda" and dtype.itemsize == 2:
+        pytest.skip("float32 runs the same code")
 
 
 def accelerated(module):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import assert_close, assert_same, leaf, randomized
+from support import assert_close, assert_same, leaf, randomized, skip_kink_after_rounding
 from torch import nn
 
 import seqfuse.torch as sf
@@ -43,6 +43,8 @@ class Unfused(nn.Module):
 @pytest.mark.parametrize("before", [False, True])
 @pytest.mark.parametrize("extras", [{}, {"gated": True, "norm": "rms"}])
 def test_matches_the_formula(dtype, activation, before, extras):
+    if before and activation == "relu":
+        skip_kink_after_rounding(dtype)
     block = sf.FusedFeedForward(
         19, 45, 0.0, activation=activation, normalize_before=before, **extras
     )

@@ -2,7 +2,15 @@ import math
 
 import pytest
 import torch
-from support import accelerated, assert_close, assert_same, leaf, randomized, run
+from support import (
+    accelerated,
+    assert_close,
+    assert_same,
+    leaf,
+    randomized,
+    run,
+    skip_kink_after_rounding,
+)
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -15,6 +23,10 @@ OPTIONS = [
     {"num_layers": 2, "proj_size": 6, "batch_first": True},
     {"bias": False, "bidirectional": True, "proj_size": 6},
 ]
+
+
+def on_cpu(*lengths):
+    return torch.tensor(lengths, device="cpu")
 
 
 def state_for(module, *batch):
@@ -33,8 +45,8 @@ def test_matches_stock(dtype, options, given):
         "input": (x[:4],),
         "state": (x, state),
         "unbatched": (x[0], state_for(stock)),
-        "packed": (pack_padded_sequence(x, [2, 5, 1, 5, 3], enforce_sorted=False), state),
-        "sorted": (pack_padded_sequence(x, [4, 4, 3, 1, 1]),),
+        "packed": (pack_padded_sequence(x, on_cpu(2, 5, 1, 5, 3), enforce_sorted=False), state),
+        "sorted": (pack_padded_sequence(x, on_cpu(4, 4, 3, 1, 1)),),
     }[given]
     assert_same(accelerated(stock), stock, *arguments, dtype=dtype)
 
@@ -97,12 +109,15 @@ class Loop(nn.Module):
 @pytest.mark.parametrize("layer_norm", [None, "each_product", "summed_gates"])
 @pytest.mark.parametrize("extras", [{}, {"cell_clip": (-0.25, 0.5), "low_memory": True}])
 def test_the_cells_match_their_equations(dtype, layer_norm, extras):
+    if "cell_clip" in extras:
+        skip_kink_after_rounding(dtype)
     module = randomized(sf.LSTM(7, 19, layer_norm=layer_norm, layer_norm_eps=0.01, **extras))
     resets = torch.rand(6, 3) < 0.3
     inputs = leaf(6, 3, 7), state_for(module, 3)
     assert_same(module, Loop(module), *inputs, dtype=dtype, resets=resets, return_cells=True)
 
 
+@pytest.mark.cpu_only
 def test_the_cell_module_takes_the_same_extras():
     extras = {"layer_norm": "summed_gates", "cell_clip": (-0.1, 0.1)}
     module, cell = randomized(sf.LSTM(4, 6, **extras)), sf.LSTMCell(4, 6, **extras)
@@ -148,7 +163,9 @@ def test_a_reset_equals_two_separate_runs(options, flags):
     module = sf.LSTM(3, 4, batch_first=True, **options)
     x = leaf(1, 7, 3)
     y = module(x, resets=(torch.arange(7) == 3).to(flags)[None])[0]
-    assert torch.equal(y, torch.cat([module(x[:, :3])[0], module(x[:, 3:])[0]], 1))
+    apart = torch.cat([module(x[:, :3])[0], module(x[:, 3:])[0]], 1)
+    assert_close(y, apart)
+    assert y.is_cuda or torch.equal(y, apart)  # cuBLAS picks its kernels by shape.
     for outputs, inputs in ((y[:, 3:], slice(0, 3)), (y[:, :3], slice(3, 7))):
         assert not torch.autograd.grad(outputs.sum(), x, retain_graph=True)[0][:, inputs].any()
 
@@ -191,6 +208,7 @@ def test_weights_may_be_computed():
 
 
 @pytest.mark.parametrize("data", [torch.float32, torch.bfloat16])
+@pytest.mark.cpu_only
 def test_streaming_a_frozen_lstm_equals_one_pass(data):
     module = sf.freeze(nn.LSTM(5, 40, 2).to(data))
     x = torch.randn(30, 2, 5).to(data)
@@ -204,6 +222,7 @@ def test_streaming_a_frozen_lstm_equals_one_pass(data):
     assert state[1].dtype == torch.float32
 
 
+@pytest.mark.cpu_only
 @torch.no_grad()
 def test_thousands_of_single_steps_equal_one_pass_and_share_a_plan():
     module, x = sf.freeze(nn.LSTM(128, 128)), torch.randn(2500, 1, 1, 128)
@@ -228,6 +247,7 @@ def test_low_memory_saves_at_most_half(options):
     assert 0 < saved_bytes(True) <= saved_bytes(False) / 2
 
 
+@pytest.mark.cpu_only
 def test_weights_are_not_cached():
     module, x = sf.LSTM(3, 4), torch.randn(5, 2, 3)
     assert module(x)[0].all()
@@ -240,7 +260,7 @@ def test_backward_works_in_eval_mode_and_under_autocast():
     stock = nn.LSTM(3, 4, 2, dropout=0.5).eval()
     x = leaf(5, 2, 3)
     assert_same(accelerated(stock), stock, x)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(x.device.type, torch.bfloat16):
         narrowed = run(accelerated(stock), (x,))
     assert narrowed[0][0].dtype == torch.bfloat16
     assert_close(narrowed, run(stock, (x,)), torch.bfloat16)

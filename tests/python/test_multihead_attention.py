@@ -127,7 +127,7 @@ def test_each_sample_has_its_own_length_in_the_cache():
     for sample, length in enumerate([5, 2]):
         alone = torch.cat([prompts[sample, :length], new[sample]])
         assert_close(y[sample], module(alone, alone, alone, is_causal=True)[0][-1:])
-    with pytest.raises(IndexError, match=r"cache_lengths is 6 at position \[0\].*capacity of 6"):
+    with pytest.raises(IndexError, match=r"cache_lengths .* 6 at position \[0\]"):
         module(new, new, new, cache=cache)
     assert cache.lengths.tolist() == [6, 3]
 

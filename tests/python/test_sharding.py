@@ -1,8 +1,6 @@
 """Tensor parallelism over gloo, in real processes. Run as a script, this file is one rank."""
 
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,26 +16,16 @@ import seqfuse
 import seqfuse.torch as sf
 
 
-def torchrun(ranks, *arguments):
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    return subprocess.check_output(
-        [sys.executable, *launcher, *arguments], env=environment, text=True, timeout=400
-    )
-
-
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_over_gloo(ranks):
+    from launcher import torchrun  # Not on the path when this file runs as a script.
+
     assert torchrun(ranks, __file__).count("done") == ranks
 
 
 def test_the_example_fine_tunes():
+    from launcher import torchrun
+
     report = torchrun(
         2, Path(__file__).parents[2] / "examples" / "sharded_fine_tuning.py", "--steps", "40"
     )

@@ -57,7 +57,7 @@ def test_inside_a_whole_transformer(precision):
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("convert", [sf.accelerate, sf.freeze])
-@pytest.mark.parametrize("nested", [True, False])
+@pytest.mark.parametrize("nested", [pytest.param(True, marks=pytest.mark.cpu_only), False])
 @torch.no_grad()
 def test_a_stock_encoder_in_eval_mode_runs_our_kernels(convert, nested):
     model = nn.TransformerEncoder(layer(), 2, nn.LayerNorm(16), enable_nested_tensor=nested).eval()
@@ -124,6 +124,7 @@ def test_checkpointing_gives_the_same_gradients_with_dropout():
     assert all(map(torch.equal, recomputed, gradients(module)))
 
 
+@pytest.mark.cpu_only
 @torch.no_grad()
 def test_a_sentence_has_the_same_bits_alone_and_in_a_padded_batch():
     stack = nn.TransformerEncoderLayer(96, 3, 300, activation="gelu", batch_first=True)

@@ -107,13 +107,18 @@ class MultiheadAttention(Shardable, Freezable, nn.MultiheadAttention):
     def new_cache(self, batch: int, capacity: int) -> KeyValueCache:
         """An empty cache with room for ``capacity`` tokens of each sample."""
         learned = self._learned_keys()
-        dtype = self.out_proj.weight.dtype
+        like = self.out_proj.weight
         cache = KeyValueCache.empty(
-            batch, self.num_heads // self.nranks, learned + capacity, self.head_dim, dtype=dtype
+            batch,
+            self.num_heads // self.nranks,
+            learned + capacity,
+            self.head_dim,
+            dtype=like.dtype,
+            device=like.device,
         )
         cache.lengths.fill_(learned)
         if self.bias_k is not None and self.bias_v is not None:
-            first = torch.zeros(batch, dtype=torch.int64)
+            first = torch.zeros_like(cache.lengths)
             for cached, bias in ((cache.keys, self.bias_k), (cache.values, self.bias_v)):
                 cached[:, :, 0] = functional.embedding(first, bias[0]).unflatten(
                     1, (-1, self.head_dim)

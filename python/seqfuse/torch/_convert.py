@@ -34,6 +34,17 @@ _OURS: dict[type[nn.Module], type[nn.Module]] = {
     nn.TransformerEncoderLayer: TransformerEncoderLayer,
 }
 _STOCK = {ours: stock for stock, ours in _OURS.items()} | {Linear: nn.Linear}
+_OPERATORS = {
+    Embedding: "embedding",
+    FusedFeedForward: "feed_forward",
+    LayerNorm: "layer_norm",
+    Linear: "linear",
+    LSTM: "lstm",
+    LSTMCell: "lstm",
+    MultiheadAttention: "multi_head_attention",
+    RMSNorm: "rms_norm",
+    TransformerEncoderLayer: "encoder_layer",
+}
 
 
 def _why_left_alone(module: nn.Module) -> str:
@@ -195,7 +206,8 @@ def report(model: nn.Module) -> Report:
         elif hugging_face and hugging_face.uses_our_attention(module):
             entries.append(Entry(name, kind, True, "the attention core"))
         elif issubclass(type(module), (*_STOCK, FusedFeedForward)):
-            reason = next(filter(None, map(why_stock, module.parameters())), "")
+            operator = next(name for ours, name in _OPERATORS.items() if isinstance(module, ours))
+            reason = next(filter(None, (why_stock(p, operator) for p in module.parameters())), "")
             if isinstance(module, TransformerEncoderLayer):
                 for block in ("attention", "feed-forward"):
                     why = reason or module.why_unfused(block)

@@ -253,13 +253,16 @@ def _pad(packed: PackedSequence) -> tuple[Tensor, Tensor, Tensor]:
     """
     sizes = packed.batch_sizes
     ranks = (
-        torch.arange(int(sizes[0])) if packed.unsorted_indices is None else packed.unsorted_indices
+        torch.arange(int(sizes[0]), device="cpu")
+        if packed.unsorted_indices is None
+        else packed.unsorted_indices.cpu()
     )
     real = ranks < sizes[:, None]
     tokens = torch.where(real, (sizes.cumsum(0) - sizes)[:, None] + ranks, 0)
     places = tokens.new_empty(len(packed.data))
     places[tokens[real]] = real.flatten().nonzero().squeeze(1)
-    return functional.embedding(tokens, packed.data), real.sum(0), places
+    device = packed.data.device
+    return functional.embedding(tokens.to(device), packed.data), real.sum(0), places.to(device)
 
 
 class LSTMCell(_Cell, nn.LSTMCell):

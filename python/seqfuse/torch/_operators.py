@@ -18,6 +18,7 @@ from torch.nn import Parameter
 from seqfuse import _native
 from seqfuse._arguments import DTYPE_NAMES, slot_of
 from seqfuse._native import NEEDS_GRADIENT, PLAIN, survey
+from seqfuse.torch.cuda import _resources
 
 Tensors = dict[str, Tensor | None]
 Options = dict[str, Any]
@@ -31,7 +32,7 @@ def _allocate(shape: tuple[int, ...], dtype: int, model: Tensor | None, first: T
     return first.new_empty(shape, dtype=_DTYPES[dtype])
 
 
-ALLOCATOR = _native.Allocator(torch.empty_like, _allocate)
+ALLOCATOR = _native.Allocator(torch.empty_like, _allocate, _resources)
 
 
 def _dtype_number(tensor: Tensor) -> int:

@@ -24,11 +24,11 @@ class _Ring:
             raise ArgumentError("register_ring: this process is not in the group")
         self.first_global_rank = dist.get_global_rank(group, 0)
 
-    def all_reduce(self, values: Any) -> None:
-        dist.all_reduce(torch.from_numpy(values), group=self.group)
+    def all_reduce(self, values: Tensor) -> None:
+        dist.all_reduce(values, group=self.group)
 
-    def broadcast(self, values: Any) -> None:
-        dist.broadcast(torch.as_tensor(values), self.first_global_rank, self.group)
+    def broadcast(self, values: Tensor) -> None:
+        dist.broadcast(values, self.first_global_rank, self.group)
 
 
 _RINGS: dict[int, _Ring] = {}

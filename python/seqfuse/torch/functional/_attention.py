@@ -149,7 +149,7 @@ def scaled_dot_product_attention(
         "training": True,
     }
     wanted = ("y", *_weight_outputs(return_weights))
-    tensors = {**tensors, **extras, "seed": draw_seed(True, dropout_p)}
+    tensors = {**tensors, **extras, "seed": draw_seed(query, True, dropout_p)}
     outputs = run_with_products(ATTENTION, tensors, options, wanted, weight=None)
 
     rank = query.dim() if packed else max(query.dim(), key.dim(), value.dim())
@@ -185,11 +185,12 @@ class KeyValueCache:
         head_dim: int,
         value_dim: int | None = None,
         dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
     ) -> "KeyValueCache":
         return cls(
-            torch.zeros(batch, heads, capacity, head_dim, dtype=dtype),
-            torch.zeros(batch, heads, capacity, value_dim or head_dim, dtype=dtype),
-            torch.zeros(batch, dtype=torch.int64),
+            torch.zeros(batch, heads, capacity, head_dim, dtype=dtype, device=device),
+            torch.zeros(batch, heads, capacity, value_dim or head_dim, dtype=dtype, device=device),
+            torch.zeros(batch, dtype=torch.int64, device=device),
         )
 
     def __repr__(self) -> str:
@@ -214,7 +215,7 @@ def multi_head_attention(
     weight = tensors.get("output_weight")
     options.setdefault("d_model", weight.shape[0] if weight is not None and weight.dim() else None)
     tensors["seed"] = draw_seed(
-        options.get("training"), options.get("dropout"), options.get("output_dropout") or 0
+        query, options.get("training"), options.get("dropout"), options.get("output_dropout") or 0
     )
     wanted = ("y", *_weight_outputs(return_weights))
     count = len(wanted)

@@ -34,7 +34,7 @@ def linear(
         "weight": weight,
         "bias": bias,
         "residual": residual,
-        "seed": draw_seed(True, dropout),
+        "seed": draw_seed(input, True, dropout),
     }
     options = {"activation": activation, "dropout": dropout, "training": True}
     return run_with_products(
@@ -48,7 +48,10 @@ def feed_forward(x: Tensor, weight1: Tensor, weight2: Tensor, **arguments: Any) 
         FEED_FORWARD, {"x": x, "weight1": weight1, "weight2": weight2} | arguments
     )
     tensors["seed"] = draw_seed(
-        options.get("training"), options.get("dropout_rate"), options.get("act_dropout_rate") or 0
+        x,
+        options.get("training"),
+        options.get("dropout_rate"),
+        options.get("act_dropout_rate") or 0,
     )
     keeps_residual = options.get("add_residual", True)
     return run_with_products(
@@ -118,5 +121,5 @@ def encoder(
     options.setdefault("d_model", tables[0].shape[-1])
     options.setdefault("num_layers", len(arguments.get("query_weight", ())))
     rates = [options.get(name) or 0 for name in ("dropout", "attention_dropout", "act_dropout")]
-    tensors["seed"] = draw_seed(options.get("training"), *rates)
+    tensors["seed"] = draw_seed(tables[0], options.get("training"), *rates)
     return run_with_products(ENCODER, tensors, options, weight=tables[0], keeps_residual=True)[0]

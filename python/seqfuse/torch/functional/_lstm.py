@@ -39,7 +39,7 @@ def lstm(
 def run_lstm(tensors: Tensors, options: Options, return_cells: bool) -> Any:
     between_layers = options.get("p", 0) if options["num_layers"] > 1 else 0
     tensors["seed"] = draw_seed(
-        options.get("training"), between_layers, options.get("recurrent_dropout", 0)
+        tensors["x"], options.get("training"), between_layers, options.get("recurrent_dropout", 0)
     )
     wanted = ("y", "hy", "cy", "cells") if return_cells else ("y", "hy", "cy")
     outputs = run_with_products(LSTM, tensors, options, wanted, weight=tensors["weight_hh[0]"])

@@ -57,6 +57,8 @@ def layer_norm(
     if needs_stock("layer_norm", input, return_sum or residual is not None):
         return torch.nn.functional.layer_norm(input, normalized_shape, weight, bias, eps)
     tensors: Tensors = {"x": input, "residual": residual, "scale": weight, "shift": bias}
+    if input.is_cuda and torch.is_autocast_enabled("cuda"):  # There, stock's result is float32.
+        tensors = {name: t if t is None else t.float() for name, t in tensors.items()}
     return _normalize(tensors, input, normalized_shape, eps, False, return_sum)
 
 
