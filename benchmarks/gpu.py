@@ -106,7 +106,7 @@ def measure(
                 call = theirs.call(theirs.stock, mode)
                 results = call()
             except RuntimeError as error:
-                if "No available kernel" in str(error):
+                if name in ATTENTION and str(error).startswith("No "):  # "No available kernel".
                     continue
                 raise
             times[name] = seconds(call)

@@ -27,6 +27,7 @@ class Gpu {
 
   // Makes a device the calling thread's current one, and returns the one that was.
   virtual int Select(int device) const = 0;
+  virtual void Reselect(int previous) const noexcept = 0;
 
   virtual void* Allocate(size_t bytes) const = 0;
   virtual void Free(void* memory) const noexcept = 0;
@@ -54,15 +55,16 @@ class OnDevice {
   explicit OnDevice(Device device) {
     if (device.type == DeviceType::kCpu) return;
     const int previous = Gpu::Get().Select(device.index);
-    if (previous != device.index) previous_ = previous;
+    if (previous != device.index) gpu_ = &Gpu::Get(), previous_ = previous;
   }
   OnDevice(const OnDevice&) = delete;
   ~OnDevice() {
-    if (previous_ >= 0) Gpu::Get().Select(previous_);
+    if (gpu_ != nullptr) gpu_->Reselect(previous_);
   }
 
  private:
-  int previous_ = -1;
+  const Gpu* gpu_ = nullptr;  // If the device has been changed.
+  int previous_ = 0;
 };
 
 // Why this machine cannot run a back end, or nothing if it can.

@@ -101,7 +101,8 @@ class Cuda final : public Gpu {
           "cudaMallocFromPoolAsync");
     return memory;
   }
-  // These two fail only once the context is lost or gone, which the next checked call reports.
+  // These three fail only once the context is lost or gone, which the next checked call reports.
+  void Reselect(int previous) const noexcept override { cudaSetDevice(previous); }
   void Free(void* memory) const noexcept override { cudaFree(memory); }
   void Return(void* memory, void* stream) const noexcept override {
     cudaFreeAsync(memory, Queue(stream).stream);

@@ -6,6 +6,9 @@
 namespace seqfuse::cuda {
 namespace {
 
+// The kernels declare none, but on Hopper their binaries list this much as reserved.
+constexpr int kStaticSharedBytes = 1024;
+
 int Attribute(cudaDeviceAttr attribute) {
   int value = 0;
   Check(cudaDeviceGetAttribute(&value, attribute, CurrentDevice()), "cudaDeviceGetAttribute");
@@ -28,11 +31,13 @@ int CurrentDevice() {
 }
 
 int Multiprocessors() { return Attribute(cudaDevAttrMultiProcessorCount); }
-int64_t MaxSharedBytes() { return Attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
+int64_t MaxSharedBytes() {
+  return Attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes;
+}
 
 void LaunchEntry(Queue queue, const void* entry, const void* body, int64_t blocks, int threads,
                  int64_t shared_bytes) {
-  constexpr int64_t kSharedBytesUnasked = 48 << 10;
+  constexpr int64_t kSharedBytesUnasked = (48 << 10) - kStaticSharedBytes;
   if (queue.discards || blocks == 0) return;
   if (shared_bytes > kSharedBytesUnasked) {
     // The most there is, so that threads launching with other sizes cannot lower it for each other.

@@ -119,6 +119,8 @@ class Properties : public testing::TestWithParam<Subject> {
       ErasedProblem problem = GetParam().draw(random);
       if (on_gpu && SizeOf(random.data()) == 2) AllowForRoundedOperands(problem);
       if (hostile) problem.hostility = Hostility::Inflict(problem, random);
+      // The reference flushes subnormals to zero. A GPU keeps them, so it is no oracle for those.
+      if (on_gpu && std::fpclassify(float(problem.hostility.value)) == FP_SUBNORMAL) continue;
       SCOPED_TRACE(Summary(problem, seed));
       const Trial trial = {problem, random, seed};
       const Results expected = trial.Run({.implementation = reference, .in_float64 = true});

@@ -31,8 +31,8 @@ struct Allocation {
   }
 };
 
-auto& allocations =
-    *new std::map<const unsigned char*, Allocation>;  // NOLINT: outlives all arrays.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): it must outlive every array.
+auto& allocations = *new std::map<const unsigned char*, Allocation>;
 std::vector<std::function<void()>> stream;
 
 const Allocation* Find(const void* start, size_t bytes) {

@@ -53,12 +53,14 @@ struct Block {
   bool votes = false, verdict = false;
 };
 
+// NOLINTBEGIN(bugprone-throwing-static-initialization, bugprone-random-generator-seed)
 Fiber host;
 Fiber* current = &host;
 std::deque<Fiber*> ready;  // The last runs next.
 int unfinished = 0;
 const std::function<void()>* thread_body = nullptr;
-std::minstd_rand shuffler;  // NOLINT(bugprone-random-generator-seed): failures must repeat.
+std::minstd_rand shuffler;  // Unseeded, so that failures repeat.
+// NOLINTEND(bugprone-throwing-static-initialization, bugprone-random-generator-seed)
 
 // swapcontext() makes a system call, so it only starts a fiber. These two builtins may not share a
 // function.
