@@ -24,12 +24,13 @@ contents=$(python3 -m zipfile --list dist/*.whl)
 grep -q _native.pyi <<<"$contents"
 if grep -E 'omp|hwy' <<<"$contents"; then exit 1; fi
 
+export CMAKE_ARGS="${CMAKE_ARGS-} -DSEQFUSE_BUILD_CUDA=OFF" # Compiling it once is enough.
 try dist/*.whl torch==2.10.0
 try dist/*.whl torch
 try dist/*.tar.gz torch
 try "git+file://$work/source" torch
 
 echo "== add_subdirectory"
-cmake -S source/tests/install -B outside -DSEQFUSE_SOURCE="$work/source" >/dev/null
+cmake -S source/tests/install -B outside -DSEQFUSE_SOURCE="$work/source" -DSEQFUSE_BUILD_CUDA=OFF >/dev/null
 cmake --build outside --parallel "$(nproc)" >/dev/null
 outside/char_lstm source/LICENSE 1 | grep -a 'bits a character'
