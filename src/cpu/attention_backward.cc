@@ -208,9 +208,12 @@ class BackwardPass {
     for (int64_t i = 0; i < group_; ++i) {
       const Head head(t_, first.sample, first.index + i);
       const int64_t blocks = DivideUp(head.rows(), kQueryBlock);
+      const Range band = WindowBand(problem_.options, head.rows(), head.columns());
       for (int64_t part = 0; part < blocks; ++part) {
         const Range rows = Range{0, head.rows()}.Part(part, blocks, kStripRows);
         relay.Enter();
+        // Asking each row would make a narrow window cost the square of the length.
+        if (Intersect(block, {band.begin + rows.begin, band.end + rows.end - 1}).empty()) continue;
         tiles.SelectRows(head, rows);
         const Range columns = tiles.Seen(rows, block);
         if (columns.empty()) continue;
