@@ -78,8 +78,8 @@ class Context {
   template <class T, class... Extent>
   static int64_t Take(int64_t& used, Extent... extents) {
     const int64_t offset = used;
-    used += RoundUp(CheckedProduct({int64_t{sizeof(T)}, static_cast<int64_t>(extents)...}),
-                    kWorkspaceAlignment);
+    const int64_t bytes = CheckedProduct({int64_t{sizeof(T)}, static_cast<int64_t>(extents)...});
+    used = CheckedProduct({used + RoundUp(bytes, kWorkspaceAlignment)});
     return offset;
   }
   void RunPart(const detail::Description& description, const void* tensors, const void* options);
