@@ -295,6 +295,8 @@ void Plan::Execute(Context& context, const void* tensors) const {
     }
     const Stage& stage = argument.stage;
     void* given = running ? argument.In(tensors).data : nullptr;
+    // An empty tensor may come with no address, but a kernel still steps from one row to the next.
+    if (running && given == nullptr) given = reinterpret_cast<void*>(intptr_t{1} << 40);
     if (&argument == seed_ && context.agreed_seed_ != nullptr) given = context.agreed_seed_;
     Tensor& view = entries[argument.entry] = stage.seen;
     if (view) view.data = stage.copies ? context.Shared<std::byte>(stage.bytes) : given;
