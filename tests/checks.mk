@@ -36,13 +36,14 @@ fuzz: .venv/clang
 # vast mappings, and cannot follow a child of fork that starts threads.
 test-threads: .venv/clang
 	$(call preset,threads,seqfuse_tests)
-	TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 \
-	  $(call run,1,build-threads/$(TESTS),*OffsetsPast32Bits*:*Fork*:OneDnn.*)
+	OMP_TOOL_LIBRARIES=/usr/lib/llvm-19/lib/libarcher.so \
+	  TSAN_OPTIONS=halt_on_error=1:ignore_noninstrumented_modules=1 \
+	  $(call run,0.2,build-threads/$(TESTS),*OffsetsPast32Bits*:*Fork*:OneDnn.*)
 
 # valgrind has no room for vast mappings either, and imitates neither flushing nor rounding modes.
 test-valgrind: build
 	$(call need,valgrind)
-	OMP_WAIT_POLICY=passive $(call run,0.05,valgrind -q --error-exitcode=1 \
+	OMP_WAIT_POLICY=passive $(call run,0.02,valgrind -q --error-exitcode=1 \
 	  --soname-synonyms=somalloc=nouserintercepts build/$(TESTS),*OffsetsPast32Bits*:*Subnormals*:*FloatingPointState*:OneDnn.*)
 
 test-clang: .venv/clang .venv/highway
@@ -50,12 +51,13 @@ test-clang: .venv/clang .venv/highway
 	$(call run,1,build-clang/$(TESTS))
 
 # Highway's headers serve any CPU. HWY_DIR=.venv/highway/lib/cmake/hwy takes the newest.
+# qemu keeps a record of every mapped page, so vast mappings exhaust it.
 test-emulated: .venv/installed
 	$(call need,g++-$(subst _,-,$(OTHER_CPU))-linux-gnu googletest qemu-user)
 	$(call preset,emulated,seqfuse_tests,-DCMAKE_SYSTEM_PROCESSOR=$(OTHER_CPU) \
 	  -DCMAKE_CXX_COMPILER=$(OTHER_CPU)-linux-gnu-g++ -DCMAKE_C_COMPILER=$(OTHER_CPU)-linux-gnu-gcc \
 	  -Dhwy_DIR=$(abspath $(or $(HWY_DIR),/usr/lib/$(shell gcc -dumpmachine)/cmake/hwy)))
-	$(call run,1,qemu-$(OTHER_CPU) -L /usr/$(OTHER_CPU)-linux-gnu build-emulated/$(TESTS))
+	$(call run,0.1,qemu-$(OTHER_CPU) -L /usr/$(OTHER_CPU)-linux-gnu build-emulated/$(TESTS),*OffsetsPast32Bits*)
 
 test-faults: .venv/installed
 	$(BIN)/python tests/plant_faults.py

@@ -2,8 +2,8 @@
 
 import argparse
 import contextlib
+import ctypes
 import random
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -16,8 +16,23 @@ import seqfuse.torch as sf
 
 WIDTH = 16
 PERIODS = 10
-# The first period fills the plan cache and the allocator's pools.
-ALLOWED_MEGABYTES = 2
+# After the first period, which fills the plan cache. Resident memory swings by 3 MB with no change
+# in what is allocated, as the allocator takes pages and gives them back.
+ALLOWED_MEGABYTES = {"allocated": 0.5, "resident": 6}
+
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+mallinfo = ctypes.CDLL(None).mallinfo2
+mallinfo.restype = Mallinfo
+
+
+def allocated_megabytes():
+    counts = mallinfo().counts
+    mapped, on_the_heap = counts[4], counts[7]
+    return (mapped + on_the_heap) / 2**20
 
 
 def resident_megabytes():
@@ -65,13 +80,17 @@ def main():
             for _ in range(20):
                 step()
             steps += 20
-            samples.append(resident_megabytes())
+            samples.append((allocated_megabytes(), resident_megabytes()))
             time.sleep((time.process_time() - start) * (1 / arguments.duty - 1))
-        medians.append(statistics.median(samples))
-        print(f"period {period}: {steps} steps, {medians[-1]:.1f} MB", flush=True)
-    growth = medians[-1] - medians[1]
-    print(f"{growth:+.1f} MB since period 2, with {seqfuse.cached_plan_count()} plans cached")
-    return growth > ALLOWED_MEGABYTES
+        allocated, resident = np.median(samples, axis=0)
+        medians.append({"allocated": allocated, "resident": resident})
+        print(
+            f"{period}: {steps} steps, {allocated:.2f} MB allocated, {resident:.1f} resident",
+            flush=True,
+        )
+    growth = {kind: medians[-1][kind] - medians[1][kind] for kind in ALLOWED_MEGABYTES}
+    print("Since period 2:", ", ".join(f"{mb:+.2f} MB {kind}" for kind, mb in growth.items()))
+    return any(growth[kind] > allowed for kind, allowed in ALLOWED_MEGABYTES.items())
 
 
 if __name__ == "__main__":
