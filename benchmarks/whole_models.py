@@ -91,7 +91,7 @@ class _Runtime(nn.Module):
 
 
 @torch.no_grad()
-def _minilm_inference() -> Iterator[str]:
+def _minilm_inference(pattern: str) -> Iterator[str]:
     from sentence_transformers import SentenceTransformer
 
     pipeline = SentenceTransformer(MINILM, device="cpu")
@@ -109,6 +109,8 @@ def _minilm_inference() -> Iterator[str]:
         **{who: _Runtime(function, stock) for who, function in _runtimes().items()},
     }
     for title, lengths in BATCHES.items():
+        if pattern not in title:
+            continue
         batch = _batch(lengths)
         calls = {
             who: lambda model=model, batch=batch: model(**batch)[0] for who, model in models.items()
@@ -118,6 +120,8 @@ def _minilm_inference() -> Iterator[str]:
         )
         yield _line(f"MiniLM, {title}", race(calls))
 
+    if pattern:
+        return
     texts = [text for text in "\n\n".join(topics.values()).split("\n\n") if len(text) > 20][:128]
 
     def encode(model: nn.Module) -> Any:
@@ -167,9 +171,11 @@ def _lstm_models() -> Iterator[str]:
         yield _line(f"{title}, a training step", race(steps))
 
 
-def whole_models(_pattern: str) -> Iterator[str]:
+def whole_models(pattern: str) -> Iterator[str]:
+    """A pattern picks among MiniLM's batches, and leaves the other rows out."""
     yield "\n### Whole models, in ms\n"
     yield f"| Row | {' | '.join(COLUMNS)} | Ratio |\n{'|---' * (len(COLUMNS) + 2)}|"
-    yield from _minilm_inference()
-    yield from _fine_tuning()
-    yield from _lstm_models()
+    yield from _minilm_inference(pattern)
+    if not pattern:
+        yield from _fine_tuning()
+        yield from _lstm_models()
