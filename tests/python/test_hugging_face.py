@@ -185,6 +185,8 @@ CHANGES = {
     "hook": lambda m: last(m).attention.self.key.register_forward_hook(lambda _, x, y: -y),
     "stack's hook": lambda m: m.encoder.register_forward_pre_hook(lambda _, x: (-x[0],)),
     "forward": lambda m: setattr(m.embeddings.LayerNorm, "forward", torch.sin),
+    "pooler": lambda m: setattr(m.pooler, "activation", torch.nn.Sigmoid()),
+    "no pooler": lambda m: setattr(m, "pooler", None),
     "fewer layers": lambda m: m.encoder.layer.pop(0),
     "new table": lambda m: m.set_input_embeddings(torch.nn.Embedding(30, 16)),
     "max_norm": lambda m: setattr(m.embeddings.word_embeddings, "max_norm", 0.1),

@@ -1,7 +1,8 @@
 """A frozen base model as one operator, for inference on batches with no padding.
 
 On one short query the weights sweep the caches between any two lines of Python, and the stock code
-around the layers would take half as long as the arithmetic does.
+around the layers would take half as long as the arithmetic does. For the same reason this uses as
+few of PyTorch's own operators as it can: each takes 50 microseconds or more from a cold cache.
 """
 
 import math
@@ -15,6 +16,7 @@ from transformers import modeling_outputs
 from seqfuse._arguments import flatten
 from seqfuse.torch._children import (
     DROPOUTS,
+    LINEARS,
     NORMS,
     is_watched,
     norm_arguments,
@@ -23,7 +25,7 @@ from seqfuse.torch._children import (
 )
 from seqfuse.torch._hugging_face._layer import Converted, plain_parts
 from seqfuse.torch._layers import Embedding
-from seqfuse.torch._operators import ENCODER, Options, Tensors, is_tracing
+from seqfuse.torch._operators import ENCODER, LINEAR, Options, Tensors, is_tracing
 from seqfuse.torch._packing import weight_of
 from seqfuse.torch._snapshot import Snapshot
 from seqfuse.torch._support import why_stock
@@ -61,7 +63,7 @@ class WholeModel(Converted):
         y = ENCODER(flatten({"ids": lists}) | parameters, options)[0]
         pooler = self._modules.get("pooler")
         output = getattr(modeling_outputs, self.family.output)
-        return output(y) if pooler is None else output(y, pooler(y))
+        return output(y) if pooler is None else output(y, _pool(pooler, y))
 
     def _recipe(self) -> _Recipe:
         known: _Recipe | None = vars(self).get(RECIPE)
@@ -74,12 +76,7 @@ class WholeModel(Converted):
             and known.snapshot.holds()
         ):
             return known
-        inner = (
-            module
-            for name, child in children.items()
-            if name != "pooler"
-            for module in child.modules()
-        )
+        inner = (module for module in self.modules() if module is not self)
         recipe = _Recipe(children, config, Snapshot(inner, children, vars(config)), _operands(self))
         vars(self)[RECIPE] = recipe
         return recipe
@@ -109,13 +106,30 @@ def _plain_inputs(
         for t in (mask, token_types)
     ):
         return None
-    return (ids, token_types) if mask is None or mask.all() else None
+    return (ids, token_types) if mask is None or all(map(all, mask.tolist())) else None
 
 
 def _positions(embeddings: Any, ids: Tensor) -> Tensor:
     if hasattr(type(embeddings), "create_position_ids_from_input_ids"):  # RoBERTa's way.
         return embeddings.create_position_ids_from_input_ids(ids, embeddings.padding_idx)
     return embeddings._buffers["position_ids"][:, : ids.shape[1]].expand_as(ids)
+
+
+def _pool(pooler: Any, y: Tensor) -> Tensor:
+    dense = pooler._modules["dense"]
+    tensors: Tensors = {
+        "x": y.select(1, 0),
+        "weight": weight_of(dense),
+        "bias": weight_of(dense, "bias"),
+    }
+    return LINEAR(tensors, {})[0].tanh_()
+
+
+def _is_plain_pooler(pooler: Any) -> bool:
+    return not (
+        why_not_plain("", getattr(pooler, "dense", None), LINEARS)
+        or why_not_plain("", getattr(pooler, "activation", None), (nn.Tanh,))
+    )
 
 
 def _plain_tables(embeddings: Any) -> list[Tensor]:
@@ -133,14 +147,18 @@ def _plain_tables(embeddings: Any) -> list[Tensor]:
 
 
 def _operands(model: Any) -> tuple[Tensors, Options] | None:
-    containers = [child for name, child in model.named_children() if name != "pooler"]
-    if len(containers) != 2 or model.config.return_dict is False:
+    containers = dict(model.named_children())
+    if model.config.return_dict is False:
         return None
     if any(
-        type(child).__module__ != model.family.module or is_watched(child) for child in containers
+        type(child).__module__ != model.family.module or is_watched(child)
+        for child in containers.values()
     ):
         return None
-    embeddings, stack = containers
+    pooler = containers.pop("pooler", None)
+    if len(containers) != 2 or not (pooler is None or _is_plain_pooler(pooler)):
+        return None
+    embeddings, stack = containers.values()
     tables, layers = _plain_tables(embeddings), plain_parts(stack, {})
     if not tables or not layers or why_stock(tables[0]):
         return None
