@@ -151,6 +151,7 @@ def test_a_frozen_model_is_one_operator_where_nothing_is_padded(family, monkeypa
     ids = torch.randint(30, MASK.shape)
     ids[0, 2] = stock.config.pad_token_id  # RoBERTa gives it no position.
     assert_close(dict(ours(ids)), dict(pickle.loads(pickle.dumps(ours))(ids)))
+    pooled = ["linear"] if hasattr(stock, "pooler") else []
     types = {} if family == "distilbert" else {"token_type_ids": torch.randint(2, ids.shape)}
     for arguments, keywords, whole in [
         ((ids,), {}, True),
@@ -168,7 +169,7 @@ def test_a_frozen_model_is_one_operator_where_nothing_is_padded(family, monkeypa
         actual, expected = ours(*arguments, **keywords), stock(*arguments, **keywords)
         assert type(actual) is type(expected)
         assert_close(dict(actual), dict(expected))
-        assert (calls == ["encoder"]) == whole
+        assert (calls == ["encoder", *pooled]) == whole
     assert_close(ours(ids, return_dict=False), stock(ids, return_dict=False))
 
 
