@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
-#include <sstream>
 #include <utility>
 
 #include "core/fail.h"
@@ -13,8 +12,10 @@ namespace {
 
 std::vector<std::string> Split(std::string_view text, char separator) {
   std::vector<std::string> words;
-  std::istringstream in{std::string(text)};
-  for (std::string word; std::getline(in, word, separator);) words.push_back(word);
+  // Not through a stream, which would take a failed allocation for the end of the text.
+  for (size_t start = 0; start < text.size(); start += words.back().size() + 1) {
+    words.emplace_back(text.substr(start, text.find(separator, start) - start));
+  }
   return words;
 }
 
