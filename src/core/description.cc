@@ -62,7 +62,7 @@ Slot Slot::InPlace(std::string_view slots) && {
 }
 
 std::string Slot::EntryName(size_t entry) const {
-  return is_list ? Concat(name, '[', entry, ']') : name;
+  return is_list ? name + '[' + std::to_string(entry) + ']' : name;
 }
 
 void Extents::Set(std::string_view name, int64_t extent) {
