@@ -3,7 +3,7 @@
 namespace seqfuse::python {
 namespace {
 
-enum Verdict : int { kPlain, kNeedsGradient, kNotPlain };
+enum Verdict : uint8_t { kPlain, kNeedsGradient, kNotPlain };
 
 int Survey(const nb::dict& tensors, nb::handle tensor_type, nb::handle parameter_type,
            bool grad_enabled) {
@@ -28,7 +28,8 @@ bool Unchanged(const nb::tuple& objects, const nb::tuple& tables, const nb::tupl
   constexpr size_t kLookahead = 8;
   size_t next = 0;
   const auto matches = [&, count = held.size()](const void* now) {
-    return next < count && PyTuple_GET_ITEM(held.ptr(), next++) == now;
+    const size_t place = next++;
+    return place < count && PyTuple_GET_ITEM(held.ptr(), place) == now;
   };
   for (const nb::handle object : objects) {
     if (!matches(object.type().ptr())) return false;
