@@ -3,8 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
-#include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "machine.h"
 
@@ -20,10 +20,11 @@ struct DeviceRadixSort {
     ExpectOnDevice(scratch, needed);
     Enqueue([=] {
       std::memset(scratch, kPoison, needed);
-      std::copy_n(keys, count, sorted);
-      std::ranges::stable_sort(sorted, sorted + count, {}, [=](uint64_t key) {
-        return key << (64 - end_bit) >> (64 - end_bit + begin_bit);
-      });
+      std::multimap<uint64_t, uint64_t> by_bits;  // Equal ones stay in order.
+      for (int64_t i = 0; i < count; ++i)
+        by_bits.emplace(keys[i] << (64 - end_bit) >> (64 - end_bit + begin_bit), keys[i]);
+      uint64_t* next = sorted;
+      for (const auto& [bits, key] : by_bits) *next++ = key;
     });
     return cudaSuccess;
   }
