@@ -53,8 +53,7 @@ class Branch {
                   grad_output_.At(i));
         }
         team.Barrier();
-        multiply_.SumRows(team, grad_output_.Rows(rows - first), grad_.bias2.pointer<float>(),
-                          first > 0);
+        SumRows(team, grad_output_.Rows(rows - first), grad_.bias2.pointer<float>(), first > 0);
         for (int64_t column = 0; column < std::max<int64_t>(hidden_width_, 1); column += kSlice) {
           RunSlice(team, rows, Range{0, hidden_width_}.From(column, kSlice), input, grad_input);
         }
@@ -90,7 +89,7 @@ class Branch {
         multiply_(team, {gradient.Transposed(), Matrix::Of(input).Rows(rows),
                          Matrix::Of(grad_weight).Rows(slice), later_rows});
       }
-      multiply_.SumRows(team, gradient, grad_bias.pointer<float>(slice.begin), later_rows);
+      SumRows(team, gradient, grad_bias.pointer<float>(slice.begin), later_rows);
       if (grad_input) {
         multiply_(team, {gradient, Matrix::Of(weight).Rows(slice),
                          Matrix::Of(grad_input).Rows(rows), add});

@@ -154,7 +154,6 @@ void LayerNormBackwardKernel(Context& context, const Backward<LayerNormTensors>&
   const Matrix scale_sums = SharedMatrix(context, t.grad.scale ? bands : 0, width);
   const Matrix shift_sums = SharedMatrix(context, t.grad.shift ? bands : 0, width);
   const PrivateMatrix sums = SumScratch(context, t.forward);
-  const Multiplier multiply(context);
   if (context.planning()) return;
   const RowNorm norm = NormOf(t.forward, options);
   const void* grad_x = t.grad.x.data;
@@ -178,8 +177,8 @@ void LayerNormBackwardKernel(Context& context, const Backward<LayerNormTensors>&
       });
     }
     team.Barrier();
-    multiply.SumRows(team, scale_sums, t.grad.scale.pointer<float>());
-    multiply.SumRows(team, shift_sums, t.grad.shift.pointer<float>());
+    SumRows(team, scale_sums, t.grad.scale.pointer<float>());
+    SumRows(team, shift_sums, t.grad.shift.pointer<float>());
   });
 }
 

@@ -72,7 +72,7 @@ void LinearBackwardKernel(Context& context, const Backward<LinearTensors>& t,
              {grad_product, Matrix::Of(forward.weight), Matrix::Of(grad.x), grad.x.accumulate});
     multiply(team, {grad_product.Transposed(), Matrix::Of(forward.x), Matrix::Of(grad.weight),
                     grad.weight.accumulate});
-    multiply.SumRows(team, grad_product, grad.bias.pointer<float>());
+    SumRows(team, grad_product, grad.bias.pointer<float>());
   });
 }
 

@@ -343,7 +343,7 @@ class BackwardPass {
       const Tensor& gradient = Entry(gradients, unit.index);
       if (!gradient) continue;
       const Range columns = Range{0, gradient.size()} + LstmCell::SumOffset(options_, sum);
-      multiply_.SumRows(team, buffers.sums.Columns(columns), gradient.pointer<float>());
+      SumRows(team, buffers.sums.Columns(columns), gradient.pointer<float>());
     }
   }
 

@@ -55,6 +55,9 @@ void Pack(const Team& team, const Matrix& source, const Matrix& panels);
 // A product whose right operand is in float32 panels, and whose `out` is not transposed.
 void MultiplyPanels(const Product& product);
 
+// sums = the sum of the matrix's rows, or sums += that. Does nothing if `sums` is null.
+void SumRows(const Team& team, const Matrix& matrix, float* sums, bool add = false);
+
 // Holds the scratch in which products pack their operands.
 class Multiplier {
  public:
@@ -64,9 +67,6 @@ class Multiplier {
   void operator()(int thread, const Product& product, Epilogue epilogue = {}) const;
   // Each member takes a block of `out`; products of one shape are cut alike. There is no barrier.
   void operator()(const Team& team, const Product& product, Epilogue epilogue = {}) const;
-
-  // sums = the sum of the matrix's rows, or sums += that. Does nothing if `sums` is null.
-  void SumRows(const Team& team, const Matrix& matrix, float* sums, bool add = false) const;
 
  private:
   int64_t column_block_;

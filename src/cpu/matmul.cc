@@ -318,7 +318,7 @@ void Multiplier::operator()(const Team& team, const Product& given, Epilogue epi
   });
 }
 
-void Multiplier::SumRows(const Team& team, const Matrix& matrix, float* sums, bool add) const {
+void SumRows(const Team& team, const Matrix& matrix, float* sums, bool add) {
   if (sums == nullptr) return;
   const Range mine = team.Share(matrix.columns, kPanelWidth);
   for (int64_t first = mine.begin; first < mine.end; first += kSummedColumns) {
