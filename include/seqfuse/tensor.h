@@ -170,7 +170,7 @@ class SEQFUSE_API Array : public Tensor {
   Array(DType dtype, const Shape& shape);
   Array(DType dtype, const Shape& shape, Device device);
 
- private:
+ protected:
   std::shared_ptr<void> storage_;
 };
 

@@ -1,11 +1,11 @@
 // seqfuse._native. Its interface is in seqfuse/_native.pyi.
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bound_operator.h"
-#include "core/huge_pages.h"
 #include "core/team.h"
 #include "gpu_call.h"
 #include "ops/registry.h"
@@ -93,14 +93,12 @@ void BindOperators(nb::module_& module) {
 
 void BindWeights(nb::module_& module) {
   module.attr("PANEL_WIDTH") = kPanelWidth;
-  module.def("pack", [](nb::handle weight, nb::handle packed) {
+  const nb::class_<Array> owner(module, "_Memory");
+  module.def("pack", [](nb::handle weight) {
     std::vector<nb::object> keep_alive;
-    const Tensor from = ViewOf(weight, keep_alive), to = ViewOf(packed, keep_alive);
-    Require(from.rank() == 2 && to.rank() == 4 && AsPacked(to).shape == from.shape &&
-                to.dtype == from.dtype && from.device == Device{} && to.device == Device{},
-            "pack: cannot pack ", from, " on ", from.device, " into ", to);
-    AskForHugePages(to.data, from.size() * SizeOf(from.dtype));
-    PackWeight(from, to.data);
+    const PackedWeight packed(ViewOf(weight, keep_alive));
+    const size_t bytes = RoundUp(packed.shape[0], kPanelWidth) * packed.shape[1] * SizeOf(packed.dtype);
+    return nb::ndarray<nb::numpy, uint8_t>(packed.data, {bytes}, nb::cast(Array(packed)));
   });
   module.def("unpack", [](nb::handle packed, nb::handle weight) {
     std::vector<nb::object> keep_alive;

@@ -118,10 +118,4 @@ def pack_weight(weight: NDArray[Any]) -> NDArray[Any]:
     if weight.ndim != 2:
         raise _native.ArgumentError(f"pack: weight must have shape [out, in], got {weight.shape}")
     shape = packed_shape(*weight.shape)
-    # On a cache line's edge, which NumPy's own allocations are not.
-    size = int(np.prod(shape[1:])) * weight.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    panels = memory[-memory.ctypes.data % 64 :][:size].view(weight.dtype).reshape(shape[1:])
-    packed = np.broadcast_to(panels, shape)
-    _native.pack(weight, packed)
-    return packed
+    return np.broadcast_to(_native.pack(weight).view(weight.dtype).reshape(shape[1:]), shape)

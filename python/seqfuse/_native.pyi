@@ -1,6 +1,9 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 PANEL_WIDTH: int
 PLAIN: int
 NEEDS_GRADIENT: int
@@ -58,7 +61,7 @@ class Operator:
 
 operators: dict[str, Operator]
 
-def pack(weight: Any, packed: Any) -> None: ...
+def pack(weight: Any) -> NDArray[np.uint8]: ...
 def unpack(packed: Any, weight: Any) -> None: ...
 def flat_lstm_layout(
     size: int,

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "core/huge_pages.h"
 #include "core/scalar.h"
 #include "core/team.h"
 #include "seqfuse/packed_weight.h"
@@ -135,7 +136,9 @@ PackedWeight::PackedWeight(const Tensor& weight) {
   Require(IsFloat(weight.dtype) && weight.rank() == 2 && weight.device == Device{},
           "pack: weight must be a floating-point matrix on the cpu, got ", weight, " on ",
           weight.device);
-  Array::operator=(Array(weight.dtype, {RoundUp(weight.shape[0], kPanelWidth), weight.shape[1]}));
+  Tensor::operator=({nullptr, weight.dtype, {RoundUp(weight.shape[0], kPanelWidth), weight.shape[1]}});
+  storage_ = AllocateOnHugePages(size() * SizeOf(dtype));
+  data = storage_.get();
   PackWeight(weight, data);
   shape = weight.shape;
   packed = read_only = true;

@@ -24,8 +24,8 @@ inline constexpr int64_t kDepthBlock = 256;
 inline constexpr int64_t kMostColumns = 512;  // Of that block, and so of what an epilogue is given.
 // Up to this many rows, the right operand is read where it lies, in whatever order and dtype.
 inline constexpr int64_t kFewRows = 4;
-// Up to this many, so is a packed one of any dtype.
-inline constexpr int64_t kShortRows = 4 * kTileRows;
+// Up to this many, so is a packed one of any dtype. On x86 they are eight strips.
+inline constexpr int64_t kShortRows = 6 * kLanes;
 
 // Scratch for a matrix with a comfortable pitch.
 inline Matrix ScratchMatrix(float* data, int64_t rows, int64_t columns) {

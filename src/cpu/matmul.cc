@@ -82,24 +82,16 @@ void PackColumns(const Matrix& source, const Matrix& panels) {
 // One block of depth against panels. The last strips share their rows evenly, so that 16
 // rows are 6 + 5 + 5 and none is too short to keep the multiply-add units busy.
 template <class T = float>
-void MultiplyStrips(const Product& product, FunctionRef<void(Range)> finished = {},
-                    const Matrix& upcoming = {}) {
+void MultiplyStrips(const Product& product, FunctionRef<void(Range)> finished = {}) {
   Product strip = product;
   const int64_t rows = product.out.rows;
-  const int64_t depth = product.left.columns;
-  Lookahead lookahead;
-  if (upcoming.data) {
-    const int64_t bytes = upcoming.rows * kPanelWidth * SizeOf(upcoming.dtype);
-    lookahead = {upcoming.At<char>(0), DivideUp(bytes, DivideUp(rows, kTileRows) * depth)};
-  }
   for (int64_t row = 0, left_over = DivideUp(rows, kTileRows); row < rows; --left_over) {
     const bool whole = left_over > 4 || rows - row == left_over * kTileRows;
     const int64_t height = whole ? kTileRows : DivideUp(rows - row, left_over);
     strip.left.data = static_cast<float*>(product.left.data) + row * product.left.row_stride;
     strip.out.data = static_cast<float*>(product.out.data) + row * product.out.row_stride;
     WithRowCount<kTileRows>(
-        height, [&](auto count) { MultiplyStrip<T, true, count.value>(strip, lookahead); });
-    if (lookahead.start) lookahead.start += lookahead.pace * depth;
+        height, [&](auto count) { MultiplyStrip<T, true, count.value>(strip); });
     if (finished) finished({row, row + height});
     row += height;
   }
@@ -144,6 +136,43 @@ Matrix InPanels(const Matrix& right, float* scratch) {
   return panels;
 }
 
+// For a short product's packed weights, whose columns are whole tiles. All the rows use one piece of
+// 16 KB while they fetch the next, so that both fit in the first-level cache. On Zen 5, weights that
+// are fetched further ahead, or only as far as the second level, take 1.3 times as long to arrive.
+template <class T>
+void MultiplyStreaming(const Product& product) {
+  constexpr int64_t kPiece = std::min<int64_t>(kDepthBlock, 16384 / (kStreamColumns * sizeof(T)));
+  const auto& [left, right, out, add] = product;
+  const Range depths = {0, right.rows};
+  const int64_t strips = DivideUp(out.rows, kStreamRows), height = DivideUp(out.rows, strips);
+  HWY_ALIGN float carried[kShortRows][kStreamColumns];
+  StreamPiece<T> piece = {
+      .left_stride = left.row_stride,
+      .panel_stride = right.panel_stride,
+      .pace = DivideUp(kPanelWidth, strips),
+      .gap = kStreamColumns / kPanelWidth * right.panel_stride - depths.end * kPanelWidth};
+  for (int64_t column = 0; column < out.columns; column += kStreamColumns) {
+    for (int64_t first = 0; first < depths.end; first += kPiece) {
+      const Range some = depths.From(first, kPiece);
+      const bool ends_run = some.end % kDepthBlock == 0 || some.end == depths.end;
+      piece.right = right.At<T>(first, column);
+      piece.depth = some.size();
+      piece.out_stride = ends_run ? out.row_stride : kStreamColumns;
+      piece.add = ends_run && (add || first >= kDepthBlock);
+      piece.ahead = kPiece * kPanelWidth;
+      piece.end = (depths.end - first) * kPanelWidth;
+      for (int64_t row = 0; row < out.rows; row += height) {
+        piece.left = left.At(row, first);
+        piece.carried = first % kDepthBlock != 0 ? carried[row] : nullptr;
+        piece.out = ends_run ? out.At(row, column) : carried[row];
+        WithRowCount<kStreamRows>(std::min(height, out.rows - row),
+                                  [&](auto count) { MultiplyPiece<T, count.value>(piece); });
+        piece.ahead += piece.pace * piece.depth;
+      }
+    }
+  }
+}
+
 // A short product is limited by how fast the right operand arrives. It goes through a few columns
 // at a time, to their full depth, so that the operand is read in long runs and used from the
 // first-level cache.
@@ -157,7 +186,14 @@ void MultiplyShort(const Product& product, float* scratch) {
                         : few                            ? shallow * kPanelWidth
                                                          : shallow * kTileColumns;
   const int64_t readable = right.packed ? right.columns : RoundDown(right.columns, kPanelWidth);
-  for (int64_t column = 0; column < right.columns;) {
+  int64_t column = 0;
+  if (!few && right.packed && right.rows >= kDepthBlock && product.left.column_stride == 1) {
+    column = RoundDown(right.columns, kStreamColumns);
+    WithFloatType(right.dtype, [&]<class T>(T) {
+      MultiplyStreaming<T>(Block(product, {0, product.out.rows}, {0, column}));
+    });
+  }
+  while (column < right.columns) {
     const bool direct = few && column < readable;
     const Range columns = Range{0, direct ? readable : right.columns}.From(column, width);
     const Product narrow = Block(product, {0, product.out.rows}, columns);
@@ -167,13 +203,7 @@ void MultiplyShort(const Product& product, float* scratch) {
         MultiplyFewRows(block);
       } else {
         if (!right.packed) block.right = InPanels(block.right, scratch);
-        const bool deeper = depth + kDepthBlock < right.rows;
-        const Matrix upcoming =
-            right.Block(Range{0, right.rows}.From(deeper ? depth + kDepthBlock : 0, kDepthBlock),
-                        columns + (deeper ? 0 : width));
-        const bool far = right.packed && right.panel_stride >= kDepthBlock * kPanelWidth;
-        WithFloatType(block.right.dtype,
-                      [&]<class T>(T) { MultiplyStrips<T>(block, {}, far ? upcoming : Matrix()); });
+        WithFloatType(block.right.dtype, [&]<class T>(T) { MultiplyStrips<T>(block); });
       }
     }
     column = columns.end;

@@ -27,6 +27,13 @@ class Tile {
     Each([&](int row, int vector) { sums_[row][vector] = Zero(); });
   }
 
+  // Goes on from sums that Write() left side by side.
+  HWY_INLINE explicit Tile(const float* sums) {
+    Each([&](int row, int vector) {
+      sums_[row][vector] = Load(sums + (row * kVectors + vector) * kLanes);
+    });
+  }
+
   // One step of depth: adds the outer product of a column of `left` and a row of `right`.
   template <class LoadRight>
   HWY_INLINE void Step(const float* left, int64_t left_stride, const LoadRight& right) {
@@ -34,7 +41,7 @@ class Tile {
     if constexpr (kRows < kVectors) {
       Vec held[kRows];
       for (int row = 0; row < kRows; ++row) held[row] = Splat(left[row * left_stride]);
-#pragma GCC unroll 8
+#pragma GCC unroll 12
       for (int vector = 0; vector < kVectors; ++vector) {
         const Vec passing = right(vector);
         for (int row = 0; row < kRows; ++row) Add(row, vector, held[row], passing);
@@ -42,7 +49,7 @@ class Tile {
     } else {
       Vec held[kVectors];
       for (int vector = 0; vector < kVectors; ++vector) held[vector] = right(vector);
-#pragma GCC unroll 8
+#pragma GCC unroll 12
       for (int row = 0; row < kRows; ++row) {
         const Vec passing = Splat(left[row * left_stride]);
         for (int vector = 0; vector < kVectors; ++vector) Add(row, vector, passing, held[vector]);
@@ -61,7 +68,7 @@ class Tile {
       if (vector < kVectors - 1 || !ragged) write(Whole{vector * kLanes}, row, vector);
     });
     if (!ragged) return;
-#pragma GCC unroll 8
+#pragma GCC unroll 12
     for (int row = 0; row < kRows; ++row)
       write(Tail{(kVectors - 1) * kLanes, columns % kLanes}, row, kVectors - 1);
   }
@@ -110,20 +117,17 @@ HWY_INLINE void LoadTransposed(const T* first, int64_t stride, Vec (&columns)[4]
   columns[3] = hn::InterleaveUpper(kFloats, high02, high13);
 }
 
-// A short product's right operand comes from far away and is used by only a few strips. So each of
-// them, as it goes, fetches its share of the block that they will all work on next.
-struct Lookahead {
-  const char* start = nullptr;  // In that block's first panel. Null: nothing is fetched.
-  int64_t pace = 0;             // Bytes for each step of depth.
-};
+template <class T>
+HWY_INLINE Vec LoadFromPanels(const T* row, int64_t panel_stride, int vector) {
+  return Load(row + vector * kLanes / kPanelWidth * panel_stride + vector * kLanes % kPanelWidth);
+}
 
-// The two functions below take a product of kRows rows and at most kDepthBlock depth.
+// The functions below take a product of kRows rows and at most kDepthBlock depth.
 
 // For a right operand that is in panels or in rows, from `column` on: tiles of kVectors while they
 // fit, and then narrower ones. It reads whole vectors.
 template <class T, bool kPacked, int kRows, int kVectors = TileVectors(kRows)>
-HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, Lookahead lookahead = {},
-                                            int64_t column = 0) {
+HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, int64_t column = 0) {
   const Matrix& left = product.left;
   const Matrix& right = product.right;
   const Matrix& out = product.out;
@@ -133,39 +137,71 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, Lookahead lo
     float* sums = static_cast<float*>(out.data) + column;
     for (int row = 0; row < kRows; ++row) __builtin_prefetch(sums + row * out.row_stride);
     Tile<kRows, kVectors> tile;
-    const auto run = [&](const int64_t left_stride, const int64_t left_step, const bool fetches) {
+    const auto run = [&](const int64_t left_stride, const int64_t left_step) {
       const float* a = static_cast<const float*>(left.data);
       const T* b = static_cast<const T*>(right.data) + column / kPanelWidth * panel_stride +
                    column % kPanelWidth;
-      const char* ahead =
-          fetches ? lookahead.start + column / kPanelWidth * panel_stride * sizeof(T) : nullptr;
 #pragma GCC unroll 4
       for (int64_t depth = left.columns; depth > 0; --depth, a += left_step, b += right_step) {
-        if (fetches) {
-          for (int panel = 0; panel * kPanelWidth < kVectors * kLanes; ++panel)
-            __builtin_prefetch(ahead + panel * panel_stride * sizeof(T), 0, 2);
-          ahead += lookahead.pace;
-        }
-        tile.Step(a, left_stride, [&](int vector) {
-          return Load(b + vector * kLanes / kPanelWidth * panel_stride +
-                      vector * kLanes % kPanelWidth);
-        });
+        tile.Step(a, left_stride, [&](int vector) { return LoadFromPanels(b, panel_stride, vector); });
       }
     };
     // With one stride known to be 1, the addresses fit in the registers and take no arithmetic.
     if (kRows == 1 || left.column_stride != 1) {
-      run(1, left.column_stride, false);
-    } else if (kPacked && kRows > 3 && kVectors == TileVectors(kRows) && lookahead.start) {
-      run(left.row_stride, 1, true);
+      run(1, left.column_stride);
     } else {
-      run(left.row_stride, 1, false);
+      run(left.row_stride, 1);
     }
     tile.Write(sums, out.row_stride, out.columns - column, product.add);
   }
   if constexpr (kVectors > 1) {
     if (column < out.columns)
-      MultiplyStrip<T, kPacked, kRows, kVectors / 2>(product, lookahead, column);
+      MultiplyStrip<T, kPacked, kRows, kVectors / 2>(product, column);
   }
+}
+
+// A tile for weights that come from far away is narrow and tall: 12 rows by 2 vectors on AVX-512.
+inline constexpr int64_t kStreamColumns = std::max(kPanelWidth, 2 * kLanes);
+inline constexpr int kStreamVectors = kStreamColumns / kLanes;
+inline constexpr int kStreamRows = kRegisters * 3 / 4 / kStreamVectors;
+
+// One such tile's work on a piece of the depth.
+template <class T>
+struct StreamPiece {
+  const float* left;
+  int64_t left_stride;
+  const T* right;
+  int64_t panel_stride;
+  int64_t depth;
+  const float* carried;  // The sums of the pieces before this one, or null.
+  float* out;
+  int64_t out_stride;
+  bool add;
+  // What is fetched meanwhile, in elements from `right`: `pace` a step, from `ahead` on. At `end`
+  // the tile's panels are over, and those of the next tile start `gap` further on.
+  int64_t ahead, pace, end, gap;
+};
+
+template <class T, int kRows>
+HWY_NOINLINE HWY_FLATTEN void MultiplyPiece(const StreamPiece<T>& piece) {
+  using Sums = Tile<kRows, kStreamVectors>;
+  Sums tile = piece.carried ? Sums(piece.carried) : Sums();
+  const int64_t left_stride = piece.left_stride, panel_stride = piece.panel_stride;
+  const int64_t pace = piece.pace;
+  const float* a = piece.left;
+  const T* b = piece.right;
+  const T* ahead = b + piece.ahead;
+  int64_t steps = std::clamp<int64_t>(DivideUp(piece.end - piece.ahead, pace), 0, piece.depth);
+#pragma GCC unroll 1
+  for (int leg = 0; leg < 2; ++leg, ahead += piece.gap, steps = piece.depth - steps) {
+#pragma GCC unroll 2
+    for (int64_t step = steps; step > 0; --step, ++a, b += kPanelWidth, ahead += pace) {
+      for (int panel = 0; panel < kStreamColumns / kPanelWidth; ++panel)
+        __builtin_prefetch(ahead + panel * panel_stride);
+      tile.Step(a, left_stride, [&](int vector) { return LoadFromPanels(b, panel_stride, vector); });
+    }
+  }
+  tile.Write(piece.out, piece.out_stride, kStreamColumns, piece.add);
 }
 
 // For a right operand that is stored by columns, as an [out, in] weight is: it is transposed in

@@ -14,9 +14,7 @@ from seqfuse.torch._support import why_stock
 
 def _pack(weight: Tensor) -> Tensor:
     shape = packed_shape(*weight.shape)
-    packed = weight.new_empty(shape[1:]).expand(shape)
-    _native.pack(weight, packed)
-    return packed
+    return torch.from_numpy(_native.pack(weight)).view(weight.dtype).view(shape[1:]).expand(shape)
 
 
 class PackedWeight(Tensor):
