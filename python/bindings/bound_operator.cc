@@ -2,13 +2,9 @@
 
 #include <nanobind/stl/string_view.h>
 
-#include <ranges>
+#include <bit>
 
-#include "core/function_ref.h"
-#include "core/huge_pages.h"
-#include "core/loose_tensors.h"
 #include "core/plan_cache.h"
-#include "core/signature.h"
 #include "gpu_call.h"
 
 namespace seqfuse::python {
@@ -18,6 +14,8 @@ using detail::Option;
 using detail::OptionValue;
 using detail::Place;
 using detail::Slot;
+
+constexpr size_t kRecentForms = 8;
 
 OptionValue ParseValue(const Option& option, nb::handle value) {
   std::string_view text;
@@ -42,125 +40,29 @@ nb::handle Lookup(const nb::dict& dict, nb::handle key) {
   return PyDict_GetItem(dict.ptr(), key.ptr());
 }
 
+// Whether an option's value is one that cannot change, and was given before.
+bool SameConstant(nb::handle value, nb::handle before) {
+  PyObject* object = value.ptr();
+  if (PyFloat_CheckExact(object) && PyFloat_CheckExact(before.ptr())) {
+    return std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(object)) ==
+           std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(before.ptr()));
+  }
+  if (!PyLong_CheckExact(object) && !PyUnicode_CheckExact(object))
+    return value.is(before) && (value.is_none() || PyBool_Check(object));
+  return value.type().is(before.type()) && value.equal(before);
+}
+
 }  // namespace
 
-// An operator's Tensors struct, and the Python objects that its views come from.
-class BoundOperator::Arguments {
- public:
-  using Viewer = FunctionRef<void(const Slot&, nb::handle array, Tensor& view)>;
-
-  Arguments(BoundOperator& op, const nb::dict& tensors, const nb::tuple& wanted, Viewer view)
-      : description_(op.description_), tensors_(description_), view_(view) {
-    given_.reserve(tensors.size() + wanted.size() + 8);
-    for (const auto [name, array] : tensors) {
-      if (!array.is_none()) given_.push_back({op.Locate(name), nb::borrow(array)});
-    }
-    first_wanted_ = given_.size();
-    for (const nb::handle name : wanted) given_.push_back({op.Locate(name), nb::object()});
-    tensors_.MakeRoom(std::views::transform(given_, &Given::place));
-    for (const Given& given : given_) {
-      Tensor& entry = tensors_[given.place];
-      if (entry || entry.allocate) Fail(Name(given.place), " is given twice");
-      if (given.array) {
-        Fill(given);
-      } else {
-        entry = kAllocate;
-      }
-    }
+bool BoundOperator::Form::Fits(const nb::dict& other_options, const nb::tuple& other_wanted) const {
+  if (options.size() != other_options.size() || !wanted.equal(other_wanted)) return false;
+  auto before = options.begin();
+  for (const auto [name, value] : other_options) {
+    if (!name.equal((*before).first) || !SameConstant(value, (*before).second)) return false;
+    ++before;
   }
-
-  const void* tensors() const { return tensors_.get(); }
-
-  // A negative extent -n stands for symbols[n - 1].
-  nb::list AllocateOutputs(const void* options, bool save, const Allocator& allocator,
-                           nb::handle symbols = {}) {
-    for (const detail::Allocation& output :
-         detail::MissingOutputs(description_, tensors(), options, save)) {
-      const Place place = {static_cast<int>(output.slot - description_.slots.data()), output.entry};
-      nb::object array;
-      if (const Given* twin = FindTwin(output)) {
-        array = allocator.like(twin->array);
-      } else {
-        auto shape = nb::steal<nb::tuple>(PyTuple_New(output.shape.size()));
-        for (int axis = 0; axis < output.shape.size(); ++axis) {
-          const int64_t extent = output.shape[axis];
-          nb::object made = extent < 0 ? nb::object(symbols[-extent - 1]) : nb::int_(extent);
-          PyTuple_SET_ITEM(shape.ptr(), axis, made.release().ptr());
-        }
-        const Given* model = *output.model ? Find({output.slot->like, output.entry}) : nullptr;
-        array = allocator.make(shape, static_cast<int>(output.dtype),
-                               model != nullptr ? model->array : nb::none(), given_[0].array);
-      }
-      Given* given = Find(place);
-      if (given == nullptr) {
-        if (output.slot->role != detail::Role::kSaved) Fail(Name(place), " is required");
-        given = &given_.emplace_back(Given{place, {}});
-      }
-      given->array = std::move(array);
-    }
-    nb::list outputs;
-    for (const Given& given : std::span(given_).subspan(first_wanted_)) {
-      if (!given.array) Fail(Name(given.place), " is not an output");
-      outputs.append(given.array);
-    }
-    return outputs;
-  }
-
-  void ViewOutputs() {
-    for (const Given& given : std::span(given_).subspan(first_wanted_)) {
-      Fill(given);
-      if (tensors_[given.place].device.type != DeviceType::kCpu) continue;
-      AskForHugePages(tensors_[given.place].data,
-                      tensors_[given.place].size() * SizeOf(tensors_[given.place].dtype));
-    }
-  }
-
- private:
-  struct Given {
-    Place place;
-    nb::object array;  // Null until it is allocated.
-  };
-
-  void Fill(const Given& given) {
-    try {
-      view_(description_.slots[given.place.slot], given.array, tensors_[given.place]);
-    } catch (const Error& error) {
-      Fail(Name(given.place), ": ", error.what());
-    }
-  }
-
-  // A given array that the output can simply be like: its model, or else any dense one.
-  const Given* FindTwin(const detail::Allocation& output) const {
-    for (const Given& given : std::span(given_).first(first_wanted_)) {
-      const Tensor& view = tensors_[given.place];
-      if (view.dtype != output.dtype || view.shape != output.shape || view.packed ||
-          view.accumulate || view.strides.size() != view.rank() ||
-          view.device != tensors_[given_[0].place].device) {
-        continue;
-      }
-      if (*output.model ? &view == output.model
-                        : view.strides == Tensor(nullptr, view.dtype, view.shape).strides) {
-        return &given;
-      }
-    }
-    return nullptr;
-  }
-
-  Given* Find(Place place) {
-    const auto found = std::ranges::find(given_, place, &Given::place);
-    return found == given_.end() ? nullptr : &*found;
-  }
-  std::string Name(Place place) const {
-    return description_.slots[place.slot].EntryName(place.entry);
-  }
-
-  const detail::Description& description_;
-  detail::LooseTensors tensors_;
-  Viewer view_;
-
-  std::vector<Given> given_;  // The given tensors, then the outputs in the order of return.
-  size_t first_wanted_ = 0;
-};
+  return true;
+}
 
 BoundOperator::BoundOperator(const detail::Description& description) : description_(description) {
   for (size_t i = 0; i < description.options.size(); ++i) {
@@ -179,6 +81,28 @@ Place BoundOperator::Locate(nb::handle name) {
   return place;
 }
 
+std::vector<Place> BoundOperator::LocateAll(const nb::tuple& names) {
+  std::vector<Place> places;
+  for (const nb::handle name : names) places.push_back(Locate(name));
+  return places;
+}
+
+std::vector<Given> BoundOperator::ViewAll(const nb::dict& tensors, Viewer view) {
+  std::vector<Given> given;
+  given.reserve(tensors.size());
+  for (const auto [name, array] : tensors) {
+    if (array.is_none()) continue;
+    const Place place = Locate(name);
+    const Slot& slot = description_.slots[place.slot];
+    try {
+      given.push_back({place, array, view(slot, array)});
+    } catch (const Error& error) {
+      Fail(slot.EntryName(place.entry), ": ", error.what());
+    }
+  }
+  return given;
+}
+
 std::shared_ptr<void> BoundOperator::ParseOptions(const nb::dict& options) const {
   std::shared_ptr<void> parsed = description_.new_options(nullptr);
   for (const auto [name, value] : options) {
@@ -195,24 +119,39 @@ nb::list BoundOperator::Call(const nb::dict& tensors, const nb::dict& options,
                              int threads, std::optional<int> implementation) {
   return NamingErrors(description_.name, [&] {
     std::vector<nb::object> keep_alive;
-    const auto view = [&](const Slot& slot, nb::handle array, Tensor& tensor) {
+    const std::vector<Given> given = ViewAll(tensors, [&](const Slot& slot, nb::handle array) {
       const bool adds = array.type().is(nb::type<AddedTo>());
-      tensor = ViewOf(adds ? nb::cast<AddedTo&>(array).array : array, keep_alive);
+      Tensor tensor = ViewOf(adds ? nb::cast<AddedTo&>(array).array : array, keep_alive);
       tensor.accumulate = adds;
-      if (slot.has(detail::kWeight) && tensor.rank() == 4) tensor = AsPacked(tensor);
-    };
-    const std::shared_ptr<void> parsed = ParseOptions(options);
-    Arguments arguments(*this, tensors, wanted, view);
-    nb::list outputs = arguments.AllocateOutputs(parsed.get(), save, allocator);
-    arguments.ViewOutputs();
-    const auto plan =
-        detail::CachedPlan(description_, implementation, arguments.tensors(), parsed.get());
-    if (plan->device().type == DeviceType::kCpu) {
-      const nb::gil_scoped_release unlocked;
-      plan->Run({.threads = threads}, arguments.tensors());
+      return slot.has(detail::kWeight) && tensor.rank() == 4 ? AsPacked(tensor) : tensor;
+    });
+    const auto known = std::ranges::find_if(recent_, [&](Form& form) {
+      return form.save == save && form.implementation == implementation &&
+             form.arguments.Rebind(given) && form.Fits(options, wanted);
+    });
+    std::list<Form> taken;
+    if (known != recent_.end()) {
+      taken.splice(taken.end(), recent_, known);
     } else {
-      RunOnGpu(*plan, arguments.tensors(), allocator.gpu_resources);
+      const std::shared_ptr<void> parsed = ParseOptions(options);
+      taken.push_back({Arguments(description_, given, LocateAll(wanted), parsed.get(), save),
+                       nb::steal<nb::dict>(PyDict_Copy(options.ptr())), wanted, save,
+                       implementation, parsed});
     }
+
+    Form& form = taken.front();
+    const void* bound = form.arguments.tensors();
+    nb::list outputs = form.arguments.AllocateOutputs(given, allocator);
+    if (!form.arguments.BindOutputs(outputs, keep_alive) || form.plan == nullptr)
+      form.plan = detail::CachedPlan(description_, implementation, bound, form.parsed.get());
+    if (form.plan->device().type == DeviceType::kCpu) {
+      const nb::gil_scoped_release unlocked;
+      form.plan->Run({.threads = threads}, bound);
+    } else {
+      RunOnGpu(*form.plan, bound, allocator.gpu_resources);
+    }
+    recent_.splice(recent_.begin(), taken);
+    if (recent_.size() > kRecentForms) recent_.pop_back();
     return outputs;
   });
 }
@@ -224,7 +163,8 @@ nb::list BoundOperator::Allocate(const nb::dict& tensors, const nb::dict& option
                                  nb::handle dtype_of) {
   return NamingErrors(description_.name, [&] {
     nb::list extents;
-    const auto view = [&](const Slot& slot, nb::handle array, Tensor& tensor) {
+    const std::vector<Given> given = ViewAll(tensors, [&](const Slot& slot, nb::handle array) {
+      Tensor tensor;
       tensor.dtype = static_cast<DType>(nb::cast<int>(dtype_of(array)));
       for (const nb::handle extent : nb::tuple(array.attr("shape"))) {
         extents.append(extent);
@@ -232,10 +172,10 @@ nb::list BoundOperator::Allocate(const nb::dict& tensors, const nb::dict& option
       }
       if (slot.has(detail::kWeight) && tensor.rank() == 4)
         tensor.shape = {tensor.shape[0], tensor.shape[2]};
-    };
-    const std::shared_ptr<void> parsed = ParseOptions(options);
-    return Arguments(*this, tensors, wanted, view)
-        .AllocateOutputs(parsed.get(), save, allocator, extents);
+      return tensor;
+    });
+    return Arguments(description_, given, LocateAll(wanted), ParseOptions(options).get(), save, extents)
+        .AllocateOutputs(given, allocator);
   });
 }
 

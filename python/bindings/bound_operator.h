@@ -1,12 +1,14 @@
 // Any operator, called from Python through its description.
 #pragma once
 
+#include <list>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "arrays.h"
-#include "core/description.h"
+#include "arguments.h"
+#include "core/function_ref.h"
+#include "core/plan.h"
 
 namespace seqfuse::python {
 
@@ -15,20 +17,13 @@ struct AddedTo {
   nb::object array;
 };
 
-// How an array library makes outputs.
-struct Allocator {
-  nb::object like;  // like(array) has that array's shape, dtype and order of axes.
-  nb::object
-      make;  // make(shape, the dtype's number, an array to take after or None, the first array)
-  nb::object gpu_resources;  // See RunOnGpu(). None for a library with no GPU.
-};
-
 // Tensors come in a dict, by the names of their entries: "x", "weight_ih[1]", "grad.x". A None
 // among them or among the options is left out. `wanted` names the outputs to allocate. Both calls
 // return those in order, and then the saved state if `save` is true.
 class BoundOperator {
  public:
   explicit BoundOperator(const detail::Description& description);
+  BoundOperator(BoundOperator&&) = default;
 
   const detail::Description& description() const { return description_; }
 
@@ -36,19 +31,37 @@ class BoundOperator {
                 bool save, const Allocator& allocator, int threads,
                 std::optional<int> implementation);
 
+  void ForgetCalls() { recent_.clear(); }
+
   // Only allocates. The tensors may have symbolic shapes; dtype_of(tensor) gives a dtype's number.
   nb::list Allocate(const nb::dict& tensors, const nb::dict& options, const nb::tuple& wanted,
                     bool save, const Allocator& allocator, nb::handle dtype_of);
 
  private:
-  class Arguments;
+  // All that a call has worked out from its names, options and layouts. Small calls come in loops,
+  // and working it out again would take a fifth of their time.
+  struct Form {
+    bool Fits(const nb::dict& other_options, const nb::tuple& other_wanted) const;
+
+    Arguments arguments;
+    nb::dict options;
+    nb::tuple wanted;
+    bool save;
+    std::optional<int> implementation;
+    std::shared_ptr<void> parsed;
+    std::shared_ptr<const detail::Plan> plan;
+  };
+  using Viewer = FunctionRef<Tensor(const detail::Slot&, nb::handle array)>;
 
   detail::Place Locate(nb::handle name);
+  std::vector<detail::Place> LocateAll(const nb::tuple& names);
+  std::vector<Given> ViewAll(const nb::dict& tensors, Viewer view);
   std::shared_ptr<void> ParseOptions(const nb::dict& options) const;
 
   const detail::Description& description_;
   nb::dict places_;  // Names met so far, as entry * slots + slot.
   nb::dict option_indices_;
+  std::list<Form> recent_;  // The latest first. A call takes its own out while it runs.
 };
 
 }  // namespace seqfuse::python

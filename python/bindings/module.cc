@@ -86,9 +86,16 @@ void BindOperators(nb::module_& module) {
 
   nb::dict operators;
   for (const detail::Description* description : detail::PublicOperators()) {
-    operators[description->name.c_str()] = BoundOperator(*description);
+    operators[description->name.c_str()] = nb::cast(BoundOperator(*description));
   }
   module.attr("operators") = operators;
+  module.def(
+      "clear_cache",
+      [all = nb::handle(operators.inc_ref())] {
+        for (const auto [name, op] : nb::borrow<nb::dict>(all)) nb::cast<BoundOperator&>(op).ForgetCalls();
+        clear_cache();
+      },
+      "Empties the plan cache and frees this thread's scratch.");
 }
 
 void BindWeights(nb::module_& module) {
@@ -147,7 +154,6 @@ NB_MODULE(_native, module) {
   BindRings(module);
   BindGpu(module);
   BindQuickChecks(module);
-  module.def("clear_cache", clear_cache, "Empties the plan cache and frees this thread's scratch.");
   module.def("cached_plan_count", cached_plan_count);
   module.def("default_threads", [] { return ResolveThreads(0); });
 }

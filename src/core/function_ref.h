@@ -9,25 +9,25 @@ namespace seqfuse {
 template <class Signature>
 class FunctionRef;
 
-template <class... Arguments>
-class FunctionRef<void(Arguments...)> {
+template <class Result, class... Arguments>
+class FunctionRef<Result(Arguments...)> {
  public:
   FunctionRef() = default;
   template <class Callable>
-    requires std::is_invocable_v<const Callable&, Arguments...>
+    requires std::is_invocable_r_v<Result, const Callable&, Arguments...>
   FunctionRef(const Callable& callable)
-      : callable_(&callable), call_([](const void* erased, Arguments... arguments) {
-          (*static_cast<const Callable*>(erased))(std::forward<Arguments>(arguments)...);
+      : callable_(&callable), call_([](const void* erased, Arguments... arguments) -> Result {
+          return (*static_cast<const Callable*>(erased))(std::forward<Arguments>(arguments)...);
         }) {}
 
   explicit operator bool() const { return call_ != nullptr; }
-  void operator()(Arguments... arguments) const {
-    call_(callable_, std::forward<Arguments>(arguments)...);
+  Result operator()(Arguments... arguments) const {
+    return call_(callable_, std::forward<Arguments>(arguments)...);
   }
 
  private:
   const void* callable_ = nullptr;
-  void (*call_)(const void*, Arguments...) = nullptr;
+  Result (*call_)(const void*, Arguments...) = nullptr;
 };
 
 }  // namespace seqfuse

@@ -179,8 +179,15 @@ class LSTM(_Cell, nn.RNNBase):
         resets: ``[steps, batch]``, or batch first if the module is; true starts a new sequence.
         The cell states are ``[layers x directions, steps, batch, hidden]``, likewise.
         """
-        data = input.data if isinstance(input, PackedSequence) else input
         has_extras = lengths is not None or resets is not None or return_cells
+        if not has_extras and type(input) is Tensor and input.dim() == 3 and not why_stock(input):
+            # The usual call, which a stream makes for every step, needs nothing of what follows.
+            if not self.batch_first:
+                return run_lstm(self._tensors(input, hx), self._options(), False)
+            y, state = run_lstm(self._tensors(input.transpose(0, 1), hx), self._options(), False)
+            return y.transpose(0, 1), state
+
+        data = input.data if isinstance(input, PackedSequence) else input
         if why_stock(data) and needs_stock("lstm", data, has_extras or self._has_extras()):
             return nn.LSTM.forward(self, input, hx)  # type: ignore[call-overload]
 
@@ -201,21 +208,10 @@ class LSTM(_Cell, nn.RNNBase):
         if resets is not None and batch_first and resets.dim() == 2:
             resets = resets.t()
 
-        tensors, options = self._tensors(x, hx), self._cell_options()
+        tensors = self._tensors(x, hx)
         tensors["lengths"], tensors["resets"] = as_tensor(lengths), resets
-        options.update(
-            num_layers=self.num_layers,
-            bidirectional=self.bidirectional,
-            reverse=self.reverse,
-            projection_size=self.proj_size or None,
-            p=self.dropout,
-            recurrent_dropout=self.recurrent_dropout,
-            training=self.training,
-            low_memory=self.low_memory,
-        )
-        y, state, *cells = run_lstm(tensors, options, return_cells)
+        y, state, *cells = run_lstm(tensors, self._options(), return_cells)
 
-        state = (state[0].contiguous(), state[1].contiguous())
         if unbatched:
             return (
                 y.squeeze(1),
@@ -227,6 +223,18 @@ class LSTM(_Cell, nn.RNNBase):
         elif batch_first:
             y = y.transpose(0, 1)
         return y, state, *(c.transpose(1, 2) if batch_first else c for c in cells)
+
+    def _options(self) -> dict[str, Any]:
+        return self._cell_options() | {
+            "num_layers": self.num_layers,
+            "bidirectional": self.bidirectional,
+            "reverse": self.reverse,
+            "projection_size": self.proj_size or None,
+            "p": self.dropout,
+            "recurrent_dropout": self.recurrent_dropout,
+            "training": self.training,
+            "low_memory": self.low_memory,
+        }
 
     def _suffixes(self) -> list[str]:
         directions = ("", "_reverse") if self.bidirectional else ("",)

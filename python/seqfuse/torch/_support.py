@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
+from torch._C import _is_any_autocast_enabled
 
 from seqfuse.torch._operators import Operator, Options, Tensors
 from seqfuse.torch.cuda import OPERATORS as _ON_GPU
@@ -33,7 +34,7 @@ def why_stock(tensor: Tensor, name: str = "") -> str:
             return "there is no back end for float64 on cuda"
     if tensor.is_complex():
         return f"there is no back end for {tensor.dtype}"
-    if tensor.is_nested or tensor.layout != torch.strided:
+    if tensor.is_nested or tensor.layout != strided:
         return "the tensor is nested or sparse"
     return ""
 
@@ -111,6 +112,8 @@ def run_with_products(
     narrowed, unless a cache is updated in place. A block that adds its input to its output returns
     that input's dtype.
     """
+    if not _ON_GPU and not _is_any_autocast_enabled():
+        return operator(tensors, options, wanted)
     first = next(iter(tensors.values()))
     on_gpu = bool(_ON_GPU) and isinstance(first, Tensor) and first.is_cuda
     if on_gpu:

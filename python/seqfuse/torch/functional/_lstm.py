@@ -37,11 +37,11 @@ def lstm(
 
 
 def run_lstm(tensors: Tensors, options: Options, return_cells: bool) -> Any:
-    between_layers = options.get("p", 0) if options["num_layers"] > 1 else 0
-    tensors["seed"] = draw_seed(
-        tensors["x"], options.get("training"), between_layers, options.get("recurrent_dropout", 0)
-    )
+    if options.get("training"):
+        between_layers = options.get("p", 0) if options["num_layers"] > 1 else 0
+        within = options.get("recurrent_dropout", 0)
+        tensors["seed"] = draw_seed(tensors["x"], True, between_layers, within)
     wanted = ("y", "hy", "cy", "cells") if return_cells else ("y", "hy", "cy")
     outputs = run_with_products(LSTM, tensors, options, wanted, weight=tensors["weight_hh[0]"])
-    result = outputs[0], (outputs[1], outputs[2])
+    result = outputs[0], (outputs[1].contiguous(), outputs[2].contiguous())
     return (*result, outputs[3]) if return_cells else result
