@@ -33,6 +33,26 @@ double CyclesToMove(const Tensor& indices, int64_t width) {
   return double(indices.size()) * (20 + 0.3 * double(width));
 }
 
+// The lookup with no option. Each line that it copies fetches one of a row that is 4 KB further on.
+void CopyRows(const Tensor& table, const int64_t* indices, Range positions, const Tensor& y) {
+  const hn::Repartition<uint8_t, FloatTag> tag;
+  const int64_t bytes = table.shape[1] * SizeOf(table.dtype), whole = RoundDown(bytes, 64);
+  const int64_t ahead = DivideUp(4096, std::max<int64_t>(bytes, 256));
+  for (int64_t i = positions.begin; i < positions.end; ++i) {
+    const auto* from = table.pointer<uint8_t>(indices[i]);
+    const auto* later = table.pointer<uint8_t>(indices[std::min(i + ahead, positions.end - 1)]);
+    auto* to = y.pointer<uint8_t>(i);
+    for (int64_t line = 0; line < whole; line += 64) {
+      __builtin_prefetch(later + line);
+      for (int64_t at = line; at < line + 64; at += 4 * kLanes)
+        hn::StoreU(hn::LoadU(tag, from + at), tag, to + at);
+    }
+    if (whole == bytes) continue;
+    __builtin_prefetch(later + whole);
+    std::memcpy(to + whole, from + whole, bytes - whole);
+  }
+}
+
 // The indices as rows of this rank's table, or -1 for those that another rank has.
 const int64_t* LocalRows(Context& context, const Tensor& indices, const TableShard& shard) {
   if (!context.sharded()) return indices.pointer<int64_t>();
@@ -121,8 +141,11 @@ void EmbeddingKernel(Context& context, const EmbeddingTensors& t, const Embeddin
   const Tensor& y = sum.part();
   const bool streams =
       Streams(y) && !y.accumulate && t.weight.dtype == DType::kFloat32 && t.weight.strides[1] == 1;
+  const bool plain = !streams && !limits_copies && !context.sharded() && !y.accumulate &&
+                     t.weight.dtype == y.dtype && t.weight.strides[1] == 1;
   Parallel(ThreadsFor(context.threads(), CyclesToMove(t.indices, width)), [&](const Team& team) {
     const Range mine = team.Share(t.indices.size());
+    if (plain) return CopyRows(t.weight, indices, mine, y);
     for (int64_t i = mine.begin; i < mine.end; ++i) {
       if (i + kLookahead < mine.end) PrefetchStart(t.weight, indices[i + kLookahead]);
       if (indices[i] < 0) {
