@@ -25,8 +25,8 @@ FAULTS = [
     (
         "a mean's lost low bits",
         "norm-inl.h",
-        "offset = rms ? 0 : «deviations * share»",
-        "0",
+        "offset = rms ? Zero() : «deviations * Splat(share)»",
+        "Zero()",
         "Cases.*",
     ),
     (
@@ -41,6 +41,13 @@ FAULTS = [
         "matmul.cc",
         "product.add || «first > 0»",
         "first > kDepthBlock",
+        "*/Linear",
+    ),
+    (
+        "a streamed product's lost piece",
+        "matmul.cc",
+        "piece.carried = «first % kDepthBlock != 0»",
+        "false",
         "*/Linear",
     ),
     ("a gradient written, not added", "linear.cc", "«grad.weight.accumulate»", "false", "*/Linear"),
@@ -125,8 +132,8 @@ FAULTS = [
     (
         "bfloat16 ties rounded up",
         "simd-inl.h",
-        "to_even = «hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1))»",
-        "hn::Set(words, 1)",
+        "hn::Set(words, 0x8000), hn::Set(words, «0x7FFF»))",
+        "0x8000",
         "Cases.*",
     ),
     (

@@ -13,7 +13,6 @@ namespace {
 
 // Four rows' sums and moments fit in 16 registers. But backward has three tensors' rows in the
 // first-level cache, and as many on their way, so it takes wide ones singly.
-constexpr int64_t kGroup = 4;
 constexpr int64_t kWidestInBackwardGroups = 256;
 
 template <class T>
@@ -38,8 +37,8 @@ HWY_INLINE void ForEachGroup(const LayerNormTensors& t, Range rows, bool grouped
     body(first, Rows<const float>(scratch.At(0), scratch.row_stride), count);
   };
   int64_t row = rows.begin;
-  for (; grouped && row + kGroup <= rows.end; row += kGroup)
-    take(row, std::integral_constant<int, kGroup>());
+  for (; grouped && row + kGroupRows <= rows.end; row += kGroupRows)
+    take(row, std::integral_constant<int, kGroupRows>());
   for (; row < rows.end; ++row) take(row, std::integral_constant<int, 1>());
 }
 
@@ -55,9 +54,30 @@ HWY_INLINE Rows<const T> Upcoming(const Tensor& tensor, int64_t first) {
   return RowsOf<const T>(tensor, first + (tensor.shape[1] <= 128 ? 2 : 1) * int64_t{kRows});
 }
 
+// Zero if the statistic is left out.
+template <size_t kRows>
+HWY_INLINE PerRow LoadStatistic(const Tensor& statistic, int64_t first) {
+  if (!statistic) return Zero();
+  const float* values = statistic.pointer<float>(first);
+  if (kRows == 1) return Splat(*values);
+  const int64_t stride = statistic.strides[0];
+  if (stride == 1) return hn::LoadDup128(kFloats, values);
+  const float gathered[] = {values[0], values[stride], values[2 * stride], values[3 * stride]};
+  return hn::LoadDup128(kFloats, gathered);
+}
+
+template <size_t kRows>
+HWY_INLINE void StoreStatistic(const Tensor& statistic, int64_t first, PerRow values) {
+  if (!statistic) return;
+  float lanes[kLanes];
+  Store(lanes, values);
+  for (size_t i = 0; i < kRows; ++i) statistic.at<float>(first + i) = lanes[i];
+}
+
+template <size_t kRows>
 HWY_INLINE Moments Stored(const RowNorm& norm, const Tensor& mean, const Tensor& variance,
-                          int64_t row) {
-  return norm.Known(mean ? mean.at<float>(row) : 0, variance.at<float>(row));
+                          int64_t first) {
+  return norm.Known(LoadStatistic<kRows>(mean, first), LoadStatistic<kRows>(variance, first));
 }
 
 RowNorm NormOf(const LayerNormTensors& t, const LayerNormOptions& options) {
@@ -68,23 +88,17 @@ RowNorm NormOf(const LayerNormTensors& t, const LayerNormOptions& options) {
 template <size_t kRows, class T, class In>
 HWY_NOINLINE HWY_FLATTEN void ForwardGroup(const LayerNormTensors& t, const RowNorm& norm,
                                            int64_t first, Rows<const In> x, bool streams) {
-  GroupMoments<kRows> moments;
-  if (t.given_variance) {
-    for (size_t i = 0; i < kRows; ++i)
-      moments[i] = Stored(norm, t.given_mean, t.given_variance, first + i);
-  } else {
-    moments = norm.Measure<kRows>(x, Fetching(Upcoming<kRows, T>(t.x, first),
-                                              Upcoming<kRows, T>(streams ? t.x : t.y, first)));
-  }
-  for (size_t i = 0; i < kRows; ++i) {
-    if (t.sum) CopyRow(x[i], t.sum.pointer<T>(first + i), norm.width);
-    if (t.mean) t.mean.at<float>(first + i) = moments[i].pivot + moments[i].offset;
-    if (t.variance) t.variance.at<float>(first + i) = moments[i].variance;
-  }
+  const Moments moments =
+      t.given_variance ? Stored<kRows>(norm, t.given_mean, t.given_variance, first)
+                       : norm.Measure<kRows>(x, Fetching(Upcoming<kRows, T>(t.x, first),
+                                                         Upcoming<kRows, T>(streams ? t.x : t.y, first)));
+  for (size_t i = 0; t.sum && i < kRows; ++i) CopyRow(x[i], t.sum.pointer<T>(first + i), norm.width);
+  StoreStatistic<kRows>(t.mean, first, moments.pivot + moments.offset);
+  StoreStatistic<kRows>(t.variance, first, moments.variance);
   if (std::is_same_v<T, float> && streams) {
     // A row at a time, so that whole lines leave the write-combining buffers.
-    for (size_t i = 0; i < kRows; ++i)
-      norm.Forward(x[i], moments[i], t.y.pointer<Streamed>(first + i));
+    const auto each = moments.OfEach<kRows>();
+    for (size_t i = 0; i < kRows; ++i) norm.Forward(x[i], each[i], t.y.pointer<Streamed>(first + i));
   } else {
     norm.Forward<kRows>(x, moments, RowsOf<T>(t.y, first));
   }
@@ -98,13 +112,12 @@ HWY_NOINLINE HWY_FLATTEN void BackwardGroup(const Backward<LayerNormTensors>& t,
   const bool constants = bool(forward.given_variance);
   const Tensor& mean = constants ? forward.given_mean : forward.mean;
   const Tensor& variance = constants ? forward.given_variance : forward.variance;
-  GroupMoments<kRows> moments;
-  bool known = variance && (mean || norm.rms);
-  for (size_t i = 0; known && i < kRows; ++i) moments[i] = Stored(norm, mean, variance, first + i);
-  for (size_t i = 0; known && !constants && i < kRows; ++i) {
-    if (norm.OutOfRange(moments[i].variance)) moments[i] = norm.Measure(x[i]);
+  const bool known = variance && (mean || norm.rms);
+  Moments moments = Stored<kRows>(norm, mean, variance, first);
+  const auto lost = known ? norm.OutOfRange(moments.variance) : hn::FirstN(kFloats, kLanes);
+  if (!constants && !hn::AllFalse(kFloats, lost)) {
+    moments.Replace(lost, norm.Measure<kRows>(x, Fetching(Upcoming<kRows, T>(forward.x, first))));
   }
-  if (!known) moments = norm.Measure<kRows>(x, Fetching(Upcoming<kRows, T>(forward.x, first)));
   const Tensor& grad_x = grad.x ? grad.x : grad.residual;
   const auto into = [&]<class Out>(Rows<Out> target) {
     norm.Backward<kRows, In, T, Out>(
@@ -123,7 +136,7 @@ HWY_NOINLINE HWY_FLATTEN void BackwardGroup(const Backward<LayerNormTensors>& t,
 }
 
 PrivateMatrix SumScratch(Context& context, const LayerNormTensors& t) {
-  return {context, t.residual ? kGroup : 0, t.x.shape[1]};
+  return {context, t.residual ? kGroupRows : 0, t.x.shape[1]};
 }
 
 }  // namespace
@@ -135,7 +148,7 @@ void LayerNormKernel(Context& context, const LayerNormTensors& t, const LayerNor
   const bool streams = Streams(t.y) && t.y.data != t.x.data && t.y.data != t.residual.data;
   Parallel(ThreadsFor(context.threads(), 0.5 * double(t.x.size())), [&](const Team& team) {
     WithFloatType(t.x.dtype, [&]<class T>(T) {
-      ForEachGroup<T>(t, team.Share(t.x.shape[0], kGroup), true, sums[team.thread()],
+      ForEachGroup<T>(t, team.Share(t.x.shape[0], kGroupRows), true, sums[team.thread()],
                       [&](int64_t first, auto x, auto count) {
                         ForwardGroup<count.value, T>(t, norm, first, x, streams);
                       });
@@ -169,7 +182,7 @@ void LayerNormBackwardKernel(Context& context, const Backward<LayerNormTensors>&
       };
       WithFloatType(x.dtype, [&]<class T>(T) {
         float *grad_scale = cleared(scale_sums), *grad_shift = cleared(shift_sums);
-        ForEachGroup<T>(t.forward, rows.Part(band, bands, kGroup), width <= kWidestInBackwardGroups,
+        ForEachGroup<T>(t.forward, rows.Part(band, bands, kGroupRows), width <= kWidestInBackwardGroups,
                         sums[team.thread()], [&](int64_t first, auto group, auto count) {
                           BackwardGroup<count.value, T>(t, norm, first, group, grad_scale,
                                                         grad_shift, streams);

@@ -47,7 +47,7 @@ class LstmCell {
   const LstmOptions& options_;
   int64_t hidden_;
   RowNorm gate_norm_, recurrent_norm_, cell_norm_;
-  Moments gate_moments_, recurrent_moments_, cell_moments_;
+  Moments gate_moments_{}, recurrent_moments_{}, cell_moments_{};
   float* bias_;      // [4 hidden]: both biases and the gate norms' shifts, summed.
   float* gates_;     // [4 hidden]: i, f, g and o; in backward, then their gradients.
   float* spare_;     // [4 hidden]

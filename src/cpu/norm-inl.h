@@ -6,22 +6,52 @@
 #define SEQFUSE_CPU_NORM_INL_H_
 #endif
 
-#include <cmath>
-
 #include "core/implementation.h"
-#include "cpu/simd-inl.h"
+#include "cpu/math-inl.h"
 #include "seqfuse/layer_norm.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 
+// A vector of one number for each row of a group: lane i has that of row i % 4. A lone row's number
+// is in every lane.
+using PerRow = Vec;
+inline constexpr int kGroupRows = 4;
+
+// Each row's number, in every lane of a vector of its own.
+template <size_t kRows>
+HWY_INLINE std::array<Vec, kRows> Spread(PerRow numbers) {
+  if constexpr (kRows == 1) {
+    return {numbers};
+  } else {
+    return {hn::Broadcast<0>(numbers), hn::Broadcast<1>(numbers), hn::Broadcast<2>(numbers),
+            hn::Broadcast<3>(numbers)};
+  }
+}
+
 // The mean is pivot + offset. A single float would be off by up to half its last place, which may
 // be as much as the whole spread of a row that lies far from zero.
 struct Moments {
-  float pivot = 0;
-  float offset = 0;
-  float variance = 0;
-  float inverse_deviation = 0;
+  PerRow pivot;
+  PerRow offset;
+  PerRow variance;
+  PerRow inverse_deviation;
+
+  template <size_t kRows>
+  HWY_INLINE std::array<Moments, kRows> OfEach() const {
+    std::array<Moments, kRows> each;
+    for (const auto number : kNumbers) {
+      const auto spread = Spread<kRows>(this->*number);
+      for (size_t row = 0; row < kRows; ++row) each[row].*number = spread[row];
+    }
+    return each;
+  }
+  HWY_INLINE void Replace(hn::Mask<FloatTag> rows, const Moments& others) {
+    for (const auto number : kNumbers) this->*number = hn::IfThenElse(rows, others.*number, this->*number);
+  }
+
+  static constexpr std::array kNumbers = {&Moments::pivot, &Moments::offset, &Moments::variance,
+                                          &Moments::inverse_deviation};
 };
 
 // Rows that lie `stride` apart. They are null if the first is.
@@ -44,12 +74,9 @@ struct NormGradients {
   Rows<const T> added_to_x = {};  // A gradient that reaches x by another path.
 };
 
-template <size_t kRows>
-using GroupMoments = std::array<Moments, kRows>;
-
 // A row's passes depend on each other through sums, a square root and a division: some 100 cycles
-// in which nothing else of that row can run. So the loops take kRows rows side by side, which also
-// share their loads of the parameters. A row's bits do not depend on kRows.
+// in which nothing else of that row can run. So the loops take kRows rows side by side, 1 or
+// kGroupRows, which share those steps and their loads of the parameters. A row's bits do not depend on kRows.
 struct RowNorm {
   RowNorm(int64_t width, double epsilon, bool rms, const float* scale, const float* shift = nullptr)
       : width(width),
@@ -62,41 +89,38 @@ struct RowNorm {
   // It takes two passes, so that no large square is ever subtracted from another. The second has
   // time to spare for meanwhile(place, row).
   template <size_t kRows, class T, class Meanwhile>
-  HWY_INLINE GroupMoments<kRows> Measure(Rows<const T> x, const Meanwhile& meanwhile) const {
-    const auto totals = Sum<kRows, 1>(rms ? 0 : width,
-                                      [=](auto at, int row, Vec* sum) { *sum += at.Load(x[row]); });
-    GroupMoments<kRows> moments;
-    Each<kRows>([&](int row) { moments[row].pivot = share * totals[row][0]; });
+  HWY_INLINE Moments Measure(Rows<const T> x, const Meanwhile& meanwhile) const {
+    const auto [total] = Sum<kRows, 1>(rms ? 0 : width,
+                                       [=](auto at, int row, Vec* sum) { *sum += at.Load(x[row]); });
+    const PerRow pivot = total * Splat(share);
+    const auto pivots = Spread<kRows>(pivot);
     const auto sums = Sum<kRows, 2>(width, [&](auto at, int row, Vec* sum) {
-      AddDeviation(at.Within(at.Load(x[row]) - Splat(moments[row].pivot)), sum);
+      AddDeviation(at.Within(at.Load(x[row]) - pivots[row]), sum);
       meanwhile(at, row);
     });
-    Each<kRows>([&](int row) {
-      moments[row] = FromSums(moments[row].pivot, sums[row], epsilon);
-      if (OutOfRange(sums[row][1] * share)) [[unlikely]] {
-        moments[row] =
-            MeasureScaled(x[row], moments[row].pivot, sums[row][1] > 1 ? 0x1p-80f : 0x1p80f);
-      }
-    });
-    return moments;
+    const PerRow mean_square = sums[1] * Splat(share);
+    if (!hn::AllFalse(kFloats, OutOfRange(mean_square))) [[unlikely]] {
+      return MeasureScaled<kRows>(x, pivot, mean_square);
+    }
+    return FromSums(pivot, sums, Splat(epsilon));
   }
   template <class T>
   HWY_INLINE Moments Measure(const T* x) const {
-    return Measure<1, T>(x, [](auto, int) {})[0];
+    return Measure<1, T>(x, [](auto, int) {});
   }
-  HWY_INLINE Moments Known(float mean, float variance) const {
-    return {rms ? 0 : mean, 0, variance, 1 / std::sqrt(variance + epsilon)};
+  HWY_INLINE Moments Known(PerRow mean, PerRow variance) const {
+    return {rms ? Zero() : mean, Zero(), variance, Splat(1) / hn::Sqrt(variance + Splat(epsilon))};
   }
-  // Whether the squares that make up this variance may have overflowed, or been flushed to zero.
-  HWY_INLINE bool OutOfRange(float variance) const {
-    return variance == kInfinity || variance + epsilon < 0x1p-100f;
+  // Where the squares that make up this variance may have overflowed, or been flushed to zero.
+  HWY_INLINE hn::Mask<FloatTag> OutOfRange(PerRow variance) const {
+    return hn::Or(variance == Splat(kInfinity), variance + Splat(epsilon) < Splat(0x1p-100f));
   }
 
   // y may be x.
   template <size_t kRows, class In, class Out>
-  HWY_INLINE void Forward(Rows<const In> x, const GroupMoments<kRows>& moments, Rows<Out> y) const {
+  HWY_INLINE void Forward(Rows<const In> x, const Moments& moments, Rows<Out> y) const {
     const Normalizer<kRows> normalize(moments);
-    ForEachVector(width, [=, scale = scale, shift = shift](auto at) {
+    ForEachVectorOf(y[0], width, [=, scale = scale, shift = shift](auto at) {
       const Vec times = scale ? at.Load(scale) : Splat(1), plus = shift ? at.Load(shift) : Zero();
       Vec results[kRows];  // All loads go first: rows that lie 4 KB apart would seem to alias.
       Each<kRows>([&](int row) { results[row] = normalize(row, at.Load(x[row])); });
@@ -105,36 +129,35 @@ struct RowNorm {
   }
   template <class In, class Out>
   HWY_INLINE void Forward(const In* x, const Moments& moments, Out* y) const {
-    Forward<1, In, Out>(x, {moments}, y);
+    Forward<1, In, Out>(x, moments, y);
   }
 
   // The gradient of x is inverse_deviation * (g - mean_part - normalized * spread_part), where
   // g = grad_y * scale. Both parts are zero if the statistics are `constants`.
   // grad.x may be x, grad_y or grad.added_to_x.
   template <size_t kRows, class In, class T, class Out, class Meanwhile>
-  HWY_INLINE void Backward(Rows<const In> x, GroupMoments<kRows> moments, bool constants,
+  HWY_INLINE void Backward(Rows<const In> x, Moments moments, bool constants,
                            Rows<const T> grad_y, NormGradients<T, Out> grad,
                            const Meanwhile& meanwhile) const {
-    float mean_parts[kRows] = {}, spread_parts[kRows] = {};
+    PerRow mean_part = Zero(), spread_part = Zero();
     if (!constants) {
+      const auto pivots = Spread<kRows>(moments.pivot);
       const auto sums = Sum<kRows, 3>(width, [&, scale = scale](auto at, int row, Vec* sum) {
-        const Vec deviation = at.Within(at.Load(x[row]) - Splat(moments[row].pivot));
+        const Vec deviation = at.Within(at.Load(x[row]) - pivots[row]);
         const Vec g = at.Load(grad_y[row]) * (scale ? at.Load(scale) : Splat(1));
         sum[0] += deviation;
         sum[1] += g;
         sum[2] = hn::MulAdd(g, deviation, sum[2]);
         meanwhile(at, row);
       });
-      Each<kRows>([&](int row) {
-        const auto [deviations, gradients, products] = sums[row];
-        moments[row].offset = rms ? 0 : deviations * share;  // A stored mean has lost it.
-        mean_parts[row] = rms ? 0 : gradients * share;
-        spread_parts[row] =
-            (products - moments[row].offset * gradients) * moments[row].inverse_deviation * share;
-      });
+      const auto [deviations, gradients, products] = sums;
+      moments.offset = rms ? Zero() : deviations * Splat(share);  // A stored mean has lost it.
+      mean_part = rms ? Zero() : gradients * Splat(share);
+      spread_part = (products - moments.offset * gradients) * moments.inverse_deviation * Splat(share);
     }
+    const auto mean_parts = Spread<kRows>(mean_part), spread_parts = Spread<kRows>(spread_part);
     const Normalizer<kRows> normalize(moments);
-    ForEachVector(width, [=, scale = scale](auto at) {
+    ForEachVectorOf(grad.x[0], width, [=, scale = scale](auto at) {
       const Vec times = scale ? at.Load(scale) : Splat(1);
       Vec to_scale = grad.scale ? at.Load(grad.scale) : Zero();
       Vec to_shift = grad.shift ? at.Load(grad.shift) : Zero();
@@ -143,8 +166,8 @@ struct RowNorm {
         const Vec normalized = normalize(row, at.Load(x[row])), incoming = at.Load(grad_y[row]);
         to_scale = hn::MulAdd(incoming, normalized, to_scale);
         to_shift += incoming;
-        const Vec centred = hn::MulSub(incoming, times, Splat(mean_parts[row]));
-        results[row] = hn::MulAdd(hn::NegMulAdd(normalized, Splat(spread_parts[row]), centred),
+        const Vec centred = hn::MulSub(incoming, times, mean_parts[row]);
+        results[row] = hn::MulAdd(hn::NegMulAdd(normalized, spread_parts[row], centred),
                                   normalize.factors[row],
                                   grad.added_to_x ? at.Load(grad.added_to_x[row]) : Zero());
       });
@@ -155,7 +178,7 @@ struct RowNorm {
   }
   HWY_INLINE void Backward(const float* x, const Moments& moments, const float* grad_y,
                            NormGradients<float> grad) const {
-    Backward<1, float, float, float>(x, {moments}, false, grad_y, grad, [](auto, int) {});
+    Backward<1, float, float, float>(x, moments, false, grad_y, grad, [](auto, int) {});
   }
 
   int64_t width;
@@ -172,26 +195,37 @@ struct RowNorm {
     for (int i = 0; i < int{kCount}; ++i) body(i);
   }
 
+  // The sums of four vectors' lanes, in a third of the operations that each by itself would take.
+  static HWY_INLINE PerRow SumEach(Vec a, Vec b, Vec c, Vec d) {
+    const Vec ac = hn::InterleaveLower(kFloats, a, c) + hn::InterleaveUpper(kFloats, a, c);
+    const Vec bd = hn::InterleaveLower(kFloats, b, d) + hn::InterleaveUpper(kFloats, b, d);
+    return SumBlocks(kFloats,
+                     hn::InterleaveLower(kFloats, ac, bd) + hn::InterleaveUpper(kFloats, ac, bd));
+  }
+  // The sum of the 128-bit blocks, in each of them.
+  template <class Tag>
+  static HWY_INLINE Vec SumBlocks(Tag tag, hn::Vec<Tag> v) {
+    if constexpr (hn::MaxLanes(Tag()) > 4) v += hn::SwapAdjacentBlocks(v);
+    if constexpr (hn::MaxLanes(Tag()) > 8) v += hn::ConcatLowerUpper(tag, v, v);
+    return v;
+  }
+
   template <size_t kRows>
   struct Normalizer {
-    HWY_INLINE explicit Normalizer(const GroupMoments<kRows>& moments) {
-      Each<kRows>([&](int row) {
-        pivots[row] = Splat(moments[row].pivot);
-        factors[row] = Splat(moments[row].inverse_deviation);
-        excesses[row] = Splat(moments[row].offset * moments[row].inverse_deviation);
-      });
-    }
+    HWY_INLINE explicit Normalizer(const Moments& moments)
+        : pivots(Spread<kRows>(moments.pivot)),
+          factors(Spread<kRows>(moments.inverse_deviation)),
+          excesses(Spread<kRows>(moments.offset * moments.inverse_deviation)) {}
     HWY_INLINE Vec operator()(int row, Vec x) const {
       return hn::MulSub(x - pivots[row], factors[row], excesses[row]);
     }
-    Vec pivots[kRows], factors[kRows], excesses[kRows];
+    std::array<Vec, kRows> pivots, factors, excesses;
   };
 
   // Calls body(place, row, sums), which adds to that row's kSums sums, and returns their totals.
   // They are summed in runs, which keeps a long row's error small and lets its additions overlap.
   template <size_t kRows, size_t kSums, class Body>
-  static HWY_INLINE HWY_FLATTEN std::array<std::array<float, kSums>, kRows> Sum(int64_t size,
-                                                                                const Body& body) {
+  static HWY_INLINE HWY_FLATTEN std::array<PerRow, kSums> Sum(int64_t size, const Body& body) {
     constexpr int64_t kRun = 16 * kLanes;
     const auto each_sum = [](const auto& visit) {
       Each<kRows>([&](int row) { Each<kSums>([&](int sum) { visit(row, sum); }); });
@@ -208,8 +242,11 @@ struct RowNorm {
       index = end;
       each_sum([&](int row, int sum) { totals[row][sum] += run[row][sum]; });
     }
-    std::array<std::array<float, kSums>, kRows> sums;
-    each_sum([&](int row, int sum) { sums[row][sum] = SumOfLanes(totals[row][sum]); });
+    std::array<PerRow, kSums> sums;
+    Each<kSums>([&](int sum) {
+      sums[sum] = SumEach(totals[0][sum], totals[1 % kRows][sum], totals[2 % kRows][sum],
+                          totals[3 % kRows][sum]);
+    });
     return sums;
   }
 
@@ -217,19 +254,23 @@ struct RowNorm {
     sums[0] += deviation;
     sums[1] = hn::MulAdd(deviation, deviation, sums[1]);
   }
-  HWY_INLINE Moments FromSums(float pivot, std::array<float, 2> sums, float added) const {
-    const float offset = rms ? 0 : sums[0] * share;
-    const float variance = std::max(sums[1] * share - offset * offset, 0.0f);
-    return {pivot, offset, variance, 1 / std::sqrt(variance + added)};
+  HWY_INLINE Moments FromSums(PerRow pivot, const std::array<PerRow, 2>& sums, PerRow added) const {
+    const PerRow offset = rms ? Zero() : sums[0] * Splat(share);
+    const PerRow variance = AtLeast(sums[1] * Splat(share) - offset * offset, Zero());
+    return {pivot, offset, variance, Splat(1) / hn::Sqrt(variance + added)};
   }
-  // With the deviations times a power of two. The variance is then rounded to infinity or zero, but
-  // the rest is right.
-  template <class T>
-  HWY_NOINLINE Moments MeasureScaled(const T* x, float pivot, float factor) const {
-    const auto sums = Sum<1, 2>(width, [=](auto at, int, Vec* sum) {
-      AddDeviation(at.Within(at.Load(x) - Splat(pivot)) * Splat(factor), sum);
+  // With the deviations of the rows that are out of range times a power of two. Their variance is
+  // then rounded to infinity or zero, but the rest is right.
+  template <size_t kRows, class T>
+  HWY_NOINLINE Moments MeasureScaled(Rows<const T> x, const PerRow& pivot, const PerRow& mean_square) const {
+    const PerRow factor =
+        hn::IfThenElse(OutOfRange(mean_square),
+                       hn::IfThenElse(mean_square > Splat(1), Splat(0x1p-80f), Splat(0x1p80f)), Splat(1));
+    const auto pivots = Spread<kRows>(pivot), factors = Spread<kRows>(factor);
+    const auto sums = Sum<kRows, 2>(width, [&](auto at, int row, Vec* sum) {
+      AddDeviation(at.Within(at.Load(x[row]) - pivots[row]) * factors[row], sum);
     });
-    const Moments scaled = FromSums(pivot, sums[0], epsilon * factor * factor);
+    const Moments scaled = FromSums(pivot, sums, Splat(epsilon) * factor * factor);
     return {pivot, scaled.offset / factor, scaled.variance / factor / factor,
             scaled.inverse_deviation * factor};
   }

@@ -9,6 +9,7 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <limits>
 
@@ -88,13 +89,13 @@ HWY_INLINE void Store(T* to, Vec v) {
     hn::Stream(v, kFloats, &to->value);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     const hn::Rebind<uint32_t, FloatTag> words;
-    const hn::Rebind<uint16_t, FloatTag> halves;
-    const Vec nan = hn::BitCast(kFloats, hn::Set(words, 0x7FC00000));
-    const auto bits = hn::BitCast(words, hn::IfThenElse(v == v, v, nan));
-    const auto to_even = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
-    const auto rounded = hn::ShiftRight<16>(bits + hn::Set(words, 0x7FFF) + to_even);
-    hn::StoreU(hn::DemoteTo(halves, hn::BitCast(hn::RebindToSigned<FloatTag>(), rounded)), halves,
-               &to->bits);
+    const hn::Repartition<uint16_t, FloatTag> halves;
+    const auto bits = hn::BitCast(words, v);
+    const auto odd = hn::TestBit(bits, hn::Set(words, 0x10000));
+    const auto rounded = bits + hn::IfThenElse(odd, hn::Set(words, 0x8000), hn::Set(words, 0x7FFF));
+    const auto both = hn::BitCast(
+        halves, hn::IfThenElse(hn::RebindMask(words, v == v), rounded, hn::Set(words, 0x7FC00000)));
+    hn::StoreU(hn::LowerHalf(hn::ConcatOdd(halves, both, both)), hn::Half<decltype(halves)>(), &to->bits);
   } else if constexpr (HWY_TARGET == HWY_SSE4) {
     float lanes[kLanes];
     Store(lanes, v);
@@ -155,6 +156,13 @@ struct Tail {
           _mm256_maskload_ps(row + index, _mm256_castps_si256(hn::FirstN(kFloats, count).raw))};
 #endif
     }
+#if HWY_TARGET == HWY_AVX3
+    if constexpr (sizeof(T) <= 2) {
+      T lanes[32 / sizeof(T)];
+      _mm256_storeu_epi8(lanes, _mm256_maskz_loadu_epi8((1U << count * sizeof(T)) - 1, row + index));
+      return LoadAs(kFloats, lanes);
+    }
+#endif
     return LoadByLane(row + index, count);
   }
   template <class T>
@@ -167,8 +175,16 @@ struct Tail {
                                  v.raw);
 #endif
     }
+#if HWY_TARGET == HWY_AVX3
+    if constexpr (sizeof(T) == 2) {
+      T lanes[kLanes];
+      HWY_NAMESPACE::Store(lanes, v);
+      return _mm256_mask_storeu_epi16(row + index, (1U << count) - 1, _mm256_loadu_epi16(lanes));
+    }
+#endif
     StoreByLane(row + index, count, v);
   }
+  HWY_INLINE void Store(Streamed* row, Vec v) const { Store(&row->value, v); }
   HWY_INLINE Vec Within(Vec v, float outside = 0) const {
     return hn::IfThenElse(hn::FirstN(kFloats, count), v, Splat(outside));
   }
@@ -180,6 +196,24 @@ HWY_INLINE HWY_FLATTEN void ForEachVector(int64_t size, const Body& body) {
   int64_t index = 0;
   for (; index + kLanes <= size; index += kLanes) body(Whole{index});
   if (index < size) body(Tail{index, size - index});
+}
+
+// The same, for a body that stores to `row`. Only whole cache lines can be streamed.
+template <class T, class Body>
+HWY_INLINE HWY_FLATTEN void ForEachVectorOf(const T* row, int64_t size, const Body& body) {
+  if constexpr (std::is_same_v<T, Streamed>) {
+    const int64_t head = std::min<int64_t>(size, -reinterpret_cast<uintptr_t>(row) % 64 / 4);
+    const int64_t tail = head + RoundDown(size - head, 16);
+    const auto edge = [&](Range part) {
+      for (int64_t index = part.begin; index < part.end; index += kLanes - 1)
+        body(Tail{index, part.From(index, kLanes - 1).size()});
+    };
+    edge({0, head});
+    for (int64_t index = head; index < tail; index += kLanes) body(Whole{index});
+    edge({tail, size});
+  } else {
+    ForEachVector(size, body);
+  }
 }
 
 // Calls finish(place, compute(place)) on each vector of a row. An exponential is one chain of some
@@ -242,7 +276,7 @@ HWY_INLINE void PrefetchRow(const T* row, int64_t size) {
 
 template <class From, class To>
 HWY_INLINE void CopyRow(const From* from, To* to, int64_t size) {
-  ForEachVector(size, [=](auto at) { at.Store(to, at.Load(from)); });
+  ForEachVectorOf(to, size, [=](auto at) { at.Store(to, at.Load(from)); });
 }
 
 HWY_INLINE void AddRow(const float* from, float* to, int64_t size) {
@@ -253,11 +287,11 @@ HWY_INLINE void FillRow(float* row, int64_t size, float value = 0) {
   ForEachVector(size, [=](auto at) { at.Store(row, Splat(value)); });
 }
 
-// Whether a tensor's rows should be written as Streamed: they are whole cache lines of float32, and
-// the whole is too large to be in any cache when it is next read.
+// Whether a tensor's rows should be written as Streamed: they are float32 and mostly whole cache
+// lines, and the whole is too large to be in any cache when it is next read.
 bool Streams(const Tensor& tensor);
 
-// CopyRow() for whole cache lines of such a tensor, if `streams`.
+// CopyRow() to such a tensor, if `streams`.
 HWY_INLINE void SaveRow(const float* from, float* to, int64_t size, bool streams) {
   streams ? CopyRow(from, reinterpret_cast<Streamed*>(to), size) : CopyRow(from, to, size);
 }

@@ -289,52 +289,68 @@ const auto kName = [](const testing::TestParamInfo<int>& info) {
 INSTANTIATE_TEST_SUITE_P(, Cases, testing::ValuesIn(Linear::active_implementation_indices()),
                          kName);
 
-// A float32 output of 4M elements whose rows are whole cache lines is stored around the caches. One
-// that starts a float later cannot be, and must get the same bits.
+// A float32 output of 4M elements is stored around the caches, but for the parts of cache lines at
+// the ends of its rows.
 class StreamedOutput : public Cases {
  protected:
-  static void ExpectSameAtEitherAddress(const Shape& shape,
-                                        FunctionRef<void(const Tensor&)> write) {
+  using Writer = FunctionRef<void(const Tensor& some_rows, int64_t first)>;
+
+  // The output, `offset` floats past a line's edge and `at_once` rows at a time, and one more float.
+  static std::vector<uint32_t> Written(const Shape& shape, int64_t offset, int64_t at_once, Writer write) {
     const int64_t size = CheckedProduct(shape);
-    const Array streamed(DType::kFloat32, {size + 1}), stored(DType::kFloat32, {size + 1});
-    std::memset(streamed.data, 0xFF, (size + 1) * sizeof(float));
-    write(Tensor(streamed.pointer<float>(), shape));
-    write(Tensor(stored.pointer<float>(1), shape));
-    EXPECT_TRUE(std::equal(streamed.pointer<float>(), streamed.pointer<float>(size),
-                           stored.pointer<float>(1)));
-    EXPECT_TRUE(std::isnan(streamed.at<float>(size)));
+    const Array memory(DType::kFloat32, {offset + size + 1});
+    std::memset(memory.data, 0xFF, memory.size() * sizeof(float));
+    const Tensor output(memory.pointer<float>(offset), shape);
+    for (int64_t first = 0; first < shape[0]; first += at_once)
+      write(output.Slice(0, first, std::min(at_once, shape[0] - first)), first);
+    return {memory.pointer<uint32_t>(offset), memory.pointer<uint32_t>(memory.size())};
+  }
+
+  // Rows of 1041 start at every place in a line, and 900 of them are too few to be streamed.
+  static constexpr int64_t kRows = 4099, kWidth = 1041;
+  static void ExpectSameInPieces(Writer write) {
+    const std::vector<uint32_t> whole = Written({kRows, kWidth}, 0, kRows, write);
+    EXPECT_TRUE(whole == Written({kRows, kWidth}, 0, 900, write));
+    EXPECT_EQ(whole.back(), ~0U);
   }
 };
 
 TEST_P(StreamedOutput, OfALayerNorm) {
-  const Tensor rows = Dense(random.Normal({4099 + 1040})), scale = random.Normal({1040});
-  const Tensor x(rows.pointer<float>(), {4099, 1040}, {1, 1});
-  for (const Tensor& residual : {Tensor(), x}) {
-    ExpectSameAtEitherAddress(x.shape, [&](const Tensor& y) {
-      Forward<LayerNorm>({.x = x, .residual = residual, .scale = scale, .y = y});
+  const Tensor rows = Dense(random.Normal({kRows + kWidth})), scale = random.Normal({kWidth});
+  const auto input = [&](const Tensor& like, int64_t first) {
+    return Tensor(rows.pointer<float>(first), like.shape, {1, 1});
+  };
+  for (const bool adds : {false, true}) {
+    ExpectSameInPieces([&](const Tensor& y, int64_t first) {
+      const Tensor x = input(y, first);
+      Forward<LayerNorm>({.x = x, .residual = adds ? x : Tensor(), .scale = scale, .y = y});
     });
   }
-  ExpectSameAtEitherAddress(x.shape, [&](const Tensor& grad_x) {
+  ExpectSameInPieces([&](const Tensor& grad_x, int64_t first) {
+    const Tensor x = input(grad_x, first);
     Gradients<LayerNorm>({.x = x, .scale = scale}, {.x = grad_x, .y = x});
   });
 }
 
 TEST_P(StreamedOutput, OfAnEmbedding) {
-  const Tensor table = Dense(random.Normal({13, 1040})), indices = random.Integers({4099}, 0, 12);
+  const Tensor table = Dense(random.Normal({13, kWidth})), indices = random.Integers({kRows}, 0, 12);
   for (const EmbeddingOptions& options :
        {EmbeddingOptions(), EmbeddingOptions{.max_norm = 32, .keep_table = true}}) {
-    ExpectSameAtEitherAddress(
-        {4099, 1040}, [&](const Tensor& y) { Forward<Embedding>({indices, table, y}, options); });
+    ExpectSameInPieces([&](const Tensor& y, int64_t first) {
+      Forward<Embedding>({indices.Slice(0, first, y.shape[0]), table, y}, options);
+    });
   }
 }
 
+// Short rows are streamed only if they are whole lines.
 TEST_P(StreamedOutput, OfAnLstmsSavedProducts) {
   const LstmOptions options = {.state_size = 12, .bidirectional = true};
   LstmTensors t = WithWeights({.x = random.Normal({340, 129, 1})}, options);
-  ExpectSameAtEitherAddress({2, 340, 129, 48}, [&](const Tensor& products) {
+  const auto write = [&](const Tensor& products, int64_t) {
     t.saved_products = products;
     Forward<Lstm>(t, options);
-  });
+  };
+  EXPECT_TRUE(Written({2, 340, 129, 48}, 0, 2, write) == Written({2, 340, 129, 48}, 1, 2, write));
 }
 
 INSTANTIATE_TEST_SUITE_P(, StreamedOutput, testing::ValuesIn([] {
