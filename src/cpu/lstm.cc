@@ -75,7 +75,8 @@ class ForwardPass {
   }
 
  private:
-  // Its buffers are those of the crew's leader. Each row is one sample.
+  // Its buffers are those of the crew's leader. Each row is one sample. But a lone row is mirrored:
+  // every member takes it through the cell in buffers of its own, which saves a barrier a step.
   class StrandPass {
    public:
     StrandPass(const ForwardPass& pass, const Team& crew, const Strand& strand, int64_t layer)
@@ -88,11 +89,14 @@ class ForwardPass {
           cell_(t_, pass.options_, unit_.index, pass.cell_scratch_[crew.thread()]),
           recurrent_dropout_(RecurrentDropout(t_, pass.options_, unit_.index)),
           streams_(Streams(t_.saved_products)),
+          mirrored_(strand.rows == 1 && !pass.options_.projection_size && unit_.Length(Sample(0)) > 0),
+          writes_(!mirrored_ || crew.index() == 0),
+          state_crew_(mirrored_ ? crew.Subteam(1) : crew),
           products_(pass.products_[crew.leader()]),
-          h_(pass.h_[crew.leader()]),
-          c_(pass.c_[crew.leader()]),
+          h_(pass.h_[state_crew_.leader()]),
+          c_(pass.c_[state_crew_.leader()]),
           unprojected_(pass.unprojected_[crew.leader()]),
-          masks_(pass.masks_[crew.leader()]) {}
+          masks_(pass.masks_[state_crew_.leader()]) {}
 
     void Run() {
       ForMyRows(strand_.RowsAmong(pass_.batch_),
@@ -104,7 +108,7 @@ class ForwardPass {
         for (turns.begin = turns.end; turns.end < length; ++turns.end) {
           const int64_t step = step_at(turns.end);
           if (tokens + Rows(step) > pass_.chunk_) break;
-          GatherInputs(step, tokens);
+          if (writes_) GatherInputs(step, tokens);
           tokens += Rows(step);
         }
         crew_.Barrier();
@@ -125,7 +129,7 @@ class ForwardPass {
     int64_t Rows(int64_t step) const { return strand_.RowsAmong(pass_.order_.running(step)); }
     template <class Body>
     void ForMyRows(int64_t rows, const Body& body) const {
-      const Range mine = crew_.Share(rows);
+      const Range mine = state_crew_.Share(rows);
       for (int64_t row = mine.begin; row < mine.end; ++row) body(row, Sample(row));
     }
 
@@ -153,7 +157,7 @@ class ForwardPass {
                               products.columns == gates});
       crew_.Barrier();
       ForMyRows(rows.end, [&](int64_t row, int64_t sample) {
-        if (t_.saved_products) {
+        if (t_.saved_products && writes_) {
           SaveRow(products.At(row), t_.saved_products.pointer<float>(unit_.index, step, sample),
                   products.columns, streams_);
         }
@@ -161,7 +165,7 @@ class ForwardPass {
                       (projects ? unprojected_ : h_).At(row));
         if (!projects) Leave(row, sample, step);
       });
-      crew_.Barrier();
+      state_crew_.Barrier();
       if (!projects) return;
       pass_.multiply_(crew_,
                       {unprojected_.Rows(rows), pass_.weight_hr_[unit_.index], h_.Rows(rows)});
@@ -192,8 +196,12 @@ class ForwardPass {
       }
     }
 
-    // Writes out the state that `step` has left in a row.
     void Leave(int64_t row, int64_t sample, int64_t step) const {
+      if (writes_) WriteState(row, sample, step);
+      if (step != unit_.LastStep(sample)) Enter(row, sample, unit_.Next(step));
+    }
+
+    void WriteState(int64_t row, int64_t sample, int64_t step) const {
       const bool top = layer_ == pass_.options_.num_layers - 1;
       if (top) {
         CopyFloats({h_.At(row), DType::kFloat32},
@@ -206,7 +214,7 @@ class ForwardPass {
         if (*cells)
           CopyRow(c_.At(row), cells->pointer<float>(unit_.index, step, sample), c_.columns);
       }
-      step == unit_.LastStep(sample) ? End(row, sample) : Enter(row, sample, unit_.Next(step));
+      if (step == unit_.LastStep(sample)) End(row, sample);
     }
 
     void End(int64_t row, int64_t sample) const {
@@ -222,7 +230,8 @@ class ForwardPass {
     LstmUnit unit_;
     LstmCell cell_;
     Dropout recurrent_dropout_;
-    bool streams_;
+    bool streams_, mirrored_, writes_;
+    Team state_crew_;  // Those who share h_ and c_.
     Matrix products_, h_, c_, unprojected_, masks_;
   };
 
