@@ -174,7 +174,8 @@ nb::list BoundOperator::Allocate(const nb::dict& tensors, const nb::dict& option
         tensor.shape = {tensor.shape[0], tensor.shape[2]};
       return tensor;
     });
-    return Arguments(description_, given, LocateAll(wanted), ParseOptions(options).get(), save, extents)
+    return Arguments(description_, given, LocateAll(wanted), ParseOptions(options).get(), save,
+                     extents)
         .AllocateOutputs(given, allocator);
   });
 }

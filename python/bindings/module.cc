@@ -92,7 +92,8 @@ void BindOperators(nb::module_& module) {
   module.def(
       "clear_cache",
       [all = nb::handle(operators.inc_ref())] {
-        for (const auto [name, op] : nb::borrow<nb::dict>(all)) nb::cast<BoundOperator&>(op).ForgetCalls();
+        for (const auto [name, op] : nb::borrow<nb::dict>(all))
+          nb::cast<BoundOperator&>(op).ForgetCalls();
         clear_cache();
       },
       "Empties the plan cache and frees this thread's scratch.");
@@ -104,7 +105,8 @@ void BindWeights(nb::module_& module) {
   module.def("pack", [](nb::handle weight) {
     std::vector<nb::object> keep_alive;
     const PackedWeight packed(ViewOf(weight, keep_alive));
-    const size_t bytes = RoundUp(packed.shape[0], kPanelWidth) * packed.shape[1] * SizeOf(packed.dtype);
+    const size_t bytes =
+        RoundUp(packed.shape[0], kPanelWidth) * packed.shape[1] * SizeOf(packed.dtype);
     return nb::ndarray<nb::numpy, uint8_t>(packed.data, {bytes}, nb::cast(Array(packed)));
   });
   module.def("unpack", [](nb::handle packed, nb::handle weight) {

@@ -39,6 +39,7 @@ class ForwardPass {
         options_(options),
         multiply_(multiply),
         width_(t.x.shape[1]),
+        pre_norm_(options.norm != Norm::kNone && options.normalize_before),
         norm_(width_, options.epsilon, options.norm == Norm::kRms, t.norm_scale.pointer<float>(),
               t.norm_shift.pointer<float>()),
         hidden_dropout_(HiddenDropout(t, options, rank)),
@@ -48,7 +49,7 @@ class ForwardPass {
   void Multiply(const Team& team, Range rows, const Stations& stations) const {
     const Range mine = team.Share(rows.size());
     Matrix input = Matrix::Of(t_.x).Rows(rows);
-    if (options_.norm != Norm::kNone && options_.normalize_before) {
+    if (pre_norm_) {
       for (int64_t i = mine.begin; i < mine.end; ++i) {
         norm_.Forward(input.At(i), norm_.Measure(input.At(i)), stations.normalized.At(i));
       }
@@ -97,7 +98,12 @@ class ForwardPass {
             DropRow(hidden_dropout_, {first_row + i}, global, values, values);
         }
       };
-      multiply_(team, {input, Matrix::OfWeight(weight).Columns(slice), out}, finish);
+      multiply_(team,
+                {.left = input,
+                 .right = Matrix::OfWeight(weight).Columns(slice),
+                 .out = out,
+                 .as_given = !pre_norm_},
+                finish);
     };
     product(t_.weight1, t_.bias1, t_.saved_hidden, t_.gate_weight ? ungated : hidden,
             !t_.gate_weight);
@@ -119,6 +125,7 @@ class ForwardPass {
   const FeedForwardOptions& options_;
   const Multiplier& multiply_;
   int64_t width_;
+  bool pre_norm_;
   RowNorm norm_;
   Dropout hidden_dropout_, output_dropout_;
 };

@@ -89,16 +89,19 @@ template <size_t kRows, class T, class In>
 HWY_NOINLINE HWY_FLATTEN void ForwardGroup(const LayerNormTensors& t, const RowNorm& norm,
                                            int64_t first, Rows<const In> x, bool streams) {
   const Moments moments =
-      t.given_variance ? Stored<kRows>(norm, t.given_mean, t.given_variance, first)
-                       : norm.Measure<kRows>(x, Fetching(Upcoming<kRows, T>(t.x, first),
-                                                         Upcoming<kRows, T>(streams ? t.x : t.y, first)));
-  for (size_t i = 0; t.sum && i < kRows; ++i) CopyRow(x[i], t.sum.pointer<T>(first + i), norm.width);
+      t.given_variance
+          ? Stored<kRows>(norm, t.given_mean, t.given_variance, first)
+          : norm.Measure<kRows>(x, Fetching(Upcoming<kRows, T>(t.x, first),
+                                            Upcoming<kRows, T>(streams ? t.x : t.y, first)));
+  for (size_t i = 0; t.sum && i < kRows; ++i)
+    CopyRow(x[i], t.sum.pointer<T>(first + i), norm.width);
   StoreStatistic<kRows>(t.mean, first, moments.pivot + moments.offset);
   StoreStatistic<kRows>(t.variance, first, moments.variance);
   if (std::is_same_v<T, float> && streams) {
     // A row at a time, so that whole lines leave the write-combining buffers.
     const auto each = moments.OfEach<kRows>();
-    for (size_t i = 0; i < kRows; ++i) norm.Forward(x[i], each[i], t.y.pointer<Streamed>(first + i));
+    for (size_t i = 0; i < kRows; ++i)
+      norm.Forward(x[i], each[i], t.y.pointer<Streamed>(first + i));
   } else {
     norm.Forward<kRows>(x, moments, RowsOf<T>(t.y, first));
   }
@@ -182,11 +185,11 @@ void LayerNormBackwardKernel(Context& context, const Backward<LayerNormTensors>&
       };
       WithFloatType(x.dtype, [&]<class T>(T) {
         float *grad_scale = cleared(scale_sums), *grad_shift = cleared(shift_sums);
-        ForEachGroup<T>(t.forward, rows.Part(band, bands, kGroupRows), width <= kWidestInBackwardGroups,
-                        sums[team.thread()], [&](int64_t first, auto group, auto count) {
-                          BackwardGroup<count.value, T>(t, norm, first, group, grad_scale,
-                                                        grad_shift, streams);
-                        });
+        ForEachGroup<T>(
+            t.forward, rows.Part(band, bands, kGroupRows), width <= kWidestInBackwardGroups,
+            sums[team.thread()], [&](int64_t first, auto group, auto count) {
+              BackwardGroup<count.value, T>(t, norm, first, group, grad_scale, grad_shift, streams);
+            });
       });
     }
     team.Barrier();

@@ -16,7 +16,10 @@ void LinearKernel(Context& context, const LinearTensors& t, const LinearOptions&
   const Multiplier multiply(context);
   const SumOverRanks sum(context, t.y);
   if (context.planning()) return;
-  const Product product = {Matrix::Of(t.x), Matrix::OfWeight(t.weight), Matrix::Of(sum.part())};
+  const Product product = {.left = Matrix::Of(t.x),
+                           .right = Matrix::OfWeight(t.weight),
+                           .out = Matrix::Of(sum.part()),
+                           .as_given = true};
   const Dropout dropout = OutputDropout(t, options);
   const auto finish = [&](Range rows, Range columns) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -68,10 +71,10 @@ void LinearBackwardKernel(Context& context, const Backward<LinearTensors>& t,
       MultiplyRows(gradient, scratch.At(1), gradient, width);
     }
     team.Barrier();
-    multiply(team,
-             {grad_product, Matrix::Of(forward.weight), Matrix::Of(grad.x), grad.x.accumulate});
+    multiply(team, {grad_product, Matrix::Of(forward.weight), Matrix::Of(grad.x), grad.x.accumulate,
+                    plain});
     multiply(team, {grad_product.Transposed(), Matrix::Of(forward.x), Matrix::Of(grad.weight),
-                    grad.weight.accumulate});
+                    grad.weight.accumulate, plain});
     SumRows(team, grad_product, grad.bias.pointer<float>());
   });
 }

@@ -89,7 +89,8 @@ class ForwardPass {
           cell_(t_, pass.options_, unit_.index, pass.cell_scratch_[crew.thread()]),
           recurrent_dropout_(RecurrentDropout(t_, pass.options_, unit_.index)),
           streams_(Streams(t_.saved_products)),
-          mirrored_(strand.rows == 1 && !pass.options_.projection_size && unit_.Length(Sample(0)) > 0),
+          mirrored_(strand.rows == 1 && !pass.options_.projection_size &&
+                    unit_.Length(Sample(0)) > 0),
           writes_(!mirrored_ || crew.index() == 0),
           state_crew_(mirrored_ ? crew.Subteam(1) : crew),
           products_(pass.products_[crew.leader()]),
@@ -113,8 +114,11 @@ class ForwardPass {
         }
         crew_.Barrier();
         const Matrix weight = pass_.weight_ih_[unit_.index];
-        pass_.multiply_(crew_, {pass_.inputs_[crew_.leader()].Block({0, tokens}, {0, weight.rows}),
-                                weight, products_.Block({0, tokens}, {0, weight.columns})});
+        pass_.multiply_(crew_,
+                        {.left = pass_.inputs_[crew_.leader()].Block({0, tokens}, {0, weight.rows}),
+                         .right = weight,
+                         .out = products_.Block({0, tokens}, {0, weight.columns}),
+                         .as_given = layer_ == 0});
         if (turns.size() > 1) crew_.Barrier();  // A lone step's product is cut like this one.
         for (int64_t turn = turns.begin, token = 0; turn < turns.end; ++turn) {
           const int64_t step = step_at(turn);

@@ -69,6 +69,7 @@ class Multiplier {
   void operator()(const Team& team, const Product& product, Epilogue epilogue = {}) const;
 
  private:
+  bool may_pair_;
   int64_t column_block_;
   PerThread<float> right_;
   PerThread<float> left_;

@@ -18,6 +18,9 @@ namespace {
 constexpr int64_t kRowBlock = 256 * kTileRows;
 // Rows of a transposed left operand that are copied together: 6 cache lines from each of its rows.
 constexpr int64_t kRowGroup = 16 * kTileRows;
+// With fewer rows or less depth, pairing the operands costs more than the dot product saves.
+constexpr int64_t kRowsWorthPairing = 8 * kTileRows;
+constexpr int64_t kDepthWorthPairing = 96;
 
 // Calls body(r), where r.value is `rows`, which is from 1 to kMost, as a constant.
 template <int kMost, class Body>
@@ -90,8 +93,8 @@ void MultiplyStrips(const Product& product, FunctionRef<void(Range)> finished = 
     const int64_t height = whole ? kTileRows : DivideUp(rows - row, left_over);
     strip.left.data = static_cast<float*>(product.left.data) + row * product.left.row_stride;
     strip.out.data = static_cast<float*>(product.out.data) + row * product.out.row_stride;
-    WithRowCount<kTileRows>(
-        height, [&](auto count) { MultiplyStrip<T, true, count.value>(strip); });
+    WithRowCount<kTileRows>(height,
+                            [&](auto count) { MultiplyStrip<T, true, count.value>(strip); });
     if (finished) finished({row, row + height});
     row += height;
   }
@@ -120,7 +123,7 @@ HWY_INLINE Product DepthBlock(const Product& product, int64_t first) {
 
 HWY_INLINE Product Block(const Product& product, Range rows, Range columns) {
   return {product.left.Rows(rows), product.right.Columns(columns), product.out.Block(rows, columns),
-          product.add};
+          product.add, product.as_given};
 }
 
 void ZeroUnlessAdding(const Product& product) {
@@ -136,13 +139,14 @@ Matrix InPanels(const Matrix& right, float* scratch) {
   return panels;
 }
 
-// For a short product's packed weights, whose columns are whole tiles. All the rows use one piece of
-// 16 KB while they fetch the next, so that both fit in the first-level cache. On Zen 5, weights that
-// are fetched further ahead, or only as far as the second level, take 1.3 times as long to arrive.
+// For a short product's packed weights, whose columns are whole tiles. All the rows use one piece
+// of 16 KB while they fetch the next, so that both fit in the first-level cache. On Zen 5, weights
+// that are fetched further ahead, or only as far as the second level, take 1.3 times as long to
+// arrive.
 template <class T>
 void MultiplyStreaming(const Product& product) {
   constexpr int64_t kPiece = std::min<int64_t>(kDepthBlock, 16384 / (kStreamColumns * sizeof(T)));
-  const auto& [left, right, out, add] = product;
+  const Matrix &left = product.left, &right = product.right, &out = product.out;
   const Range depths = {0, right.rows};
   const int64_t strips = DivideUp(out.rows, kStreamRows), height = DivideUp(out.rows, strips);
   HWY_ALIGN float carried[kShortRows][kStreamColumns];
@@ -158,7 +162,7 @@ void MultiplyStreaming(const Product& product) {
       piece.right = right.At<T>(first, column);
       piece.depth = some.size();
       piece.out_stride = ends_run ? out.row_stride : kStreamColumns;
-      piece.add = ends_run && (add || first >= kDepthBlock);
+      piece.add = ends_run && (product.add || first >= kDepthBlock);
       piece.ahead = kPiece * kPanelWidth;
       piece.end = (depths.end - first) * kPanelWidth;
       for (int64_t row = 0; row < out.rows; row += height) {
@@ -212,7 +216,7 @@ void MultiplyShort(const Product& product, float* scratch) {
 
 // A strip of a transposed left operand takes a cache line from each of kDepthBlock rows. Far-apart
 // rows tend to share a few sets of the cache, so we copy a group of strips to where they are close.
-Matrix Gathered(const Matrix& left, float* scratch) {
+Matrix Gathered(const Matrix left, float* scratch) {
   const Matrix copy = ScratchMatrix(scratch, left.columns, left.rows);
   for (int64_t depth = 0; depth < left.columns; ++depth) {
     PrefetchRow(left.At(0, depth + 8), left.rows);
@@ -221,22 +225,26 @@ Matrix Gathered(const Matrix& left, float* scratch) {
   return copy.Transposed();
 }
 
+template <class T>
 void MultiplyTall(const Product& product, float* right_scratch, float* left_scratch,
                   FunctionRef<void(Range)> finished) {
   const Range all = {0, product.out.rows};
   // Rows that are an odd number of cache lines apart spread over all the sets as they are.
   const int64_t step = product.left.column_stride;
-  const bool gathers = step > 1 && step % 32 != 16;
+  constexpr bool kPairs = std::is_same_v<T, Pair>;
+  const bool gathers = kPairs || (step > 1 && step % 32 != 16);
   for (int64_t depth = 0; depth < product.right.rows; depth += kDepthBlock) {
     Product block = DepthBlock(product, depth);
     block.right = InPanels(block.right, right_scratch);
+    if (kPairs) block.right = PairedRight(block.right, right_scratch);
     const bool last = finished && depth + kDepthBlock >= product.right.rows;
     for (int64_t first = 0; first < all.end; first += gathers ? kRowGroup : all.end) {
       Product group =
           Block(block, gathers ? all.From(first, kRowGroup) : all, {0, block.out.columns});
-      if (gathers) group.left = Gathered(group.left, left_scratch);
+      if (gathers) group.left = (kPairs ? PairedLeft : Gathered)(group.left, left_scratch);
       const auto shifted = [&](Range rows) { finished(rows + first); };
-      MultiplyStrips(group, last ? FunctionRef<void(Range)>(shifted) : FunctionRef<void(Range)>());
+      MultiplyStrips<T>(group,
+                        last ? FunctionRef<void(Range)>(shifted) : FunctionRef<void(Range)>());
     }
   }
 }
@@ -244,7 +252,7 @@ void MultiplyTall(const Product& product, float* right_scratch, float* left_scra
 Product Upright(const Product& product) {
   if (product.out.column_stride == 1) return product;
   return {product.right.Transposed(), product.left.Transposed(), product.out.Transposed(),
-          product.add};
+          product.add, product.as_given};
 }
 
 // Into how many bands of rows a team cuts a product; each band is then cut into columns.
@@ -308,7 +316,8 @@ void MultiplyPanels(const Product& product) {
 }
 
 Multiplier::Multiplier(Context& context)
-    : column_block_(std::clamp<int64_t>(
+    : may_pair_(context.data() == DType::kBFloat16 && PairsPay()),
+      column_block_(std::clamp<int64_t>(
           RoundDown(Caches().second_level / 2 / (4 * kDepthBlock), 64), 128, kMostColumns)),
       right_(context.Private<float>(kDepthBlock, column_block_)),
       left_(context.Private<float>(kDepthBlock, Pitch(kRowGroup))) {}
@@ -317,6 +326,7 @@ void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue)
   const Product product = Upright(given);
   const Range all_rows = {0, product.out.rows};
   const Range all_columns = {0, product.out.columns};
+  const bool pairs = may_pair_ && product.as_given && product.right.rows >= kDepthWorthPairing;
   for (int64_t row = 0; row < all_rows.end; row += kRowBlock) {
     for (int64_t column = 0; column < all_columns.end; column += column_block_) {
       const Range rows = all_rows.From(row, kRowBlock);
@@ -325,8 +335,11 @@ void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue)
       const auto finished = [&](Range strip) {
         if (epilogue) epilogue(strip + row, columns);
       };
-      if (block.right.rows > 0 && rows.size() > kShortRows) {
-        MultiplyTall(block, right_[thread], left_[thread], finished);
+      if (pairs && rows.size() > kRowsWorthPairing) {
+        MultiplyTall<std::conditional_t<kMayPair, Pair, float>>(block, right_[thread],
+                                                                left_[thread], finished);
+      } else if (block.right.rows > 0 && rows.size() > kShortRows) {
+        MultiplyTall<float>(block, right_[thread], left_[thread], finished);
       } else {
         block.right.rows > 0 ? MultiplyShort(block, right_[thread]) : ZeroUnlessAdding(block);
         finished({0, rows.size()});

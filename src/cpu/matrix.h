@@ -69,6 +69,7 @@ struct Product {
   Matrix right;  // Any float dtype, with either stride 1, or packed.
   Matrix out;    // float32, with either stride 1; transposed, it needs a plain float32 `right`.
   bool add = false;
+  bool as_given = false;  // Both operands hold the caller's values, though they may be widened.
 };
 
 // Called on each finished piece of `out` while it is still in the first-level cache.

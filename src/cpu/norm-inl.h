@@ -47,7 +47,8 @@ struct Moments {
     return each;
   }
   HWY_INLINE void Replace(hn::Mask<FloatTag> rows, const Moments& others) {
-    for (const auto number : kNumbers) this->*number = hn::IfThenElse(rows, others.*number, this->*number);
+    for (const auto number : kNumbers)
+      this->*number = hn::IfThenElse(rows, others.*number, this->*number);
   }
 
   static constexpr std::array kNumbers = {&Moments::pivot, &Moments::offset, &Moments::variance,
@@ -76,7 +77,8 @@ struct NormGradients {
 
 // A row's passes depend on each other through sums, a square root and a division: some 100 cycles
 // in which nothing else of that row can run. So the loops take kRows rows side by side, 1 or
-// kGroupRows, which share those steps and their loads of the parameters. A row's bits do not depend on kRows.
+// kGroupRows, which share those steps and their loads of the parameters. A row's bits do not depend
+// on kRows.
 struct RowNorm {
   RowNorm(int64_t width, double epsilon, bool rms, const float* scale, const float* shift = nullptr)
       : width(width),
@@ -90,8 +92,8 @@ struct RowNorm {
   // time to spare for meanwhile(place, row).
   template <size_t kRows, class T, class Meanwhile>
   HWY_INLINE Moments Measure(Rows<const T> x, const Meanwhile& meanwhile) const {
-    const auto [total] = Sum<kRows, 1>(rms ? 0 : width,
-                                       [=](auto at, int row, Vec* sum) { *sum += at.Load(x[row]); });
+    const auto [total] = Sum<kRows, 1>(
+        rms ? 0 : width, [=](auto at, int row, Vec* sum) { *sum += at.Load(x[row]); });
     const PerRow pivot = total * Splat(share);
     const auto pivots = Spread<kRows>(pivot);
     const auto sums = Sum<kRows, 2>(width, [&](auto at, int row, Vec* sum) {
@@ -136,9 +138,8 @@ struct RowNorm {
   // g = grad_y * scale. Both parts are zero if the statistics are `constants`.
   // grad.x may be x, grad_y or grad.added_to_x.
   template <size_t kRows, class In, class T, class Out, class Meanwhile>
-  HWY_INLINE void Backward(Rows<const In> x, Moments moments, bool constants,
-                           Rows<const T> grad_y, NormGradients<T, Out> grad,
-                           const Meanwhile& meanwhile) const {
+  HWY_INLINE void Backward(Rows<const In> x, Moments moments, bool constants, Rows<const T> grad_y,
+                           NormGradients<T, Out> grad, const Meanwhile& meanwhile) const {
     PerRow mean_part = Zero(), spread_part = Zero();
     if (!constants) {
       const auto pivots = Spread<kRows>(moments.pivot);
@@ -153,7 +154,8 @@ struct RowNorm {
       const auto [deviations, gradients, products] = sums;
       moments.offset = rms ? Zero() : deviations * Splat(share);  // A stored mean has lost it.
       mean_part = rms ? Zero() : gradients * Splat(share);
-      spread_part = (products - moments.offset * gradients) * moments.inverse_deviation * Splat(share);
+      spread_part =
+          (products - moments.offset * gradients) * moments.inverse_deviation * Splat(share);
     }
     const auto mean_parts = Spread<kRows>(mean_part), spread_parts = Spread<kRows>(spread_part);
     const Normalizer<kRows> normalize(moments);
@@ -262,10 +264,11 @@ struct RowNorm {
   // With the deviations of the rows that are out of range times a power of two. Their variance is
   // then rounded to infinity or zero, but the rest is right.
   template <size_t kRows, class T>
-  HWY_NOINLINE Moments MeasureScaled(Rows<const T> x, const PerRow& pivot, const PerRow& mean_square) const {
-    const PerRow factor =
-        hn::IfThenElse(OutOfRange(mean_square),
-                       hn::IfThenElse(mean_square > Splat(1), Splat(0x1p-80f), Splat(0x1p80f)), Splat(1));
+  HWY_NOINLINE Moments MeasureScaled(Rows<const T> x, const PerRow& pivot,
+                                     const PerRow& mean_square) const {
+    const PerRow factor = hn::IfThenElse(
+        OutOfRange(mean_square),
+        hn::IfThenElse(mean_square > Splat(1), Splat(0x1p-80f), Splat(0x1p80f)), Splat(1));
     const auto pivots = Spread<kRows>(pivot), factors = Spread<kRows>(factor);
     const auto sums = Sum<kRows, 2>(width, [&](auto at, int row, Vec* sum) {
       AddDeviation(at.Within(at.Load(x[row]) - pivots[row]) * factors[row], sum);

@@ -95,7 +95,8 @@ HWY_INLINE void Store(T* to, Vec v) {
     const auto rounded = bits + hn::IfThenElse(odd, hn::Set(words, 0x8000), hn::Set(words, 0x7FFF));
     const auto both = hn::BitCast(
         halves, hn::IfThenElse(hn::RebindMask(words, v == v), rounded, hn::Set(words, 0x7FC00000)));
-    hn::StoreU(hn::LowerHalf(hn::ConcatOdd(halves, both, both)), hn::Half<decltype(halves)>(), &to->bits);
+    hn::StoreU(hn::LowerHalf(hn::ConcatOdd(halves, both, both)), hn::Half<decltype(halves)>(),
+               &to->bits);
   } else if constexpr (HWY_TARGET == HWY_SSE4) {
     float lanes[kLanes];
     Store(lanes, v);
@@ -159,7 +160,8 @@ struct Tail {
 #if HWY_TARGET == HWY_AVX3
     if constexpr (sizeof(T) <= 2) {
       T lanes[32 / sizeof(T)];
-      _mm256_storeu_epi8(lanes, _mm256_maskz_loadu_epi8((1U << count * sizeof(T)) - 1, row + index));
+      _mm256_storeu_epi8(lanes,
+                         _mm256_maskz_loadu_epi8((1U << count * sizeof(T)) - 1, row + index));
       return LoadAs(kFloats, lanes);
     }
 #endif

@@ -8,7 +8,7 @@
 
 #include <bit>
 
-#include "cpu/matmul-inl.h"
+#include "cpu/pairs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
@@ -20,7 +20,7 @@ constexpr int TileVectors(int rows) {
   return std::min(8, static_cast<int>(std::bit_floor(unsigned(kRegisters * 3 / 4 / rows))));
 }
 
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kPairs = false>
 class Tile {
  public:
   HWY_INLINE Tile() {
@@ -81,7 +81,12 @@ class Tile {
   }
 
   HWY_INLINE void Add(int row, int vector, Vec left, Vec right) {
-    sums_[row][vector] = hn::MulAdd(left, right, sums_[row][vector]);
+    Vec& sum = sums_[row][vector];
+    if constexpr (kPairs) {
+      sum = MulAddPairs(left, right, sum);
+    } else {
+      sum = hn::MulAdd(left, right, sum);
+    }
   }
 
   Vec sums_[kRows][kVectors];
@@ -136,14 +141,15 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, int64_t colu
   for (; out.columns - column > (kVectors - 1) * kLanes; column += kVectors * kLanes) {
     float* sums = static_cast<float*>(out.data) + column;
     for (int row = 0; row < kRows; ++row) __builtin_prefetch(sums + row * out.row_stride);
-    Tile<kRows, kVectors> tile;
+    Tile<kRows, kVectors, std::is_same_v<T, Pair>> tile;
     const auto run = [&](const int64_t left_stride, const int64_t left_step) {
       const float* a = static_cast<const float*>(left.data);
       const T* b = static_cast<const T*>(right.data) + column / kPanelWidth * panel_stride +
                    column % kPanelWidth;
 #pragma GCC unroll 4
       for (int64_t depth = left.columns; depth > 0; --depth, a += left_step, b += right_step) {
-        tile.Step(a, left_stride, [&](int vector) { return LoadFromPanels(b, panel_stride, vector); });
+        tile.Step(a, left_stride,
+                  [&](int vector) { return LoadFromPanels(b, panel_stride, vector); });
       }
     };
     // With one stride known to be 1, the addresses fit in the registers and take no arithmetic.
@@ -155,8 +161,7 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, int64_t colu
     tile.Write(sums, out.row_stride, out.columns - column, product.add);
   }
   if constexpr (kVectors > 1) {
-    if (column < out.columns)
-      MultiplyStrip<T, kPacked, kRows, kVectors / 2>(product, column);
+    if (column < out.columns) MultiplyStrip<T, kPacked, kRows, kVectors / 2>(product, column);
   }
 }
 
@@ -198,7 +203,8 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyPiece(const StreamPiece<T>& piece) {
     for (int64_t step = steps; step > 0; --step, ++a, b += kPanelWidth, ahead += pace) {
       for (int panel = 0; panel < kStreamColumns / kPanelWidth; ++panel)
         __builtin_prefetch(ahead + panel * panel_stride);
-      tile.Step(a, left_stride, [&](int vector) { return LoadFromPanels(b, panel_stride, vector); });
+      tile.Step(a, left_stride,
+                [&](int vector) { return LoadFromPanels(b, panel_stride, vector); });
     }
   }
   tile.Write(piece.out, piece.out_stride, kStreamColumns, piece.add);

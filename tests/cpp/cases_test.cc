@@ -289,14 +289,36 @@ const auto kName = [](const testing::TestParamInfo<int>& info) {
 INSTANTIATE_TEST_SUITE_P(, Cases, testing::ValuesIn(Linear::active_implementation_indices()),
                          kName);
 
+// Whether the CPU has a bfloat16 dot product or not. Each product's depth is odd and of two blocks.
+TEST_P(Cases, ABFloat16LinearLayerIsTheFloat32OneRoundedOnce) {
+  const auto draw = [&](const Shape& shape) {
+    return Of(shape, Values(random.Normal(shape)), DType::kBFloat16);
+  };
+  const Tensor x = draw({301, 259}), weight = draw({277, 259}), grad_y = draw({301, 277});
+  const auto results = [&](DType dtype) {
+    const auto as = [&](const Tensor& t) { return Of(t.shape, Values(t), dtype); };
+    const auto rounded = [&](const Tensor& t) {
+      return Values(Of(t.shape, Values(t), DType::kBFloat16));
+    };
+    const LinearTensors t = {.x = as(x), .weight = as(weight)};
+    const auto gradients =
+        Gradients<Linear>(t, {.x = kAllocate, .weight = kAllocate, .y = as(grad_y)});
+    return std::array{rounded(Forward<Linear>(t).y), rounded(gradients.grad.x),
+                      rounded(gradients.grad.weight)};
+  };
+  EXPECT_TRUE(results(DType::kBFloat16) == results(DType::kFloat32));
+}
+
 // A float32 output of 4M elements is stored around the caches, but for the parts of cache lines at
 // the ends of its rows.
 class StreamedOutput : public Cases {
  protected:
   using Writer = FunctionRef<void(const Tensor& some_rows, int64_t first)>;
 
-  // The output, `offset` floats past a line's edge and `at_once` rows at a time, and one more float.
-  static std::vector<uint32_t> Written(const Shape& shape, int64_t offset, int64_t at_once, Writer write) {
+  // The output, `offset` floats past a line's edge and `at_once` rows at a time, and one more
+  // float.
+  static std::vector<uint32_t> Written(const Shape& shape, int64_t offset, int64_t at_once,
+                                       Writer write) {
     const int64_t size = CheckedProduct(shape);
     const Array memory(DType::kFloat32, {offset + size + 1});
     std::memset(memory.data, 0xFF, memory.size() * sizeof(float));
@@ -333,7 +355,8 @@ TEST_P(StreamedOutput, OfALayerNorm) {
 }
 
 TEST_P(StreamedOutput, OfAnEmbedding) {
-  const Tensor table = Dense(random.Normal({13, kWidth})), indices = random.Integers({kRows}, 0, 12);
+  const Tensor table = Dense(random.Normal({13, kWidth})),
+               indices = random.Integers({kRows}, 0, 12);
   for (const EmbeddingOptions& options :
        {EmbeddingOptions(), EmbeddingOptions{.max_norm = 32, .keep_table = true}}) {
     ExpectSameInPieces([&](const Tensor& y, int64_t first) {

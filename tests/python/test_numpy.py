@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,3 +142,42 @@ def test_slices_of_one_array_may_interleave_but_not_overlap():
         seqfuse.layer_norm(x=both[:, :3], y=both[::-1, 2:5])
     seqfuse.layer_norm(x=both[:, :3], y=both[:, 3:])
     np.testing.assert_array_equal(both[:, 3:], expected)
+
+
+def test_a_repeated_call_sees_every_change_in_its_options_and_layouts():
+    x, epsilon = normal(6, 6), np.array(0.5)
+
+    def check(x, **options):
+        centred = x if options.get("rms") else x - x.mean(1, keepdims=True)
+        spread = np.sqrt((centred**2).mean(1, keepdims=True) + options.get("epsilon", 1e-5))
+        np.testing.assert_allclose(
+            seqfuse.layer_norm(x=x, **options).y, centred / spread, atol=1e-5
+        )
+
+    for _ in range(2):
+        for view in (x, x.T, x[::-1], x.astype(np.float64), normal(6, 6)):
+            check(view)
+        for options in ({"epsilon": 0.5}, {"epsilon": 2}, {"rms": True}, {"rms": False}):
+            check(x, **options)
+        check(x, epsilon=epsilon)
+        epsilon += 1
+    check(x, rms=1)
+    with pytest.raises(seqfuse.ArgumentError, match="rms must be"):
+        check(x, rms=1.0)
+
+
+def test_a_packed_weight_gives_its_memory_back_and_leaves_its_neighbours_whole():
+    def resident_megabytes():
+        return (
+            int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+        )
+
+    weight, x = normal(500, 523), normal(3, 523)
+    packed = [seqfuse.pack_weight(weight) for _ in range(200)]
+    before = resident_megabytes()
+    packed = packed[::20]
+    assert before - resident_megabytes() > 180
+    for survivor in packed:
+        assert np.array_equal(
+            seqfuse.linear(x=x, weight=survivor).y, seqfuse.linear(x=x, weight=weight).y
+        )
