@@ -122,6 +122,15 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
   Execute(context, tensors);
   scratch_ = {std::max(context.peak_.shared, context.used_.shared),
               std::max(context.peak_.per_thread, context.used_.per_thread)};
+
+  // With less data the parts run on one thread each. A ring's waits, and the reference, are too
+  // long for the other threads to spin through.
+  constexpr int64_t kBytesWorthThreads = 256 << 10;
+  holds_threads_ = parts_.size() > 1 && device_.type == DeviceType::kCpu &&
+                   sharding_.ring_id == -1 && data_ != DType::kFloat64 &&
+                   std::ranges::any_of(arguments_, [](const Argument& argument) {
+                     return argument.bytes.size() >= kBytesWorthThreads;
+                   });
 }
 
 void Plan::Choose(const Signature& signature, std::optional<int> forced) {
@@ -259,7 +268,8 @@ void Plan::Run(const Handle& handle, const void* tensors) const {
     context.agreed_seed_ = on_gpu ? TakeAgreedSeed(context) : &seed;
     ring.AgreeOnSeed(seed_->In(tensors), context.agreed_seed_);
   }
-  Execute(context, tensors);
+  const auto execute = [&] { Execute(context, tensors); };
+  holds_threads_&& context.threads_ > 1 ? HoldThreads(context.threads_, execute) : execute();
 }
 
 int64_t* Plan::TakeAgreedSeed(Context& context) const {

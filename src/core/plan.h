@@ -68,6 +68,7 @@ class Plan {
 
   size_t stack_bytes_ = 0;
   Context::Parts parts_;
+  bool holds_threads_ = false;
   ScratchSize scratch_;
 };
 

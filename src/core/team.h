@@ -66,9 +66,16 @@ constexpr int ThreadsFor(int available, double cycles) {
   return static_cast<int>(std::clamp<double>(cycles / kCyclesPerThread, 1, available));
 }
 
-// Runs `body`, which must not throw, on each thread of a team of at most `threads`. Subnormal
-// floats are flushed to zero meanwhile, so that time does not depend on values.
+// Runs `body`, which must not throw or ask for threads itself, on each thread of a team of at most
+// `threads`. Subnormal floats are flushed to zero meanwhile, so that time does not depend on
+// values.
 void Parallel(int threads, FunctionRef<void(const Team&)> body);
+
+// Runs `work` on this thread, while the others stand by for each Parallel() that it calls.
+// libgomp's own put themselves to sleep at once if the process has more of them than cores, as it
+// does when a second thread has used OpenMP. Waking them for every small region then doubles the
+// time.
+void HoldThreads(int threads, FunctionRef<void()> work);
 
 // Hands out the tasks 0 to count - 1 to whichever thread is free.
 class TaskQueue {

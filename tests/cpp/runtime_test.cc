@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "allocations.h"
+#include "core/team.h"
 #include "random_tensors.h"
 
 namespace seqfuse::test {
@@ -96,6 +97,38 @@ TEST_F(Runtime, ACallInsideAParallelRegionUsesTheTeamItGets) {
 }
 
 TEST_F(Runtime, FarMoreThreadsThanCoresStillFinish) { EXPECT_EQ(Run(64), expected); }
+
+// Its weights are large enough for the threads to be held from its first part to its last.
+TEST_F(Runtime, ACompositionHasTheSameBitsOnWhateverThreadsItHolds) {
+  const Tensor weight = random.Normal({256, 256}, 0.05);
+  const MultiHeadAttentionTensors block = {.query = random.Normal({2, 20, 256}),
+                                           .query_weight = weight,
+                                           .key_weight = weight,
+                                           .value_weight = weight,
+                                           .output_weight = weight};
+  const auto attend = [&](int threads) {
+    return Values(
+        MultiHeadAttention::Call({.threads = threads}, {}, block, {.d_model = 256, .n_heads = 4})
+            .y);
+  };
+  const std::vector<double> alone = attend(1);
+  for (const int threads : {2, 3, 64}) EXPECT_EQ(attend(threads), alone);
+#pragma omp parallel num_threads(2)
+  EXPECT_EQ(attend(4), alone);
+}
+
+TEST_F(Runtime, HeldThreadsAreLetGoAfterAnError) {
+  std::atomic<int> members = 0;
+  const auto count = [&](const Team&) { ++members; };
+  const auto fail = [&] {
+    Parallel(2, count);
+    Parallel(9, count);
+    throw std::bad_alloc();
+  };
+  EXPECT_THROW(HoldThreads(3, fail), std::bad_alloc);
+  Parallel(4, count);
+  EXPECT_EQ(members, 2 + 3 + 4);
+}
 
 TEST_F(Runtime, AChildOfForkGetsTheSameResult) {
   ASSERT_EQ(Run(2), expected);
