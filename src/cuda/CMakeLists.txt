@@ -1,5 +1,5 @@
 # libseqfuse_cuda, which the library loads from its own folder when a CUDA tensor arrives.
-add_library(seqfuse_cuda MODULE ${cuda_sources} ../core/tensor.cc)
+add_library(seqfuse_cuda MODULE ${cuda_sources} ../core/huge_pages.cc ../core/tensor.cc)
 target_include_directories(seqfuse_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_compile_features(seqfuse_cuda PRIVATE cxx_std_20 cuda_std_20)
 target_compile_options(seqfuse_cuda PRIVATE
