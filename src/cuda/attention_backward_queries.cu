@@ -13,9 +13,7 @@ struct QueriesKernel {
   using Work = BlockWork<Tiles, Side::kQueries>;
   using Scores = typename Tiles::Scores;
   struct Shared {
-    struct {
-      typename Tiles::StreamedTile keys, values;
-    } stages[2];
+    typename Work::KeyStage stages[2];
     typename Tiles::OwnedTile queries, grad_y;
     typename Work::Extras extras;
   };
@@ -31,15 +29,9 @@ struct QueriesKernel {
     const auto owned = [&](const View& tensor) {
       return work.QueryRows(tensor, work.head, work.first);
     };
-    const auto start_stage = [&](int stage, int64_t start) {
-      if (start >= work.streamed.end) return;
-      StartLoading<kAttentionThreads>(shared.stages[stage].keys, work.KeyRows(problem.key, start));
-      StartLoading<kAttentionThreads>(shared.stages[stage].values,
-                                      work.KeyRows(problem.value, start));
-    };
     StartLoading<kAttentionThreads>(shared.queries, owned(problem.query));
     StartLoading<kAttentionThreads>(shared.grad_y, owned(grad.y));
-    start_stage(0, work.streamed.begin);
+    work.StartStage(shared.stages[0], work.streamed.begin);
 
     const QueryTotals* of_tile =
         grad.totals + work.queries.positions.begin + work.first +
@@ -56,7 +48,7 @@ struct QueriesKernel {
          start += Tiles::kStreamed, stage ^= 1) {
       WaitForCopies();
       SyncBlock();
-      start_stage(stage ^ 1, start + Tiles::kStreamed);
+      work.StartStage(shared.stages[stage ^ 1], start + Tiles::kStreamed);
       Scores scores, gradients;
       const bool has_scores = work.MultiplySlices(scores, owned(problem.query),
                                                   work.KeyRows(problem.key, start), shared.extras);

@@ -83,9 +83,7 @@ template <class Tiles>
 struct ForwardKernel {
   using Work = BlockWork<Tiles, Side::kQueries>;
   struct Shared {
-    struct {
-      typename Tiles::StreamedTile keys, values;
-    } stages[2];
+    typename Work::KeyStage stages[2];
     typename Tiles::OwnedTile queries;
     typename Work::Extras extras;
   };
@@ -99,14 +97,8 @@ struct ForwardKernel {
     if (work.written == 0) return;
     Shared& shared = *reinterpret_cast<Shared*>(SharedMemory());
     const auto queries = [&] { return work.QueryRows(problem.query, work.head, work.first); };
-    const auto start_stage = [&](int stage, int64_t start) {
-      if (start >= work.streamed.end) return;
-      StartLoading<kAttentionThreads>(shared.stages[stage].keys, work.KeyRows(problem.key, start));
-      StartLoading<kAttentionThreads>(shared.stages[stage].values,
-                                      work.KeyRows(problem.value, start));
-    };
     StartLoading<kAttentionThreads>(shared.queries, queries());
-    start_stage(0, work.streamed.begin);
+    work.StartStage(shared.stages[0], work.streamed.begin);
 
     typename Tiles::Sums y;
     OnlineSoftmax<Tiles> softmax(problem.options.quiet_softmax);
@@ -116,7 +108,7 @@ struct ForwardKernel {
          start += Tiles::kStreamed, stage ^= 1) {
       WaitForCopies();
       SyncBlock();
-      start_stage(stage ^ 1, start + Tiles::kStreamed);
+      work.StartStage(shared.stages[stage ^ 1], start + Tiles::kStreamed);
       typename Tiles::Scores scores;
       const bool has_scores =
           work.MultiplySlices(scores, queries(), work.KeyRows(problem.key, start), shared.extras);

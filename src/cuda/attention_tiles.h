@@ -132,6 +132,16 @@ class BlockWork {
     return source;
   }
 
+  // What passes a block that owns queries.
+  struct KeyStage {
+    typename Tiles::StreamedTile keys, values;
+  };
+  SEQFUSE_DEVICE void StartStage(KeyStage& stage, int64_t start) const {
+    if (start >= streamed.end) return;
+    StartLoading<kAttentionThreads>(stage.keys, KeyRows(problem_.key, start));
+    StartLoading<kAttentionThreads>(stage.values, KeyRows(problem_.value, start));
+  }
+
   // If the head has more slices than this block streams, multiplies them all and returns true.
   // Every block of every kernel takes them in the same order: backward must get forward's very
   // scores.
