@@ -268,8 +268,8 @@ void Plan::Run(const Handle& handle, const void* tensors) const {
     context.agreed_seed_ = on_gpu ? TakeAgreedSeed(context) : &seed;
     ring.AgreeOnSeed(seed_->In(tensors), context.agreed_seed_);
   }
-  const auto execute = [&] { Execute(context, tensors); };
-  holds_threads_&& context.threads_ > 1 ? HoldThreads(context.threads_, execute) : execute();
+  if (!holds_threads_ || context.threads_ == 1) return Execute(context, tensors);
+  HoldThreads(context.threads_, [&] { Execute(context, tensors); });
 }
 
 int64_t* Plan::TakeAgreedSeed(Context& context) const {

@@ -93,8 +93,9 @@ class _Cell(Freezable):
         tensors: Tensors = {"x": x}
         if state is not None:
             tensors["hx"], tensors["cx"] = state
+        packed = self._packed or {}
         for entry, name in self._entries:
-            tensors[entry] = weight_of(self, name)
+            tensors[entry] = packed[name][0] if name in packed else weight_of(self, name)
         return tensors
 
     def _cell_options(self) -> dict[str, Any]:
@@ -291,11 +292,11 @@ class LSTMCell(_Cell, nn.LSTMCell):
     def forward(self, input: Tensor, hx: State | None = None) -> State:
         if why_stock(input) and needs_stock("lstm", input, self._has_extras()):
             return super().forward(input, hx)
-        if input.dim() == 1:
+        if input.dim() != 2:
+            if input.dim() != 1:
+                raise ArgumentError(f"lstm: input must have 1 or 2 axes, got {input.dim()}")
             h, c = self.forward(input[None], hx if hx is None else (hx[0][None], hx[1][None]))
             return h[0], c[0]
-        if input.dim() != 2:
-            raise ArgumentError(f"lstm: input must have 1 or 2 axes, got {input.dim()}")
         tensors = self._tensors(input, hx)
         # y is h, unless the state is carried in a wider dtype than the data's.
         wanted = ("y", "cy") if hx is None or hx[0].dtype == input.dtype else ("y", "cy", "hy")
