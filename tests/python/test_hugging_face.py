@@ -16,6 +16,7 @@ from seqfuse.torch._operators import Operator
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "electra", "distilbert"]
 MASK = torch.arange(9) < torch.tensor([[9], [3], [6]])
+MUCH_PADDING = torch.arange(50) < torch.tensor([[50], [3], [21]])
 TEXTS = [
     "A short one.",
     "It was a dull, overlong film, and I left well before the end.",
@@ -30,12 +31,12 @@ def tiny(family, implementation="sdpa", head=AutoModelForMaskedLM, **settings):
     return randomized(head.from_config(config, attn_implementation=implementation)).eval()
 
 
-def run(model, **keywords):
+def run(model, mask=MASK, **keywords):
     """Its outputs, and the gradients of a loss on the real tokens."""
-    ids = torch.randint(3, 30, MASK.shape, generator=torch.Generator().manual_seed(0))
-    outputs = model(input_ids=ids, attention_mask=MASK.long(), **keywords)
+    ids = torch.randint(3, 30, mask.shape, generator=torch.Generator().manual_seed(0))
+    outputs = model(input_ids=ids, attention_mask=mask.long(), **keywords)
     trained = [p for p in model.parameters() if p.requires_grad]
-    gradients = torch.autograd.grad(outputs[0][MASK].sin().sum(), trained, allow_unused=True)
+    gradients = torch.autograd.grad(outputs[0][mask].sin().sum(), trained, allow_unused=True)
     return dict(outputs), gradients
 
 
@@ -75,8 +76,45 @@ def test_skip_padding_keeps_the_real_tokens(family, implementation):
     assert_close(run(ours, output_hidden_states=True), run(stock, output_hidden_states=True))
 
 
+@pytest.mark.parametrize("family", ["bert", "distilbert"])
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize(
+    ("mask", "packs"),
+    [
+        (MUCH_PADDING, True),
+        (MUCH_PADDING.flip(1), True),
+        (MUCH_PADDING & (torch.arange(50) % 3 != 1), True),
+        (MUCH_PADDING & torch.tensor([[True], [False], [True]]), False),
+        (MASK, False),
+    ],
+    ids=["right", "left", "holes", "an empty sample", "little"],
+)
+def test_padding_gets_no_keys_and_keeps_its_outputs(
+    family, implementation, mask, packs, monkeypatch
+):
+    stock = tiny(family, implementation, AutoModel)
+    ours, calls = sf.accelerate(copy.deepcopy(stock)), our_calls(monkeypatch)
+    assert_close(run(ours, mask), run(stock, mask))
+    assert (calls[calls.index("multi_head_attention") - 1] == "embedding") == packs
+    with torch.no_grad(), torch.autocast("cpu"):
+        ids = torch.randint(30, mask.shape)
+        assert_close(sf.freeze(ours)(ids, mask)[0].bfloat16(), stock(ids, mask)[0].bfloat16())
+
+
 @pytest.mark.parametrize("skip_padding", [False, True])
-def test_gradient_checkpointing_recomputes_the_same_dropout(skip_padding):
+def test_a_learned_mask_gets_its_gradient(skip_padding):
+    stock = tiny("bert", "eager", AutoModel)
+    ours = sf.accelerate(copy.deepcopy(stock), skip_padding=skip_padding)
+    x = torch.randn(*MUCH_PADDING.shape, 16)
+    mask = torch.where(MUCH_PADDING, 0, -torch.inf)[:, None, None].requires_grad_()
+    assert_close(
+        *(torch.autograd.grad(m.encoder(x, mask)[0].sin().sum(), mask) for m in (ours, stock))
+    )
+
+
+@pytest.mark.parametrize("skip_padding", [False, True])
+@pytest.mark.parametrize("mask", [MASK, MUCH_PADDING])
+def test_gradient_checkpointing_recomputes_the_same_dropout(skip_padding, mask):
     plain = sf.accelerate(tiny("bert"), skip_padding=skip_padding).train()
     checkpointed = copy.deepcopy(plain)
     checkpointed.gradient_checkpointing_enable({"use_reentrant": False})
@@ -90,7 +128,7 @@ def test_gradient_checkpointing_recomputes_the_same_dropout(skip_padding):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda t: t):
-            results.append(run(model))
+            results.append(run(model, mask))
     assert_close(*results)
     assert saved[1] < saved[0]
 
@@ -234,7 +272,7 @@ def test_other_families_get_the_attention_core(family, settings, implementation)
         ran
     )
     prompt, greedy = (
-        torch.tensor([[5, 6, 7]]),
+        torch.randint(3, 30, (70, 3)),
         {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0},
     )
     assert torch.equal(ours.generate(prompt, **greedy), stock.generate(prompt, **greedy))

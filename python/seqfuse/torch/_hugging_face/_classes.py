@@ -12,7 +12,7 @@ from torch import nn
 from seqfuse.torch._hugging_face._families import FAMILIES, Family
 from seqfuse.torch._hugging_face._layer import Converted, FusedLayer, expected_children
 from seqfuse.torch._hugging_face._model import RECIPE, WholeModel
-from seqfuse.torch._hugging_face._stack import PackingStack
+from seqfuse.torch._hugging_face._stack import SKIPS_PADDING, PackingStack
 
 
 @cache
@@ -61,7 +61,9 @@ def _convert(module: nn.Module, *roles: str) -> None:
 
 
 def convert(module: nn.Module, skip_padding: bool) -> None:
-    _convert(module, *(("layer", "stack") if skip_padding else ("layer",)))
+    _convert(module, "layer", "stack")
+    if skip_padding and isinstance(module, PackingStack):
+        vars(module)[SKIPS_PADDING] = True
 
 
 def fuse_whole(module: nn.Module) -> None:
@@ -71,4 +73,5 @@ def fuse_whole(module: nn.Module) -> None:
 def revert(module: nn.Module) -> None:
     if isinstance(module, Converted):
         module.__class__ = type(module).__bases__[0]
-        vars(module).pop(RECIPE, None)
+        for name in (RECIPE, SKIPS_PADDING):
+            vars(module).pop(name, None)

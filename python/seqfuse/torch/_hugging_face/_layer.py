@@ -1,5 +1,6 @@
 """An encoder family's layer as two operators."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -38,6 +39,23 @@ def _activation_name(activation: Any) -> str | None:
     return None if is_watched(activation) else ACTIVATIONS.get(kind.__name__)
 
 
+@dataclass(frozen=True)
+class RealTokens:
+    """Where they lie in the flattened batch, and where each sample starts among them."""
+
+    places: Tensor
+    offsets: Tensor
+
+    @staticmethod
+    def of(real: Tensor) -> "RealTokens":
+        offsets = nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+        return RealTokens(real.flatten().nonzero().squeeze(1), offsets)
+
+    def among(self, x: Tensor) -> Tensor:
+        """[batch, tokens, width] as [1, real tokens, width]."""
+        return functional.embedding(self.places, x.flatten(0, 1))[None]
+
+
 class Converted(nn.Module):
     """What goes into the subclass of a stock class, in the place of its forward."""
 
@@ -69,6 +87,7 @@ class FusedLayer(Converted):
         attention_mask: Any = None,
         *arguments: Any,
         seqfuse_offsets: Tensor | None = None,
+        seqfuse_keys: RealTokens | None = None,
         **keywords: Any,
     ) -> Any:
         layout = self.family.layout
@@ -85,7 +104,10 @@ class FusedLayer(Converted):
             return self.stock_forward(hidden_states, attention_mask, *arguments, **keywords)
 
         attention, feed_forward = self.operands(parts, hidden_states)
-        if attention_mask is not None:
+        if seqfuse_keys:
+            attention["key"] = seqfuse_keys.among(hidden_states)
+            attention["key_offsets"] = seqfuse_keys.offsets
+        elif attention_mask is not None:
             slot = "keep_pairs" if attention_mask.dtype == torch.bool else "score_bias"
             attention[slot] = attention_mask
         x = functional.multi_head_attention(
