@@ -39,7 +39,7 @@ struct Moments {
 
   template <size_t kRows>
   HWY_INLINE std::array<Moments, kRows> OfEach() const {
-    std::array<Moments, kRows> each;
+    std::array<Moments, kRows> each = {};
     for (const auto number : kNumbers) {
       const auto spread = Spread<kRows>(this->*number);
       for (size_t row = 0; row < kRows; ++row) each[row].*number = spread[row];
@@ -244,7 +244,8 @@ struct RowNorm {
       index = end;
       each_sum([&](int row, int sum) { totals[row][sum] += run[row][sum]; });
     }
-    std::array<PerRow, kSums> sums;
+    // Without the braces, GCC makes a constructor that lacks the target's instructions.
+    std::array<PerRow, kSums> sums = {};
     Each<kSums>([&](int sum) {
       sums[sum] = SumEach(totals[0][sum], totals[1 % kRows][sum], totals[2 % kRows][sum],
                           totals[3 % kRows][sum]);
