@@ -48,7 +48,7 @@ FAULTS = [
         "matmul.cc",
         "piece.carried = «first % kDepthBlock != 0»",
         "false",
-        "*/Linear",
+        "*/DeepLinear",
     ),
     ("a gradient written, not added", "linear.cc", "«grad.weight.accumulate»", "false", "*/Linear"),
     (
@@ -99,6 +99,13 @@ FAULTS = [
         "dropout.Counter(row, «columns.begin / 8»)",
         "columns.begin % 512 / 8",
         "*/Linear",
+    ),
+    (
+        "a mirrored row that shares its cell",
+        "lstm.cc",
+        "c_(pass.c_[«state_crew_.leader()»])",
+        "crew.leader()",
+        "*/Lstm",
     ),
     ("a reset that keeps the cell", "lstm.cc", "FillRow(c_.At(row), «c_.columns»)", "0", "*/Lstm"),
     (

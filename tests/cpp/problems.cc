@@ -99,10 +99,7 @@ Problem<LayerNorm> DrawLayerNorm(Random& random) {
           {.longest_sum = width + t.x.size() / (width + 1), .spreads_nan = bool(t.given_variance)}};
 }
 
-Problem<Linear> DrawLinear(Random& random) {
-  Budget most(random, 3);
-  const Shape leading = random.Leading(most(70, 1700));
-  const int64_t in = random.Size(most(70, 600)), out = random.Size(most(70, 600));
+Problem<Linear> LinearOf(Random& random, const Shape& leading, int64_t in, int64_t out) {
   return {{.x = random.Data(Append(leading, in)),
            .weight = random.Weight(out, in),
            .bias = random.Maybe(random.Parameter({out})),
@@ -113,6 +110,21 @@ Problem<Linear> DrawLinear(Random& random) {
            .training = random.Chance(),
            .dropout_layer = random.Between(0, 3)},
           {std::max({in, out, CheckedProduct(leading)})}};
+}
+
+Problem<Linear> DrawLinear(Random& random) {
+  Budget most(random, 3);
+  const Shape leading = random.Leading(most(70, 1700));
+  const int64_t in = random.Size(most(70, 600)), out = random.Size(most(70, 600));
+  return LinearOf(random, leading, in, out);
+}
+
+// Streaming and pairing take products that are deep and wide at once, with few or many rows.
+Problem<Linear> DrawDeepLinear(Random& random) {
+  if (random.data() == DType::kFloat64) return DrawLinear(random);
+  const int64_t rows = random.Pick({4, 5, 12, 13, 24, 25, 48, 49, 96, 97});
+  const int64_t in = random.Pick({96, 97, 256, 257, 383, 512, 530});
+  return LinearOf(random, {rows}, in, random.Between(31, 81));
 }
 
 Problem<FeedForward> DrawFeedForward(Random& random) {
@@ -435,6 +447,7 @@ std::vector<Subject> Subjects() {
   return {{"Embedding", Erase(DrawEmbedding), 200},
           {"LayerNorm", Erase(DrawLayerNorm), 300},
           {"Linear", Erase(DrawLinear), 400},
+          {"DeepLinear", Erase(DrawDeepLinear), 60},
           {"FeedForward", Erase(DrawFeedForward), 300},
           {"Attention", Erase(DrawAttention), 400},
           {"MultiHeadAttention", Erase(DrawMultiHeadAttention), 400},
