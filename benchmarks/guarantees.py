@@ -101,8 +101,16 @@ def peak_bytes(call: Call) -> int:
     return 1024 * (kilobytes("VmHWM") - before)
 
 
+def keep_freed_memory() -> None:
+    """Otherwise each large call takes fresh pages, whose cost on a virtual machine swings 4x."""
+    trim_threshold, most_mappings = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, -1)
+    ctypes.CDLL(None).mallopt(most_mappings, 0)
+
+
 def growth() -> Iterator[Row]:
     """Both sizes are past the second-level cache, so that they differ only in their work."""
+    keep_freed_memory()
     cases: dict[str, tuple[Callable[[int], Call], int]] = {
         "embedding, rows": (lambda n: embedding(200_000 * n), 10),
         "embedding, vocabulary": (lambda n: embedding(vocabulary=200_000 * n), 10),
