@@ -233,6 +233,7 @@ void Plan::CheckAddresses(const void* tensors, const Handle& handle) const {
 
 void Plan::Run(const Handle& handle, const void* tensors) const {
   CheckAddresses(tensors, handle);
+  stamp_.Check(tensors);  // First, since another plan's lengths may look out of range.
   const Ring ring(sharding_, handle.stream);
   const bool on_gpu = device_.type != DeviceType::kCpu;  // Its kernels check the data themselves.
   const OnDevice current(device_);
@@ -256,7 +257,7 @@ void Plan::Run(const Handle& handle, const void* tensors) const {
     provided = LibraryWorkspace(static_cast<int64_t>(bytes));
     workspace = provided.data;
   }
-  stamp_.Apply(tensors);
+  stamp_.Write(tensors);
   context.per_thread_ = reinterpret_cast<intptr_t>(workspace);
   context.thread_stride_ = scratch_.per_thread;
   context.shared_ = context.per_thread_ + context.threads_ * scratch_.per_thread;

@@ -38,12 +38,13 @@ Stamp::Stamp(const Description& description, const void* tensors, const void* op
   value_ = static_cast<int64_t>(std::hash<std::string>()(facts));
 }
 
-void Stamp::WriteOrCheck(const Tensor& stamp) const {
-  if (slot_->role == Role::kOutput) {
-    stamp.at<int64_t>() = value_;
-    return;
-  }
-  Require(std::memcmp(stamp.data, &value_, sizeof(value_)) == 0,
+void Stamp::Write(const void* tensors) const {
+  if (slot_ && slot_->role == Role::kOutput) slot_->In(tensors)[0].at<int64_t>() = value_;
+}
+
+void Stamp::Check(const void* tensors) const {
+  if (!slot_ || slot_->role == Role::kOutput) return;
+  Require(std::memcmp(slot_->In(tensors)[0].data, &value_, sizeof(value_)) == 0,
           "the saved state is from another plan: backward must have the options of its forward "
           "call, and the same inputs in the same dtypes and shapes");
 }

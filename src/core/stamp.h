@@ -19,14 +19,11 @@ class Stamp {
 
   int64_t value() const { return value_; }
 
-  // Forward writes the stamp, and backward throws if it finds another. Both do nothing without one.
-  void Apply(const void* tensors) const {
-    if (slot_ != nullptr) WriteOrCheck(slot_->In(tensors)[0]);
-  }
+  // Backward throws if it finds another stamp, and forward writes it. Without one, neither acts.
+  void Check(const void* tensors) const;
+  void Write(const void* tensors) const;
 
  private:
-  void WriteOrCheck(const Tensor& stamp) const;
-
   const Slot* slot_ = nullptr;
   int64_t value_ = 0;
 };

@@ -79,7 +79,7 @@ class BadInput : public testing::TestWithParam<Subject> {
   }
 
   static void ExpectNothingWritten(const std::function<void(const RightCall&)>& mistakes) {
-    ForEachCall(8, [&](const RightCall& call) {
+    ForEachCall(12, [&](const RightCall& call) {
       const Results before = call.Snapshot();
       mistakes(call);
       call.ExpectUntouchedSince(before);
