@@ -464,7 +464,10 @@ DType DTypeFor(int seed) {
 std::string Summary(const ErasedProblem& problem, uint64_t seed) {
   std::string text = Concat("seed ", seed, problem.hostility, ":");
   for (const Argument& argument : Arguments(*problem.forward, problem.tensors.get())) {
-    if (argument.entry == 0) text += Concat(' ', argument.slot->name, '=', argument.tensor);
+    if (argument.entry > 0) continue;
+    text += Concat(' ', argument.slot->name, '=', argument.tensor);
+    const Shape stored = Stored(argument.tensor).shape;
+    if (stored != argument.tensor.shape) text += Concat(" from ", stored);
   }
   for (const detail::Option& option : problem.forward->options) {
     std::visit(
