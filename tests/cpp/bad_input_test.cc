@@ -188,10 +188,18 @@ TEST_P(BadInput, AnIndexLengthOrOffsetOutOfRange) {
   ExpectNothingWritten([](const RightCall& call) {
     for (const Argument& argument : call.arguments) {
       if (argument.slot->kind != detail::Kind::kIndex || argument.tensor.size() == 0) continue;
-      for (const int64_t wrong : {int64_t{-1}, int64_t{1} << 32, INT64_MAX, INT64_MIN}) {
-        const Array entries(DType::kInt64, argument.tensor.shape);
+      // The dtype stays, or backward would be refused as another plan's.
+      const bool narrow = argument.tensor.dtype == DType::kInt32;
+      const int64_t most = narrow ? INT32_MAX : INT64_MAX;
+      for (const int64_t wrong : {int64_t{-1}, int64_t{1} << (narrow ? 30 : 32), most, ~most}) {
+        const Array entries(argument.tensor.dtype, argument.tensor.shape);
         Copy(argument.tensor, entries);
-        entries.pointer<int64_t>()[call.random.Between(0, entries.size() - 1)] = wrong;
+        const int64_t place = call.random.Between(0, entries.size() - 1);
+        if (narrow) {
+          entries.pointer<int32_t>()[place] = static_cast<int32_t>(wrong);
+        } else {
+          entries.pointer<int64_t>()[place] = wrong;
+        }
         const std::string message =
             ExpectError([&] { call.Run(argument, entries); }, Concat(wrong, " at position"),
                         ErrorCode::kOutOfRange);
