@@ -93,9 +93,8 @@ class _Cell(Freezable):
         tensors: Tensors = {"x": x}
         if state is not None:
             tensors["hx"], tensors["cx"] = state
-        packed = self._packed or {}
         for entry, name in self._entries:
-            tensors[entry] = packed[name][0] if name in packed else weight_of(self, name)
+            tensors[entry] = weight_of(self, name)
         return tensors
 
     def _cell_options(self) -> dict[str, Any]:
