@@ -11,7 +11,7 @@ from seqfuse.torch._support import why_stock
 
 SKIPS_PADDING = "_seqfuse_skips_padding"
 
-# With less padding than either, finding and gathering the real tokens costs more than it saves.
+# Estimates of the padding, in tokens and as a share, that repays gathering the real tokens.
 _LEAST_PADDING = 64
 _LEAST_SHARE = 1 / 8
 
