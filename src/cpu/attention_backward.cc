@@ -4,9 +4,12 @@
 //   grad W = grad y · V'       grad S = A * (grad W * dropout - expectation)
 //   grad V = W' · grad y       grad K = grad S' · Q          grad Q = grad S · K
 //
-// A row's expectation is the sum of W * grad W, which is also grad y · y. One thread takes a key
-// head and all its query heads, so every sum has one order. If there are too few of those, it takes
-// one block of their keys, and the blocks add to grad Q in a relay.
+// A row's expectation is the sum of W * grad W. It is summed so if one block holds all the keys,
+// and a row's grad S then cancels as it should, exactly where one key has all the weight. Longer
+// rows take it as grad y · y, which saves a pass over the blocks but has roundings of its own.
+//
+// One thread takes a key head and all its query heads, so every sum has one order. If there are too
+// few of those, it takes one block of their keys, and the blocks add to grad Q in a relay.
 #include "cpu/relay.h"
 #include "cpu/targets.h"
 
@@ -119,7 +122,7 @@ class BackwardPass {
     const Head head(t_, task / key_heads_, task % key_heads_ * group_);
     Prefetcher prefetcher;
     if (head.rows() > kKeyBlock) return prefetcher;
-    for (const Tensor* tensor : {&t_.y, &grad_.y, &t_.query, &grad_.query}) {
+    for (const Tensor* tensor : {&grad_.y, &t_.query, &grad_.query}) {
       if (*tensor) prefetcher.Add(QueryRows(*tensor, head));
     }
     for (const Tensor* tensor : {&t_.key, &t_.value, &grad_.key, &grad_.value}) {
@@ -133,8 +136,9 @@ class BackwardPass {
                 Prefetcher& upcoming) const {
     Range seen;
     for (int64_t i = 0; i < group_; ++i)
-      seen = Cover(seen, BeginHead(thread, {t_, first.sample, first.index + i}));
+      seen = Cover(seen, SeenBy({t_, first.sample, first.index + i}));
     seen.begin = RoundDown(seen.begin, kPanelWidth);
+    const bool whole_rows = seen.end <= RoundDown(seen.begin, kKeyBlock) + kKeyBlock;
     const bool leads = mine.contains(seen.begin);
     if (leads) ZeroGradients(first, seen);
     seen = Intersect(seen, mine);
@@ -143,7 +147,9 @@ class BackwardPass {
         progress ? Relay(leads ? nullptr : progress - lanes_ * key_heads_, progress) : Relay();
 
     ScoreTiles tiles(problem_, thread);
-    if (sums_expectations_) {
+    for (int64_t i = 0; !whole_rows && i < group_; ++i)
+      StartExpectations(thread, {t_, first.sample, first.index + i});
+    if (!whole_rows && sums_expectations_) {
       ForEachKeyBlock(seen, [&](Range block) {
         ForEachTile(thread, tiles, first, block, relay,
                     [&](const Tile& tile) { AddToExpectations(tiles, tile); });
@@ -161,7 +167,7 @@ class BackwardPass {
         if (grad_.query && std::exchange(keys_for, tile.head.index) != tile.head.index) {
           keys = ScaledKeys(tile);
         }
-        RunTile(tiles, tile, keys, grad_keys, grad_values, upcoming);
+        RunTile(tiles, tile, whole_rows, keys, grad_keys, grad_values, upcoming);
       });
       if (grad_.key) StoreRows(grad_keys, KeyRows(grad_.key, first).Rows(block));
       if (grad_.value) StoreRows(grad_values, KeyRows(grad_.value, first).Rows(block));
@@ -182,23 +188,28 @@ class BackwardPass {
     }
   }
 
-  // Starts the expectations of a head's rows. Returns the columns that it may see.
-  Range BeginHead(int thread, const Head& head) const {
+  // The columns that some row of a head may see.
+  Range SeenBy(const Head& head) const {
+    const int64_t most = problem_.masks.AllRowsShareAWindow() ? 1 : kMaxElements;
+    Range seen;
+    for (int64_t row = 0; row < std::min(head.rows(), most); ++row)
+      seen = Cover(seen, problem_.masks.Window(head, row));
+    return seen;
+  }
+
+  // As grad y · y, or as zero if a pass is to sum them.
+  void StartExpectations(int thread, const Head& head) const {
     const Matrix y = QueryRows(t_.y, head), grad_y = QueryRows(grad_.y, head);
     float* expectations = Expectations(thread, head);
-    const bool shared_window = problem_.masks.AllRowsShareAWindow();
     const int64_t width = sums_expectations_ ? 0 : y.columns;
-    Range seen;
     WithFloatType(y.dtype, [&]<class T>(T) {
       for (int64_t row = 0; row < head.rows(); ++row) {
         expectations[row] =
             SumOver<1>(width, [a = y.At<T>(row), b = grad_y.At<T>(row)](auto at, Vec* sum) {
               *sum = hn::MulAdd(at.Load(a), at.Load(b), *sum);
             })[0];
-        if (row == 0 || !shared_window) seen = Cover(seen, problem_.masks.Window(head, row));
       }
     });
-    return seen;
   }
 
   void ForEachTile(int thread, ScoreTiles& tiles, const Head& first, Range block, Relay& relay,
@@ -233,7 +244,7 @@ class BackwardPass {
     return keys;
   }
 
-  void RunTile(const ScoreTiles& tiles, const Tile& tile, const Matrix& keys,
+  void RunTile(const ScoreTiles& tiles, const Tile& tile, bool whole_rows, const Matrix& keys,
                const Matrix& grad_keys, const Matrix& grad_values, Prefetcher& upcoming) const {
     const Range local_rows = {0, tile.rows.size()};
     const Matrix weights = weights_[tile.thread].Block(local_rows, {0, tile.columns.size()});
@@ -256,7 +267,8 @@ class BackwardPass {
                       grad_scores.Block(rows, padded)});
       for (int64_t row = strip.begin; row < strip.end; ++row) {
         upcoming.Step();
-        ThroughSoftmax(tile, row, columns, weights.At(row - tile.rows.begin, local.begin),
+        ThroughSoftmax(tile, whole_rows, row, columns,
+                       weights.At(row - tile.rows.begin, local.begin),
                        grad_scores.At(row - tile.rows.begin, local.begin));
       }
       if (!grad_.query) continue;
@@ -275,36 +287,44 @@ class BackwardPass {
   }
 
   // Turns a row's S into W, and its grad W into grad S, to the end of the last panel.
-  void ThroughSoftmax(const Tile& tile, int64_t row, Range columns, float* scores,
+  void ThroughSoftmax(const Tile& tile, bool whole_row, int64_t row, Range columns, float* scores,
                       float* gradient) const {
     const Head& head = tile.head;
     const int64_t padded = RoundUp(columns.size(), kPanelWidth);
     const int64_t query = head.queries.positions.begin + row;
     const float* saved = t_.saved_softmax.pointer<float>(head.queries.batch, head.index, query);
     const Vec maximum = Splat(saved[0]), inverse_sum = Splat(saved[1]);
-    const Vec expectation = Splat(Expectations(tile.thread, head)[row]);
     AddDirectGradient(head, row, columns, gradient);
-    float factors[kKeyBlock];
-    const bool drops = dropout_.active();
-    if (drops) {
+    const auto softmax = [=](auto at) { return Softmax(at.Load(scores), maximum, inverse_sum); };
+    const auto if_seen = [=](auto at, Vec v) {
+      return hn::IfThenZeroElse(at.Load(scores) == Splat(-kInfinity), v);
+    };
+    const auto through = [&](const auto& dropped) {
+      const auto finish_with = [=](float expectation) {
+        return [=](auto at, Vec probability) {
+          const Vec centred = dropped(at, at.Load(gradient)) - Splat(expectation);
+          at.Store(gradient, if_seen(at, probability * centred));
+          at.Store(scores, dropped(at, probability));
+        };
+      };
+      if (!whole_row)
+        return MapVectors(padded, softmax, finish_with(Expectations(tile.thread, head)[row]));
+      float probabilities[kKeyBlock];
+      Vec sum = Zero();
+      MapVectors(padded, softmax, [&](auto at, Vec probability) {
+        at.Store(probabilities, probability);
+        sum += if_seen(at, probability * dropped(at, at.Load(gradient)));
+      });
+      const auto finish = finish_with(SumOfLanes(sum));
+      ForEachVector(padded, [&](auto at) { finish(at, at.Load(probabilities)); });
+    };
+    if (dropout_.active()) {
+      float factors[kKeyBlock];
       DropRow(dropout_, {row, head.sample, head.index}, Range{0, padded} + columns.begin, nullptr,
               factors);
-    }
-    const auto softmax = [=](auto at) { return Softmax(at.Load(scores), maximum, inverse_sum); };
-    const auto finish = [=](auto at, Vec probability, Vec weight, Vec incoming) {
-      const auto hidden = at.Load(scores) == Splat(-kInfinity);
-      at.Store(scores, weight);
-      at.Store(gradient, hn::IfThenZeroElse(hidden, probability * (incoming - expectation)));
-    };
-    if (drops) {
-      MapVectors(padded, softmax, [&](auto at, Vec probability) {
-        finish(at, probability, probability * at.Load(factors),
-               at.Load(gradient) * at.Load(factors));
-      });
+      through([&factors](auto at, Vec v) { return v * at.Load(factors); });
     } else {
-      MapVectors(padded, softmax, [=](auto at, Vec probability) {
-        finish(at, probability, probability, at.Load(gradient));
-      });
+      through([](auto, Vec v) { return v; });
     }
     if (!bias_sums_) return;
     AddRow(gradient,
