@@ -168,7 +168,8 @@ struct RowNorm {
         const Vec normalized = normalize(row, at.Load(x[row])), incoming = at.Load(grad_y[row]);
         to_scale = hn::MulAdd(incoming, normalized, to_scale);
         to_shift += incoming;
-        const Vec centred = hn::MulSub(incoming, times, mean_parts[row]);
+        // Not fused: the mean is of rounded products, so an exact one would leave a residue.
+        const Vec centred = incoming * times - mean_parts[row];
         results[row] = hn::MulAdd(hn::NegMulAdd(normalized, spread_parts[row], centred),
                                   normalize.factors[row],
                                   grad.added_to_x ? at.Load(grad.added_to_x[row]) : Zero());

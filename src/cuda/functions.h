@@ -112,7 +112,8 @@ struct Moments {
   }
 
   SEQFUSE_DEVICE float Normalize(float x) const { return (x - pivot - offset) * inverse_deviation; }
-  // `means` are those over the row of `gradient` and of gradient * normalized.
+  // `means` are those over the row of `gradient` and of gradient * normalized. A gradient that is a
+  // product is a RoundedProduct(), since an exact one would not cancel with its mean.
   SEQFUSE_DEVICE float Backward(float gradient, float normalized, TwoSums means) const {
     return (gradient - means.first - normalized * means.second) * inverse_deviation;
   }

@@ -105,9 +105,9 @@ struct CellKernel {
       const Output output = output_at(column);
       float through = output.grad_shown;
       if (layer.normed()) {
-        through = block.cell_moments.Backward(through * block.Vector(kCellScale, column),
-                                              block.cell_moments.Normalize(output.gates.cell),
-                                              cell_means);
+        through = block.cell_moments.Backward(
+            RoundedProduct(through, block.Vector(kCellScale, column)),
+            block.cell_moments.Normalize(output.gates.cell), cell_means);
       }
       const Gates::Gradients gradients =
           output.gates.Backward(through + output.grad_cell, output.grad_o);
@@ -141,8 +141,9 @@ struct CellKernel {
     block.ForEachColumn([&](int64_t column) {
       for (int64_t at = column; at < 4 * hidden; at += hidden) {
         const auto through_norm = [&](int which, LstmVector scale) {
-          return block.gate_moments[which].Backward(before_norm[at] * block.Vector(scale, at),
-                                                    block.Normalized(which, at), gate_means[which]);
+          return block.gate_moments[which].Backward(
+              RoundedProduct(before_norm[at], block.Vector(scale, at)), block.Normalized(which, at),
+              gate_means[which]);
         };
         const float of_x = through_norm(0, kGateScale);
         Emit(block, step, at, of_x,

@@ -282,7 +282,11 @@ struct BackwardKernel {
           grad_y.Widen<T>(kResident ? of_grad_y[held] : grad_y.Fetch<T>(row, column));
       packs[held] =
           share.WithinRow(PackOf([&](int i) { return moments.Normalize(pack[i]); }), column);
-      gradients[held] = scale ? incoming * LoadParameter<T>(scale, column) : incoming;
+      gradients[held] = incoming;
+      if (scale) {
+        const Pack factors = LoadParameter<T>(scale, column);
+        gradients[held] = PackOf([&](int i) { return RoundedProduct(incoming[i], factors[i]); });
+      }
       return incoming;
     };
     TwoSums means;

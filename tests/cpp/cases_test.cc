@@ -176,6 +176,26 @@ TEST_P(Cases, ANormWithNoEpsilonIsBlindToScale) {
   }
 }
 
+TEST_P(Cases, ANormOfOneElementPassesNoGradient) {
+  const auto result =
+      Forward<LayerNorm>({.x = random.Normal({9, 1}), .scale = random.Normal({1}, 1e9)});
+  ExpectZero(Gradients<LayerNorm>(result, {.x = kAllocate, .y = random.Normal({9, 1})}).grad.x);
+}
+
+// Dropout's factor makes y a rounded multiple of the value, and all the rows would add up its
+// error.
+TEST_P(Cases, ALoneKeyGetsNoGradient) {
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+    const auto rows = [&](int64_t count) { return random.Normal({1, 2, count, 40}, 1, dtype); };
+    const AttentionOptions options = {.dropout = 0.3, .training = true};
+    const auto result = Forward<Attention>(
+        {.query = rows(300), .key = rows(1), .value = rows(1), .seed = random.Seed()}, options);
+    const auto gradients = Gradients<Attention>(result, OperandsFrom(rows(300)), options);
+    ExpectZero(gradients.grad.query);
+    ExpectZero(gradients.grad.key);
+  }
+}
+
 TEST_P(Cases, SixteenBitResultsRoundToNearestEven) {
   for (const auto& [dtype, step] :
        {std::pair(DType::kBFloat16, 0x1p-7), std::pair(DType::kFloat16, 0x1p-10)}) {
