@@ -44,6 +44,7 @@ Pass::Pass(const ErasedProblem& problem, DType data, uint64_t seed, Setup setup)
       data_(data),
       seed_(seed),
       random_(seed, data),
+      nudges_(setup_.nudge_seed, DType::kFloat64),
       tensors_(problem.backward->new_tensors(nullptr)) {
   const Description& forward = *problem.forward;
   for (const Slot& slot : forward.slots) {
@@ -91,9 +92,17 @@ Tensor Pass::CopyOf(const Tensor& source, DType dtype, int64_t skew) {
   return Expanded(copy, source.shape);
 }
 
+Tensor Pass::Nudged(const Tensor& source) {
+  const std::vector<double> values = Values(source);
+  return nudges_.With(source.shape, DType::kFloat64, [&, next = values.begin()]() mutable {
+    return *next++ * (1 + nudges_.Pick({-setup_.nudge, setup_.nudge}));
+  });
+}
+
 Tensor Pass::Input(const Slot& slot, const Tensor& given) {
   if (slot.name == detail::kStampName && !setup_.inference) return kAllocate;
   if (!given) return given;
+  if (setup_.nudge > 0 && slot.differentiable()) return Nudged(given);
   if (setup_.inference && !setup_.gpu && slot.has(detail::kWeight)) {
     return packed_.emplace_back(PackedWeight(given));
   }
@@ -120,7 +129,7 @@ Tensor Pass::Gradient(const Slot& slot, size_t entry, const Tensor& of) {
   if (name == problem_.hostility.victim) problem_.hostility.Spoil(values, about);
   const Tensor gradient = CopyOf(Expanded(values, of.shape), of.dtype, about.Chance(0.1) ? 1 : 0);
   incoming[name.substr(std::strlen("grad."))] = Values(gradient);
-  return gradient;
+  return setup_.nudge > 0 ? Nudged(gradient) : gradient;
 }
 
 void Pass::Allocate(const Description& description) {

@@ -22,6 +22,8 @@ struct Setup {
   std::optional<size_t> gpu;  // Runs on this one of the GPU's implementations instead.
   int threads = 1;
   bool in_float64 = false;
+  double nudge = 0;  // With in_float64: what has a gradient, or is one, is off by this share.
+  int nudge_seed = 0;
   bool inference = false;  // Forward only, with packed weights and nothing saved.
   bool every_gradient = false;
   bool vast = false;  // Each tensor has a stride that takes it past 2^32 elements.
@@ -42,6 +44,7 @@ class Pass {
   Random About(const std::string& name) const;
   Tensor Blank(const Shape& shape, DType dtype, int64_t skew = 0);
   Tensor CopyOf(const Tensor& source, DType dtype, int64_t skew);
+  Tensor Nudged(const Tensor& source);
   Tensor Input(const detail::Slot& slot, const Tensor& given);
   Tensor Gradient(const detail::Slot& slot, size_t entry, const Tensor& of);
   void Allocate(const detail::Description& description);
@@ -52,7 +55,7 @@ class Pass {
   Setup setup_;
   DType data_;
   uint64_t seed_;
-  Random random_;
+  Random random_, nudges_;
   std::shared_ptr<void> tensors_;  // The backward struct, which starts with the forward one.
   std::list<Array> packed_;
   std::list<std::shared_ptr<void>> mappings_;

@@ -10,14 +10,17 @@
 namespace seqfuse::test {
 namespace {
 
+double RoundingOf(DType data) {
+  return data == DType::kBFloat16 ? 0x1p-8 : data == DType::kFloat16 ? 0x1p-11 : 0;
+}
+
 // Relative to the largest value in a tensor, or to the size of the terms that go into it. A float32
 // sum of n terms drifts by about sqrt(n) roundings, and each stage rounds its results to the dtype
 // once. The 16-bit part grows with the sums only where stages feed rounded terms to them.
 double Tolerance(const Conditioning& conditioning, DType data) {
   const double drift = std::sqrt(double(conditioning.longest_sum));
-  const double rounding = data == DType::kBFloat16 ? 0x1p-8 : data == DType::kFloat16 ? 0x1p-11 : 0;
   return conditioning.stages *
-         (0x1p-24 * (32 + 8 * drift) + rounding * (conditioning.stages > 1 ? 4 : 1));
+         (0x1p-24 * (32 + 8 * drift) + RoundingOf(data) * (conditioning.stages > 1 ? 4 : 1));
 }
 
 // The size of the terms that go into a result, which may cancel there.
@@ -34,9 +37,31 @@ double TermSize(const ErasedProblem& problem, const std::string& result) {
          std::pow(hostility.value, hostility.victim == "grad.y" ? 1 : problem.conditioning.degree);
 }
 
+// How far the reference's result moves when each input is off by one of the roundings that the
+// kernels make. It excuses nothing, but tells a fault from a problem that has no steady answer.
+double Sensitivity(const ErasedProblem& problem, DType data, int seed, const std::string& result) {
+  const int reference = detail::ActiveImplementations(*problem.forward, DeviceType::kCpu).back();
+  const double rounding = std::max(0x1p-24, problem.conditioning.stages > 1 ? RoundingOf(data) : 0);
+  const auto run = [&](double nudge, int draw) {
+    const Setup setup = {
+        .implementation = reference, .in_float64 = true, .nudge = nudge, .nudge_seed = draw};
+    return Pass(problem, data, seed, setup).results[result];
+  };
+  const std::vector<double> centre = run(0, 0);
+  double farthest = 0;
+  for (int draw = 0; draw < 16; ++draw) {
+    const std::vector<double> moved = run(rounding, draw);
+    for (size_t i = 0; i < centre.size(); ++i) {
+      if (std::isfinite(moved[i]) != std::isfinite(centre[i])) return HUGE_VAL;
+      if (std::isfinite(moved[i])) farthest = std::max(farthest, std::abs(moved[i] - centre[i]));
+    }
+  }
+  return farthest;
+}
+
 // A result is finite where the reference's is, and nowhere else.
 void ExpectNear(const Results& actual, const Results& expected, const ErasedProblem& problem,
-                DType data) {
+                DType data, int seed) {
   ASSERT_EQ(actual.size(), expected.size());
   const bool may_spread =
       problem.conditioning.spreads_nan && !std::isfinite(problem.hostility.value);
@@ -53,7 +78,8 @@ void ExpectNear(const Results& actual, const Results& expected, const ErasedProb
                              ? std::abs(ours[i] - values[i]) <= tolerance
                              : !(std::abs(values[i]) + tolerance < overflow) || may_spread;
       ASSERT_TRUE(right) << name << " at " << i << " is " << ours[i] << ", not " << values[i]
-                         << " within " << tolerance;
+                         << " within " << tolerance << ". Rounding the inputs moves that result by "
+                         << Sensitivity(problem, data, seed, name);
     }
   }
 }
@@ -107,14 +133,15 @@ class Properties : public testing::TestWithParam<Subject> {
       return Pass(problem, random.data(), seed, setup).results;
     }
     void Expect(const Results& actual, const Results& expected) const {
-      ExpectNear(actual, expected, problem, random.data());
+      ExpectNear(actual, expected, problem, random.data(), seed);
     }
   };
 
   // Calls check(trial, the float64 reference's results, an implementation) on a share of a round.
   void ForEachProblem(double share, bool hostile,
                       const std::function<void(const Trial&, const Results&, int)>& check) const {
-    for (int seed = 0; seed < share * GetParam().problems * Rounds() && !HasFailure(); ++seed) {
+    for (const int seed : Seeds(share * GetParam().problems)) {
+      if (HasFailure() && Rounds() <= 1) return;  // A longer run lists them all.
       Random random(hostile ? ~seed : seed, DTypeFor(seed));
       ErasedProblem problem = GetParam().draw(random);
       if (on_gpu && SizeOf(random.data()) == 2) AllowForRoundedOperands(problem);
@@ -217,7 +244,7 @@ void ExpectGpuMatches(Random& random, const typename Op::Tensors& tensors,
       run({.implementation = Op::active_implementation_indices().back(), .in_float64 = true});
   for (size_t gpu = 0; gpu < Op::active_implementation_indices(DeviceType::kCuda).size(); ++gpu) {
     SCOPED_TRACE(gpu);
-    ExpectNear(run({.gpu = gpu}), expected, problem, random.data());
+    ExpectNear(run({.gpu = gpu}), expected, problem, random.data(), 1);
   }
 }
 
@@ -296,7 +323,8 @@ INSTANTIATE_TEST_SUITE_P(, GpuAtRoundSizes,
 // The gradient of each input matches a central difference in a random direction.
 TEST_P(Properties, ReferenceMatchesFiniteDifferences) {
   constexpr double kStep = 1e-7;
-  for (int seed = 0; seed < 60 * Rounds() && !HasFailure(); ++seed) {
+  for (const int seed : Seeds(60)) {
+    if (HasFailure()) return;
     Random random(seed, DType::kFloat64);
     const ErasedProblem problem = GetParam().draw(random);
     SCOPED_TRACE(Summary(problem, seed));

@@ -23,6 +23,13 @@ double Rounds() {
   return setting != nullptr ? std::stod(setting) : 1;
 }
 
+std::vector<int> Seeds(double in_a_round) {
+  if (const char* only = std::getenv("SEQFUSE_TEST_SEED")) return {std::stoi(only)};
+  std::vector<int> seeds(static_cast<size_t>(std::ceil(in_a_round * Rounds())));
+  std::iota(seeds.begin(), seeds.end(), 0);
+  return seeds;
+}
+
 std::vector<double> Values(const Tensor& tensor) {
   std::vector<double> values(tensor.size());
   Copy(tensor, Tensor(values.data(), tensor.shape));

@@ -13,6 +13,8 @@ namespace seqfuse::test {
 
 // SEQFUSE_TEST_ROUNDS, which multiplies the number of random problems. It may be a fraction.
 double Rounds();
+// The seeds of that many rounds of problems, or only SEQFUSE_TEST_SEED.
+std::vector<int> Seeds(double in_a_round);
 
 // A tensor's elements in row-major order.
 std::vector<double> Values(const Tensor& tensor);
