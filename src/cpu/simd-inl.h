@@ -274,6 +274,7 @@ HWY_INLINE void WithFloatType(DType dtype, const Body& body) {
 template <class T>
 HWY_INLINE void PrefetchRow(const T* row, int64_t size) {
   for (int64_t i = 0; row && i < size; i += 64 / sizeof(T)) __builtin_prefetch(row + i, 0, 2);
+  asm volatile("");  // Or GCC drops the calls to any function that does nothing else.
 }
 
 template <class From, class To>
