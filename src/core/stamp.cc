@@ -31,6 +31,7 @@ Stamp::Stamp(const Description& description, const void* tensors, const void* op
     for (const Tensor& tensor : slot.In(tensors)) {
       if (!tensor) continue;
       facts += slot.name;
+      note(tensor.device.type);  // Each back end saves what suits it.
       note(tensor.dtype);
       for (const int64_t extent : tensor.shape) note(extent);
     }
@@ -46,7 +47,7 @@ void Stamp::Check(const void* tensors) const {
   if (!slot_ || slot_->role == Role::kOutput) return;
   Require(std::memcmp(slot_->In(tensors)[0].data, &value_, sizeof(value_)) == 0,
           "the saved state is from another plan: backward must have the options of its forward "
-          "call, and the same inputs in the same dtypes and shapes");
+          "call, and the same inputs in the same dtypes and shapes, on the same kind of device");
 }
 
 void AllocateStamp(const Description& description, void* tensors, Storage& storage) {
