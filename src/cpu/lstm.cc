@@ -131,6 +131,9 @@ class ForwardPass {
    private:
     int64_t Sample(int64_t row) const { return pass_.order_.sample(strand_.rank(row)); }
     int64_t Rows(int64_t step) const { return strand_.RowsAmong(pass_.order_.running(step)); }
+    float* Saved(const Tensor& saved, int64_t step, int64_t row) const {
+      return pass_.order_.Row(saved, unit_.index, step, strand_.rank(row));
+    }
     template <class Body>
     void ForMyRows(int64_t rows, const Body& body) const {
       const Range mine = state_crew_.Share(rows);
@@ -147,7 +150,7 @@ class ForwardPass {
                      t_.x.shape[2]);
         } else {
           DropRow(dropout, {step, sample}, {0, t_.y.shape[2]},
-                  pass_.Output(layer_ - 1, step, sample), to);
+                  pass_.Output(layer_ - 1, step, strand_.rank(row)), to);
         }
       });
     }
@@ -161,12 +164,11 @@ class ForwardPass {
                               products.columns == gates});
       crew_.Barrier();
       ForMyRows(rows.end, [&](int64_t row, int64_t sample) {
+        cell_.Forward(products.At(row), c_.At(row), (projects ? unprojected_ : h_).At(row));
         if (t_.saved_products && writes_) {
-          SaveRow(products.At(row), t_.saved_products.pointer<float>(unit_.index, step, sample),
+          SaveRow(cell_.ToSave(products.At(row)), Saved(t_.saved_products, step, row),
                   products.columns, streams_);
         }
-        cell_.Forward(products.At(row), c_.At(row), c_.At(row),
-                      (projects ? unprojected_ : h_).At(row));
         if (!projects) Leave(row, sample, step);
       });
       state_crew_.Barrier();
@@ -212,12 +214,12 @@ class ForwardPass {
                    {t_.y.pointer(step, sample, unit_.column), t_.y.dtype}, h_.columns);
       }
       if (!top || t_.saved_outputs) {
-        CopyRow(h_.At(row), pass_.Output(layer_, step, sample) + unit_.column, h_.columns);
+        CopyRow(h_.At(row), pass_.Output(layer_, step, strand_.rank(row)) + unit_.column,
+                h_.columns);
       }
-      for (const Tensor* cells : {&t_.cells, &t_.saved_cells}) {
-        if (*cells)
-          CopyRow(c_.At(row), cells->pointer<float>(unit_.index, step, sample), c_.columns);
-      }
+      if (t_.cells)
+        CopyRow(c_.At(row), t_.cells.pointer<float>(unit_.index, step, sample), c_.columns);
+      if (t_.saved_cells) CopyRow(c_.At(row), Saved(t_.saved_cells, step, row), c_.columns);
       if (step == unit_.LastStep(sample)) End(row, sample);
     }
 
@@ -240,8 +242,8 @@ class ForwardPass {
   };
 
   // A layer's float32 output. Inference keeps only the last two layers'.
-  float* Output(int64_t layer, int64_t step, int64_t sample) const {
-    return between_.pointer<float>(t_.saved_outputs ? layer : layer % 2, step, sample);
+  float* Output(int64_t layer, int64_t step, int64_t rank) const {
+    return order_.Row(between_, t_.saved_outputs ? layer : layer % 2, step, rank);
   }
 
   void ZeroPadding(const Team& team) const {

@@ -174,12 +174,13 @@ class BackwardPass {
   const float* StateOr(const Tensor& state, const LstmUnit& unit, int64_t sample) const {
     return state ? state.pointer<float>(unit.index, sample) : zeros_;
   }
-  // The state that `step` started from, given where the step before it would have saved it.
-  const float* Before(const LstmUnit& unit, Token token, const Tensor& initial,
-                      const float* saved) const {
-    if (unit.Resets(token.step, token.sample)) return zeros_;
-    return token.step == unit.FirstStep(token.sample) ? StateOr(initial, unit, token.sample)
-                                                      : saved;
+  // The state that `step` started from. The steps before it saved theirs from `column` of `plane`.
+  const float* Before(const LstmUnit& unit, int64_t step, int64_t rank, const Tensor& initial,
+                      const Tensor& saved, int64_t plane, int64_t column = 0) const {
+    const int64_t sample = order_.sample(rank);
+    if (unit.Resets(step, sample)) return zeros_;
+    if (step == unit.FirstStep(sample)) return StateOr(initial, unit, sample);
+    return order_.Row(saved, plane, unit.Previous(step), rank) + column;
   }
 
   // Collects the left operands of a chunk's forward products.
@@ -191,21 +192,19 @@ class BackwardPass {
       const int64_t first = Tokens({steps.begin, step});
       const Range rows = Intersect(mine, {first, first + order_.running(step)});
       for (int64_t row = rows.begin; row < rows.end; ++row) {
-        const int64_t sample = order_.sample(row - first);
+        const int64_t rank = row - first, sample = order_.sample(rank);
         buffers.tokens[row] = {step, sample};
         if (layer == 0) {
           CopyFloats({t_.x.pointer(step, sample), t_.x.dtype},
                      {buffers.inputs.At(row), DType::kFloat32}, t_.x.shape[2]);
         } else {
           DropRow(dropout, {step, sample}, {0, grad_.y.shape[2]},
-                  t_.saved_outputs.pointer<float>(layer - 1, step, sample), buffers.inputs.At(row));
+                  order_.Row(t_.saved_outputs, layer - 1, step, rank), buffers.inputs.At(row));
         }
-        const float* h = Before(
-            unit, {step, sample}, t_.hx,
-            t_.saved_outputs.pointer<float>(layer, unit.Previous(step), sample, unit.column));
-        buffers.masks.rows > 0 ? MultiplyRows(h, buffers.masks.At(row - first),
-                                              buffers.h_in.At(row), buffers.h_in.columns)
-                               : CopyRow(h, buffers.h_in.At(row), buffers.h_in.columns);
+        const float* h = Before(unit, step, rank, t_.hx, t_.saved_outputs, layer, unit.column);
+        buffers.masks.rows > 0
+            ? MultiplyRows(h, buffers.masks.At(rank), buffers.h_in.At(row), buffers.h_in.columns)
+            : CopyRow(h, buffers.h_in.At(row), buffers.h_in.columns);
       }
     }
   }
@@ -272,14 +271,12 @@ class BackwardPass {
         crew.Barrier();
       }
       for (int64_t row = mine.begin; row < mine.end; ++row) {
-        const int64_t rank = strand.rank(row), sample = order_.sample(rank);
+        const int64_t rank = strand.rank(row);
         if (!projects) arrive(rank);
         float* products = buffers.products.At(first + rank);
         cell.Backward(
-            options_.low_memory ? products
-                                : t_.saved_products.pointer<float>(unit.index, step, sample),
-            Before(unit, {step, sample}, t_.cx,
-                   t_.saved_cells.pointer<float>(unit.index, unit.Previous(step), sample)),
+            options_.low_memory ? products : order_.Row(t_.saved_products, unit.index, step, rank),
+            Before(unit, step, rank, t_.cx, t_.saved_cells, unit.index),
             projects ? buffers.unprojected.At(first + rank) : nullptr,
             (projects ? buffers.grad_unprojected : buffers.grad_h).At(rank),
             buffers.grad_c.At(rank), products, buffers.sums.At(rank));

@@ -33,16 +33,21 @@ class LstmCell {
 
   LstmCell(const LstmTensors& t, const LstmOptions& options, int64_t unit, float* scratch);
 
-  // From the products and the old cell state, the new one (which may replace it) and o * tanh(c).
-  void Forward(const float* products, const float* c_in, float* c_out, float* output);
+  // From the products and the cell state, the new one in its place and o * tanh(c).
+  void Forward(const float* products, float* c, float* output);
+  // What backward needs of that step: the gates themselves, unless a norm needs the products.
+  const float* ToSave(const float* products) const { return normed() ? products : gates_; }
 
-  // Takes the step again, giving `output`. grad_c goes in as that of c_out and comes out as that of
-  // c_in. grad_products may be products.
-  void Backward(const float* products, const float* c_in, float* output, const float* grad_output,
+  // Takes the step again from what was saved, or in low-memory mode from the products, giving
+  // `output`. grad_c goes in as that of the new state and comes out as that of c_in. grad_products
+  // may be `saved`.
+  void Backward(const float* saved, const float* c_in, float* output, const float* grad_output,
                 float* grad_c, float* grad_products, float* sums);
 
  private:
+  bool normed() const { return options_.norm != LstmNorm::kNone; }
   void ActivateGates(const float* products);
+  void Advance(const float* gates, const float* c_in, float* c_out, float* output);
 
   const LstmOptions& options_;
   int64_t hidden_;

@@ -34,7 +34,7 @@ LstmCell::LstmCell(const LstmTensors& t, const LstmOptions& options, int64_t uni
 void LstmCell::ActivateGates(const float* products) {
   const int64_t hidden = hidden_;
   const float* summed = products;
-  if (options_.norm != LstmNorm::kNone) {
+  if (normed()) {
     gate_moments_ = gate_norm_.Measure(products);
     gate_norm_.Forward(products, gate_moments_, gates_);
     summed = gates_;
@@ -58,10 +58,14 @@ void LstmCell::ActivateGates(const float* products) {
   activate(3, 1, sigmoid);
 }
 
-void LstmCell::Forward(const float* products, const float* c_in, float* c_out, float* output) {
+void LstmCell::Forward(const float* products, float* c, float* output) {
   ActivateGates(products);
+  Advance(gates_, c, c, output);
+}
+
+void LstmCell::Advance(const float* gates, const float* c_in, float* c_out, float* output) {
   const int64_t hidden = hidden_;
-  const float *i = gates_, *f = i + hidden, *g = f + hidden, *o = g + hidden;
+  const float *i = gates, *f = i + hidden, *g = f + hidden, *o = g + hidden;
   float *cell = cell_, *squashed = squashed_;
   ForEachVector(hidden, [=](auto at) {
     at.Store(cell, hn::MulAdd(at.Load(f), at.Load(c_in), at.Load(i) * at.Load(g)));
@@ -77,7 +81,7 @@ void LstmCell::Forward(const float* products, const float* c_in, float* c_out, f
     });
   }
   const float* shown = cell;
-  if (options_.norm != LstmNorm::kNone) {
+  if (normed()) {
     cell_moments_ = cell_norm_.Measure(cell);
     cell_norm_.Forward(cell, cell_moments_, squashed);
     shown = squashed;
@@ -93,16 +97,17 @@ void LstmCell::Forward(const float* products, const float* c_in, float* c_out, f
       });
 }
 
-void LstmCell::Backward(const float* products, const float* c_in, float* output,
+void LstmCell::Backward(const float* saved, const float* c_in, float* output,
                         const float* grad_output, float* grad_c, float* grad_products,
                         float* sums) {
-  Forward(products, c_in, nullptr, output);
+  const float* gates = saved;
+  if (normed() || options_.low_memory) ActivateGates(saved), gates = gates_;
+  Advance(gates, c_in, nullptr, output);
   const int64_t hidden = hidden_;
-  const LstmNorm norm = options_.norm;
   const auto sum = [&](Sum which) { return sums + SumOffset(options_, which); };
-  const float *gates = gates_, *squashed = squashed_;
+  const float* squashed = squashed_;
   // With a norm, the products are still needed after the gates' gradients are known.
-  float* grad_gates = norm == LstmNorm::kNone ? grad_products : gates_;
+  float* grad_gates = normed() ? gates_ : grad_products;
   float* grad_bias = sum(kBias);
   const auto emit = [=](auto at, int gate, Vec gradient) {
     at.Store(grad_gates + gate * hidden, gradient);
@@ -111,7 +116,7 @@ void LstmCell::Backward(const float* products, const float* c_in, float* output,
   const Vec one = Splat(1);
 
   // Into the value under the tanh. Only Ba's cell carries on something else than that.
-  const bool apart = norm == LstmNorm::kEachProduct;
+  const bool apart = options_.norm == LstmNorm::kEachProduct;
   float* grad_shown = apart ? spare_ : grad_c;
   ForEachVector(hidden, [=](auto at) {
     const Vec o = at.Load(gates + 3 * hidden), tanh = at.Load(squashed);
@@ -120,7 +125,7 @@ void LstmCell::Backward(const float* products, const float* c_in, float* output,
                                     apart ? Zero() : at.Load(grad_c)));
     emit(at, 3, through_o * tanh * (one - o));
   });
-  if (norm != LstmNorm::kNone) {
+  if (normed()) {
     cell_norm_.Backward(cell_, cell_moments_, grad_shown,
                         {grad_c, sum(kCellScale), sum(kCellShift), apart ? grad_c : nullptr});
   }
@@ -138,10 +143,10 @@ void LstmCell::Backward(const float* products, const float* c_in, float* output,
     at.Store(grad_c, passes(through_f));
   });
 
-  if (norm == LstmNorm::kNone) return;
-  gate_norm_.Backward(products, gate_moments_, grad_gates, {grad_products, sum(kGateScale)});
+  if (!normed()) return;
+  gate_norm_.Backward(saved, gate_moments_, grad_gates, {grad_products, sum(kGateScale)});
   if (!apart) return;
-  recurrent_norm_.Backward(products + 4 * hidden, recurrent_moments_, grad_gates,
+  recurrent_norm_.Backward(saved + 4 * hidden, recurrent_moments_, grad_gates,
                            {grad_products + 4 * hidden, sum(kRecurrentScale)});
 }
 

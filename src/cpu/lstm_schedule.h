@@ -18,6 +18,15 @@ class LengthOrder {
   int64_t running(int64_t step) const { return tokens_before_[step + 1] - tokens_before_[step]; }
   int64_t tokens_before(int64_t step) const { return tokens_before_[step]; }
 
+  // A token's row in a [planes, steps, batch, width] tensor of saved state. Tokens fill it from the
+  // start, by plane, step and rank, so the pages that padding would take are never touched.
+  float* Row(const Tensor& saved, int64_t plane, int64_t step, int64_t rank) const {
+    if (!t_.lengths) return saved.pointer<float>(plane, step, rank);
+    const int64_t steps = saved.shape[1], batch = saved.shape[2];
+    const int64_t row = plane * tokens_before_[steps] + tokens_before_[step] + rank;
+    return saved.pointer<float>(row / batch / steps, row / batch % steps, row % batch);
+  }
+
  private:
   const LstmTensors& t_;
   int64_t* samples_;

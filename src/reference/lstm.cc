@@ -101,12 +101,17 @@ struct Step {
     return AffineBackward(x, p[&T::weight_ih], grad_from_x, grad[&T::weight_ih]);
   }
 
-  Row Products() const {
-    if (options.norm != LstmNorm::kEachProduct) return from_x + from_h;
-    Row both(2 * from_x.size());
-    both[Columns(0, std::ssize(from_x))] = from_x;
-    both[Columns(std::ssize(from_x), std::ssize(from_h))] = from_h;
-    return both;
+  // The gates, or with a norm the products.
+  Row ToSave() const {
+    if (options.norm == LstmNorm::kSummedGates) return from_x + from_h;
+    Row joined(ProductWidth(options));
+    int64_t column = 0;
+    for (const Row& part :
+         options.norm == LstmNorm::kNone ? Sequence{i, f, g, o} : Sequence{from_x, from_h}) {
+      joined[Columns(column, std::ssize(part))] = part;
+      column += std::ssize(part);
+    }
+    return joined;
   }
   Normalization Normed(const Row& row) const { return {row, options.epsilon}; }
 
@@ -134,7 +139,7 @@ class SamplePass {
       }
       below = above;
       for (int64_t step = 0; step < length_; ++step) {
-        Write(out.saved_outputs, {layer, step, sample_}, above[step]);
+        Save(out.saved_outputs, layer, step, above[step]);
       }
     }
     for (int64_t step = 0; step < length_; ++step) Write(out.y, {step, sample_}, below[step]);
@@ -156,6 +161,18 @@ class SamplePass {
 
  private:
   LstmUnit Unit(int64_t layer, int64_t direction) const { return {t_, options_, layer, direction}; }
+
+  // Where the CPU's kernels look for it: with no gaps, by plane, step and then falling length.
+  void Save(const Tensor& saved, int64_t plane, int64_t step, const Row& values) const {
+    const int64_t steps = t_.x.shape[0], batch = t_.x.shape[1];
+    int64_t row = 0;
+    for (int64_t other = 0; saved && other < batch; ++other) {
+      const int64_t length = Unit(0, 0).Length(other);
+      const bool ranks_higher = length > length_ || (length == length_ && other < sample_);
+      row += plane * length + std::min(length, step) + (ranks_higher ? 1 : 0);
+    }
+    Write(saved, {row / batch / steps, row / batch % steps, row % batch}, values);
+  }
 
   void Drop(int64_t layer, Sequence& rows) const {
     for (int64_t step = 0; step < length_; ++step) {
@@ -179,8 +196,8 @@ class SamplePass {
       h = taken.h_out, c = taken.c_out;
       above[step][Columns(unit.column, options_.output_size())] = h;
       Write(out.cells, {unit.index, step, sample_}, c);
-      Write(out.saved_cells, {unit.index, step, sample_}, c);
-      Write(out.saved_products, {unit.index, step, sample_}, taken.Products());
+      Save(out.saved_cells, unit.index, step, c);
+      Save(out.saved_products, unit.index, step, taken.ToSave());
     }
     Write(out.hy, {unit.index, sample_}, h);
     Write(out.cy, {unit.index, sample_}, c);
