@@ -33,7 +33,7 @@ double CyclesToMove(const Tensor& indices, int64_t width) {
   return double(indices.size()) * (20 + 0.3 * double(width));
 }
 
-// The lookup with no option. Each line that it copies fetches one of a row that is 4 KB further on.
+// The lookup with no option. Each line that it copies fetches the two that are 4 KB further on.
 void CopyRows(const Tensor& table, const int64_t* indices, Range positions, const Tensor& y) {
   const hn::Repartition<uint8_t, FloatTag> tag;
   const int64_t bytes = table.shape[1] * SizeOf(table.dtype), whole = RoundDown(bytes, 64);
@@ -44,6 +44,7 @@ void CopyRows(const Tensor& table, const int64_t* indices, Range positions, cons
     auto* to = y.pointer<uint8_t>(i);
     for (int64_t line = 0; line < whole; line += 64) {
       __builtin_prefetch(later + line);
+      __builtin_prefetch(to + line + 4096);
       for (int64_t at = line; at < line + 64; at += 4 * kLanes)
         hn::StoreU(hn::LoadU(tag, from + at), tag, to + at);
     }
