@@ -100,7 +100,7 @@ void MultiplyStrips(const Product& product, FunctionRef<void(Range)> finished = 
   }
 }
 
-// One block of depth, with no packing. The columns come in whole panels, unless they are packed.
+// One block of depth, with no packing.
 void MultiplyFewRows(const Product& product) {
   WithFloatType(product.right.dtype, [&]<class T>(T) {
     WithRowCount<kFewRows>(product.out.rows, [&](auto count) {
@@ -189,7 +189,8 @@ void MultiplyShort(const Product& product, float* scratch) {
   const int64_t width = by_rows || (few && right.packed) ? right.columns
                         : few                            ? shallow * kPanelWidth
                                                          : shallow * kTileColumns;
-  const int64_t readable = right.packed ? right.columns : RoundDown(right.columns, kPanelWidth);
+  const bool transposes = !right.packed && !by_rows;
+  const int64_t readable = transposes ? RoundDown(right.columns, kPanelWidth) : right.columns;
   int64_t column = 0;
   if (!few && right.packed && right.rows >= kDepthBlock && product.left.column_stride == 1) {
     column = RoundDown(right.columns, kStreamColumns);
@@ -203,7 +204,7 @@ void MultiplyShort(const Product& product, float* scratch) {
     const Product narrow = Block(product, {0, product.out.rows}, columns);
     for (int64_t depth = 0; depth < right.rows; depth += kDepthBlock) {
       Product block = DepthBlock(narrow, depth);
-      if (direct) {
+      if (direct && (!transposes || block.right.rows >= 4)) {
         MultiplyFewRows(block);
       } else {
         if (!right.packed) block.right = InPanels(block.right, scratch);

@@ -130,7 +130,7 @@ HWY_INLINE Vec LoadFromPanels(const T* row, int64_t panel_stride, int vector) {
 // The functions below take a product of kRows rows and at most kDepthBlock depth.
 
 // For a right operand that is in panels or in rows, from `column` on: tiles of kVectors while they
-// fit, and then narrower ones. It reads whole vectors.
+// fit, and then narrower ones. Panels are read in whole vectors, and rows only to their end.
 template <class T, bool kPacked, int kRows, int kVectors = TileVectors(kRows)>
 HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, int64_t column = 0) {
   const Matrix& left = product.left;
@@ -142,26 +142,34 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, int64_t colu
     float* sums = static_cast<float*>(out.data) + column;
     for (int row = 0; row < kRows; ++row) __builtin_prefetch(sums + row * out.row_stride);
     Tile<kRows, kVectors, std::is_same_v<T, Pair>> tile;
-    const auto run = [&](const int64_t left_stride, const int64_t left_step) {
+    constexpr int64_t kLast = (kVectors - 1) * kLanes;
+    const auto run = [&](const int64_t left_stride, const int64_t left_step, const auto last) {
       const float* a = static_cast<const float*>(left.data);
       const T* b = static_cast<const T*>(right.data) + column / kPanelWidth * panel_stride +
                    column % kPanelWidth;
 #pragma GCC unroll 4
       for (int64_t depth = left.columns; depth > 0; --depth, a += left_step, b += right_step) {
-        tile.Step(a, left_stride,
-                  [&](int vector) { return LoadFromPanels(b, panel_stride, vector); });
+        tile.Step(a, left_stride, [&](int vector) {
+          if constexpr (!kPacked) {
+            if (vector == kVectors - 1) return last.Load(b);
+          }
+          return LoadFromPanels(b, panel_stride, vector);
+        });
       }
     };
-    // With one stride known to be 1, the addresses fit in the registers and take no arithmetic.
-    if (kRows == 1 || left.column_stride != 1) {
-      run(1, left.column_stride);
+    if (!kPacked && out.columns - column < kVectors * kLanes) {
+      run(left.row_stride, left.column_stride, Tail{kLast, out.columns - column - kLast});
+    } else if (kRows == 1 || left.column_stride != 1) {
+      // With one stride known to be 1, the addresses fit in the registers and take no arithmetic.
+      run(1, left.column_stride, Whole{kLast});
     } else {
-      run(left.row_stride, 1);
+      run(left.row_stride, 1, Whole{kLast});
     }
     tile.Write(sums, out.row_stride, out.columns - column, product.add);
   }
   if constexpr (kVectors > 1) {
-    if (column < out.columns) MultiplyStrip<T, kPacked, kRows, kVectors / 2>(product, column);
+    constexpr int kNarrower = kVectors > 4 ? kVectors / 2 : kVectors - 1;
+    if (column < out.columns) MultiplyStrip<T, kPacked, kRows, kNarrower>(product, column);
   }
 }
 
@@ -211,7 +219,7 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyPiece(const StreamPiece<T>& piece) {
 }
 
 // For a right operand that is stored by columns, as an [out, in] weight is: it is transposed in
-// registers on its way to the tile. The columns come in whole panels.
+// registers on its way to the tile. The columns come in whole panels, at least four deep.
 template <class T, int kRows>
 HWY_NOINLINE HWY_FLATTEN void MultiplyStripTransposing(const Product& product) {
   constexpr int kVectors = kRows <= 2 && kLanes < kPanelWidth ? 2 : 1;
@@ -224,33 +232,21 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStripTransposing(const Product& product) {
   for (int64_t column = 0; column < out.columns; column += kVectors * kLanes) {
     const T* b = static_cast<const T*>(right.data) + column * stride;
     Tile<kRows, kVectors> tile;
-    int64_t k = 0;
-    for (; k + 4 <= depth; k += 4) {
+    // Transposes the four elements from k on, and takes the steps from `first` among them.
+    const auto take_four = [&](int64_t k, int64_t first) {
       Vec steps[kVectors][4];
       for (int vector = 0; vector < kVectors; ++vector) {
         LoadTransposed(b + vector * kLanes * stride + k, stride, steps[vector]);
       }
 #pragma GCC unroll 4
       for (int step = 0; step < 4; ++step) {
+        if (step < first) continue;
         tile.Step(a + (k + step) * left_step, left_stride,
                   [&](int vector) { return steps[vector][step]; });
       }
-    }
-    for (; k < depth; ++k) {
-      // Transposes the four elements that end at k, if there are four, and keeps the last.
-      Vec steps[kVectors][4];
-      for (int vector = 0; vector < kVectors; ++vector) {
-        const T* rows = b + vector * kLanes * stride;
-        if (k >= 3) {
-          LoadTransposed(rows + k - 3, stride, steps[vector]);
-        } else {
-          T gathered[kLanes];
-          for (int lane = 0; lane < kLanes; ++lane) gathered[lane] = rows[lane * stride + k];
-          steps[vector][3] = Load(gathered);
-        }
-      }
-      tile.Step(a + k * left_step, left_stride, [&](int vector) { return steps[vector][3]; });
-    }
+    };
+    for (int64_t k = 0; k + 4 <= depth; k += 4) take_four(k, 0);
+    if (depth % 4 != 0) take_four(depth - 4, 4 - depth % 4);
     tile.Write(static_cast<float*>(out.data) + column, out.row_stride, kVectors * kLanes,
                product.add);
   }
