@@ -79,6 +79,19 @@ TEST_F(OnGpu, CallAllocatesOnTheDevice) {
   for (int i = 0; i < 4; ++i) EXPECT_NEAR(y[i], (i - 1.5) / std::sqrt(1.25 + 1e-5), 1e-6);
 }
 
+TEST_F(OnGpu, TheCpuRefusesItsSavedState) {
+  const LstmOptions options = {.state_size = 3};
+  const FlatLstmWeights weights(random.Normal({FlatLstmWeights::size(2, options)}), 2, options);
+  const auto forward = Lstm::Call({}, {.save_for_backward = true},
+                                  weights.with({.x = random.Normal({4, 1, 2})}), options);
+  const auto backward = [&] {
+    LstmBackward::Call({forward, {.x = kAllocate, .y = forward.y}}, options);
+  };
+  backward();
+  RunOnGpu<Lstm>(forward, options);
+  ExpectError(backward, "the saved state is from another plan");
+}
+
 TEST_F(OnGpu, ABadIndexGivesANanRowAndAFault) {
   const Tensor table = random.Normal({10, 5}), y = Zeros({2, 5}), grad = Output({10, 5});
   const std::vector<double> row = Values(table.Select(0, 3));
