@@ -310,12 +310,15 @@ class BackwardPass {
       if (!whole_row)
         return MapVectors(padded, softmax, finish_with(Expectations(tile.thread, head)[row]));
       float probabilities[kKeyBlock];
-      Vec sum = Zero();
+      Vec sum = Zero(), total = Zero();  // The probabilities' total is 1 only to a few roundings.
+      if (problem_.options.quiet_softmax)
+        total = Softmax(Zero(), maximum, inverse_sum) * Splat(1.0f / kLanes);
       MapVectors(padded, softmax, [&](auto at, Vec probability) {
         at.Store(probabilities, probability);
+        total += probability;
         sum += if_seen(at, probability * dropped(at, at.Load(gradient)));
       });
-      const auto finish = finish_with(SumOfLanes(sum));
+      const auto finish = finish_with(SumOfLanes(sum) / SumOfLanes(total));
       ForEachVector(padded, [&](auto at) { finish(at, at.Load(probabilities)); });
     };
     if (dropout_.active()) {
