@@ -143,7 +143,8 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, int64_t colu
     for (int row = 0; row < kRows; ++row) __builtin_prefetch(sums + row * out.row_stride);
     Tile<kRows, kVectors, std::is_same_v<T, Pair>> tile;
     constexpr int64_t kLast = (kVectors - 1) * kLanes;
-    const auto run = [&](const int64_t left_stride, const int64_t left_step, const auto last) {
+    const auto run = [&](const int64_t left_stride, const int64_t left_step,
+                         [[maybe_unused]] const auto last) {
       const float* a = static_cast<const float*>(left.data);
       const T* b = static_cast<const T*>(right.data) + column / kPanelWidth * panel_stride +
                    column % kPanelWidth;
