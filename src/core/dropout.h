@@ -1,6 +1,7 @@
 // Dropout masks, as a pure function of the seed and an element's logical coordinates.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -54,6 +55,7 @@ struct MaskRow {
 // That is the set of columns one thread holds in a tensor-core fragment, so a GPU needs no
 // shuffle. On a CPU, with a call in each lane, every 128 bits of a word are 8 columns in order.
 struct Dropout {
+  static constexpr int32_t kDraws = 1 << 16;  // The values that a draw can take.
   static constexpr int64_t kGroupColumns = 32;
   static constexpr int64_t kMaxLayers = 1 << 12;
   static constexpr int64_t kMaxHeads = 1 << 16;
@@ -75,8 +77,9 @@ struct Dropout {
     unread_seed = seed.pointer<int64_t>();
     if (seed.device.type == DeviceType::kCpu) *this = Keyed();
     site = (uint32_t(where) * kMaxLayers + layer) * kMaxHeads;
-    threshold = static_cast<int32_t>(std::lround(rate * 65536));
-    kept = downscale_in_infer || rate == 1 ? 1 : 1 / (1 - rate);
+    // Only a rate of 1 drops everything. The factor undoes the rounded rate, so the mean is kept.
+    threshold = rate == 1 ? kDraws : std::min(int32_t(std::lround(rate * kDraws)), kDraws - 1);
+    kept = downscale_in_infer || rate == 1 ? 1 : double{kDraws} / (kDraws - threshold);
   }
 
   // With the seed read into the key.

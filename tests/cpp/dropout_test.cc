@@ -43,5 +43,16 @@ TEST(Dropout, EveryCoordinateGivesItsOwnMask) {
   EXPECT_EQ(std::set(masks.begin(), masks.end()).size(), masks.size());
 }
 
+TEST(Dropout, KeepsTheMeanAtEveryRateBelowOne) {
+  const int64_t seed = 1;
+  const auto mean_factor = [&](double rate) {
+    const Dropout dropout(Tensor(&seed, {}), DropoutSite::kLinear, 0, rate, true);
+    return dropout.kept * (Dropout::kDraws - dropout.threshold) / Dropout::kDraws;
+  };
+  for (const double rate : {1e-9, 1e-5, 0.1, 0.5, 0.999, 0.99999, 1 - 1e-12})
+    EXPECT_DOUBLE_EQ(mean_factor(rate), 1) << rate;
+  EXPECT_EQ(mean_factor(1), 0);
+}
+
 }  // namespace
 }  // namespace seqfuse::test
