@@ -19,33 +19,30 @@ ON_ANY_DEVICE = {
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="for new tensors")
+    parser.addoption("--device", choices=["cpu", "cuda"], help="for new tensors; join it with =")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: what it checks is promised only on the CPU")
     if config.getoption("device") == "cuda":
         os.environ.setdefault("SEQFUSE_FORCE_CUDA", "1")  # Before seqfuse is imported.
+        import seqfuse.torch as sf
+
+        if not sf.cuda.OPERATORS:  # Stock PyTorch would be compared with itself.
+            raise pytest.UsageError("--device=cuda needs seqfuse built with its CUDA back end")
         torch.set_default_device("cuda")
         torch.backends.cudnn.allow_tf32 = False  # Stock PyTorch is the oracle.
 
 
 def pytest_ignore_collect(collection_path, config):
-    if config.getoption("device") != "cpu" and collection_path.name.startswith("test_"):
+    if config.getoption("device") and collection_path.name.startswith("test_"):
         return collection_path.name not in ON_ANY_DEVICE or None
     return None
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    if item.config.getoption("device") != "cpu" and item.get_closest_marker("cpu_only"):
+def pytest_runtest_setup(item):
+    if item.config.getoption("device") == "cuda" and item.get_closest_marker("cpu_only"):
         pytest.skip("promised only on the CPU")
-    try:
-        return (yield)
-    except NotImplementedError as error:
-        if "float64 on " in str(error):
-            pytest.skip("the GPU has no float64")
-        raise
 
 
 @pytest.fixture(autouse=True)

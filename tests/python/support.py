@@ -26,7 +26,7 @@ def assert_close(actual, expected, dtype=None):
         assert (ours is None) == (theirs is None)
         if ours is None:
             continue
-        ours, theirs = ours.detach().to_dense(), theirs.detach().to_dense()
+        ours, theirs = ours.detach().to_dense(), theirs.detach().to_dense().to(ours.device)
         scale = max(1.0, float(theirs.abs().max())) if theirs.numel() else 1.0
         tolerance = TOLERANCES.get(dtype or ours.dtype, 0) * scale
         torch.testing.assert_close(ours.double(), theirs.double(), rtol=0, atol=tolerance)

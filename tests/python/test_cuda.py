@@ -1,4 +1,4 @@
-"""What is particular to CUDA tensors. `pytest --device cuda` also runs the operators' own tests."""
+"""What is particular to CUDA tensors. `pytest --device=cuda` also runs the operators' own tests."""
 
 import copy
 import os
@@ -13,7 +13,7 @@ from torch import nn
 import seqfuse.torch as sf
 
 on_gpu = pytest.mark.skipif(
-    torch.get_default_device().type != "cuda", reason="needs a GPU, and pytest --device cuda"
+    torch.get_default_device().type != "cuda", reason="needs a GPU, and pytest --device=cuda"
 )
 
 # Fake tensors take the modules' way for CUDA up to the kernels, with no GPU.

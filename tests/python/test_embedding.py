@@ -24,8 +24,9 @@ def test_max_norm_changes_the_table_as_stock_does(norm_type):
     stock = nn.Embedding(20, 9, max_norm=0.1, norm_type=norm_type)
     ours = accelerated(stock)
     indices = torch.randint(10, (4, 8), dtype=torch.int32)
-    assert_close((ours(indices), ours.weight), (stock(indices), stock.weight))
-    assert torch.equal(ours.weight[10:], stock.weight[10:])
+    stock.cpu()  # Its CUDA kernel takes norms other than 1 and 2 differently.
+    assert_close((ours(indices), ours.weight), (stock(indices.cpu()), stock.weight))
+    assert torch.equal(ours.weight[10:].cpu(), stock.weight[10:])
 
 
 def test_keep_table_limits_the_rows_and_leaves_the_table():

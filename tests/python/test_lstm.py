@@ -257,13 +257,15 @@ def test_weights_are_not_cached():
 
 
 def test_backward_works_in_eval_mode_and_under_autocast():
-    stock = nn.LSTM(3, 4, 2, dropout=0.5).eval()
-    x = leaf(5, 2, 3)
-    assert_same(accelerated(stock), stock, x)
+    stock, x = nn.LSTM(3, 4, 2, dropout=0.5).eval(), leaf(5, 2, 3)
+    ours = accelerated(stock)
+    # On the CPU, since cuDNN has no backward pass in eval mode.
+    expected = run(stock.cpu(), (x.cpu(),), dtype=torch.float64)
+    assert_close(run(ours, (x,)), expected, torch.float32)
     with torch.autocast(x.device.type, torch.bfloat16):
-        narrowed = run(accelerated(stock), (x,))
+        narrowed = run(ours, (x,))
     assert narrowed[0][0].dtype == torch.bfloat16
-    assert_close(narrowed, run(stock, (x,)), torch.bfloat16)
+    assert_close(narrowed, expected, torch.bfloat16)
 
 
 def test_only_the_final_state_need_be_used():
