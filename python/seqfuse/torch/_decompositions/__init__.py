@@ -1,0 +1,65 @@
+"""Each operator in stock PyTorch, with every option. It serves wherever the kernels cannot.
+
+A decomposition is a function whose keywords are its operator's inputs and options, with the C++
+defaults. It takes the shapes and the options to be valid, and checks only the tensors' values. It
+reads no value into Python, so it runs under tracers, under torch.func and on the meta device.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqfuse.torch._decompositions._attention import attention
+from seqfuse.torch._decompositions._call import Call, Outputs
+from seqfuse.torch._decompositions._dense import feed_forward, linear
+from seqfuse.torch._decompositions._embedding import embedding, embedding_renorm
+from seqfuse.torch._decompositions._encoder import encoder
+from seqfuse.torch._decompositions._layer_norm import layer_norm
+from seqfuse.torch._decompositions._lstm import lstm
+from seqfuse.torch._decompositions._multi_head_attention import multi_head_attention
+
+DECOMPOSITIONS: dict[str, Callable[..., Outputs]] = {
+    "attention": attention,
+    "embedding": embedding,
+    "embedding_renorm": embedding_renorm,
+    "encoder": encoder,
+    "feed_forward": feed_forward,
+    "layer_norm": layer_norm,
+    "linear": linear,
+    "lstm": lstm,
+    "multi_head_attention": multi_head_attention,
+}
+
+
+def decompose(
+    name: str,
+    tensors: dict[str, Tensor],
+    options: dict[str, Any],
+    wanted: tuple[str, ...],
+    *,
+    elementary: bool = False,
+) -> list[Tensor]:
+    """The wanted outputs, in the kernels' shapes and dtypes. Like the kernels, it ignores autocast.
+
+    With a seed, dropout has the kernels' masks. Without one, it is PyTorch's own.
+    ``elementary`` avoids PyTorch's fused functions, some of which lack second derivatives, forward
+    derivatives or batching rules.
+    """
+    arguments = {option: value for option, value in options.items() if value is not None}
+    for entry, tensor in tensors.items():
+        slot, _, index = entry.partition("[")
+        if index:
+            arguments.setdefault(slot, {})[int(index[:-1])] = tensor
+        else:
+            arguments[slot] = tensor
+    device = next(iter(tensors.values())).device
+    call = Call.taken_from(arguments, wanted, elementary, device)
+
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        with torch.autocast(device.type, enabled=False):
+            outputs = DECOMPOSITIONS[name](call, **arguments)
+    else:
+        outputs = DECOMPOSITIONS[name](call, **arguments)
+    return [outputs[output] for output in wanted]

@@ -1,0 +1,84 @@
+"""Linear and FeedForward."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.nn import functional
+
+from seqfuse.torch._decompositions._call import Call, Outputs
+from seqfuse.torch._decompositions._dropout import (
+    FEED_FORWARD_OUTPUT,
+    HIDDEN,
+    LINEAR,
+    drop_in_rows,
+)
+from seqfuse.torch._decompositions._layer_norm import BlockNorm
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.linear(x, weight, bias if bias is None else bias.to(x.dtype))
+
+
+def _affine_over_ranks(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Each rank has its block of the inner axis."""
+    if not call.ring.sharded:
+        return affine(x, weight, bias)
+    product = call.ring.sum(affine(x, weight, None))
+    return product if bias is None else (product + bias).to(x.dtype)
+
+
+def linear(
+    call: Call,
+    *,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: str = "none",
+    dropout: float = 0.0,
+) -> Outputs:
+    y = _ACTIVATIONS[activation](_affine_over_ranks(call, x, weight, bias))
+    y = drop_in_rows(call, y, LINEAR, dropout)
+    return {"y": y if residual is None else residual + y}
+
+
+def feed_forward(
+    call: Call,
+    *,
+    x: Tensor,
+    weight1: Tensor,
+    bias1: Tensor | None = None,
+    gate_weight: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    weight2: Tensor,
+    bias2: Tensor | None = None,
+    norm_scale: Tensor | None = None,
+    norm_shift: Tensor | None = None,
+    activation: str = "relu",
+    dropout_rate: float = 0.1,
+    act_dropout_rate: float | None = None,
+    mode: str = "upscale_in_train",
+    norm: str = "layer",
+    epsilon: float = 1e-5,
+    normalize_before: bool = False,
+    add_residual: bool = True,
+) -> Outputs:
+    block_norm = BlockNorm(call, norm, normalize_before, norm_scale, norm_shift, epsilon)
+    activate, downscales = _ACTIVATIONS[activation], mode == "downscale_in_infer"
+    hidden_rate = dropout_rate if act_dropout_rate is None else act_dropout_rate
+
+    u = call.ring.share(block_norm.before(x))
+    h = affine(u, weight1, bias1)
+    h = activate(h) if gate_weight is None else activate(affine(u, gate_weight, gate_bias)) * h
+    h = drop_in_rows(call, h, HIDDEN, hidden_rate, downscales, shard=call.ring.rank)
+    y = _affine_over_ranks(call, h, weight2, bias2)
+    y = drop_in_rows(call, y, FEED_FORWARD_OUTPUT, dropout_rate, downscales)
+    return {"y": block_norm.after(y, x if add_residual else None)}
