@@ -3,7 +3,7 @@ project(seqfuse VERSION 0.1.0 LANGUAGES CXX)
 
 option(SEQFUSE_BUILD_TESTS "Build the C++ tests, examples and benchmarks" OFF)
 option(SEQFUSE_BUILD_COMMUNICATORS "Build the MPI and NCCL libraries, where they are found" ON)
-option(SEQFUSE_BUILD_CUDA "Build the CUDA back end, if nvcc is found" ON)
+set(SEQFUSE_BUILD_CUDA OFF CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for where nvcc 13 is found")
 option(SEQFUSE_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -15,12 +15,16 @@ need = @if [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>&1 | sort -u)"
 
 .PHONY: build demo test test-installs benchmark benchmark-all lint format clean
 
-build: .venv/installed
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
-	  -Cbuild-dir=build -Ccmake.define.SEQFUSE_BUILD_TESTS=ON \
-	  -Ccmake.define.SEQFUSE_BUILD_COMMUNICATORS=ON $(BUILD_FLAGS)
+INSTALL = $(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
+  -Cbuild-dir=build -Ccmake.define.SEQFUSE_BUILD_TESTS=ON \
+  -Ccmake.define.SEQFUSE_BUILD_COMMUNICATORS=ON
 
-demo: build
+build: .venv/installed
+	$(INSTALL) -Ccmake.define.SEQFUSE_BUILD_CUDA=AUTO $(BUILD_FLAGS)
+
+# The Python module alone. It leaves the configuration as it is, so `make build` loses no work.
+demo: .venv/installed
+	$(INSTALL) -Cbuild.targets=_native -Cinstall.components=python $(BUILD_FLAGS)
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: build

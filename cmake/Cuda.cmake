@@ -1,10 +1,17 @@
-# Adds the CUDA back end if it is wanted and nvcc is found, and sets cuda_sources.
+# Adds the CUDA back end if it is wanted, and sets cuda_sources.
 if(NOT SEQFUSE_BUILD_CUDA)
   return()
+endif()
+if(SEQFUSE_BUILD_CUDA STREQUAL "AUTO")
+  set(without_nvcc STATUS)
+else()
+  set(without_nvcc FATAL_ERROR)
 endif()
 include(CheckLanguage)
 check_language(CUDA)
 if(NOT CMAKE_CUDA_COMPILER)
+  unset(CMAKE_CUDA_COMPILER CACHE)  # So that the next run looks again.
+  message(${without_nvcc} "seqfuse: the CUDA back end needs nvcc 13, and none is on PATH or in CUDACXX")
   return()
 endif()
 
@@ -19,7 +26,7 @@ endif()
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13.0)
-  message(STATUS "seqfuse: the CUDA back end needs nvcc 13, so it is left out")
+  message(${without_nvcc} "seqfuse: the CUDA back end needs nvcc 13, not ${CMAKE_CUDA_COMPILER_VERSION}")
   return()
 endif()
 find_package(CUDAToolkit REQUIRED)

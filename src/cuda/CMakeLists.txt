@@ -1,8 +1,8 @@
 # libseqfuse_cuda, which the library loads from its own folder when a CUDA tensor arrives.
 add_library(seqfuse_cuda MODULE ${cuda_sources} ../core/huge_pages.cc ../core/tensor.cc)
 target_include_directories(seqfuse_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-target_compile_features(seqfuse_cuda PRIVATE cxx_std_20 cuda_std_20)
-target_compile_options(seqfuse_cuda PRIVATE
+# The standard is a flag and not a feature: before 3.25.2, CMake does not know that nvcc has C++20.
+target_compile_options(seqfuse_cuda PRIVATE -std=c++20
   $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda --expt-relaxed-constexpr
     $<$<BOOL:${SEQFUSE_WERROR}>:--Werror=all-warnings>>)
 target_link_libraries(seqfuse_cuda PRIVATE CUDA::cublasLt)
@@ -26,5 +26,5 @@ endif()
 
 install(TARGETS seqfuse_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 if(SKBUILD)
-  install(TARGETS seqfuse_cuda LIBRARY DESTINATION seqfuse COMPONENT python)
+  install(TARGETS seqfuse_cuda LIBRARY DESTINATION seqfuse COMPONENT python-cuda)
 endif()

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Every other way of installing the last commit, each outside the checkout. It builds four times.
+# Every other way of installing the last commit, each outside the checkout. It builds up to six times.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(mktemp -d)
@@ -22,15 +22,14 @@ tools/bin/pip install --quiet build
 tools/bin/python -m build --outdir dist source >/dev/null
 contents=$(python3 -m zipfile --list dist/*.whl)
 grep -q _native.pyi <<<"$contents"
-if grep -E 'omp|hwy' <<<"$contents"; then exit 1; fi
+if grep -E 'omp|hwy|libseqfuse_cuda' <<<"$contents"; then exit 1; fi
 
-export CMAKE_ARGS="${CMAKE_ARGS-} -DSEQFUSE_BUILD_CUDA=OFF" # Compiling it once is enough.
 try dist/*.whl torch==2.10.0
 try dist/*.whl torch
 try dist/*.tar.gz torch
-try "git+file://$work/source" torch
+source/tests/install/from_git.sh "$work/source"
 
 echo "== add_subdirectory"
-cmake -S source/tests/install -B outside -DSEQFUSE_SOURCE="$work/source" -DSEQFUSE_BUILD_CUDA=OFF >/dev/null
+cmake -S source/tests/install -B outside -DSEQFUSE_SOURCE="$work/source" >/dev/null
 cmake --build outside --parallel "$(nproc)" >/dev/null
 outside/char_lstm source/LICENSE 1 | grep -a 'bits a character'
