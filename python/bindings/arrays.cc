@@ -6,6 +6,7 @@
 
 #include "core/arithmetic.h"
 #include "seqfuse/packed_weight.h"
+#include "torch_storage.h"
 
 namespace seqfuse::python {
 namespace {
@@ -49,24 +50,30 @@ Tensor FromDLPack(const DLTensor& from) {
 // PyTorch's tensor types offer a table of C functions, which is 20 times as fast as __dlpack__ and
 // takes tensors that require a gradient. Null for other types.
 const DLPackExchangeAPI* ExchangeApi(nb::handle type) {
-  static std::unordered_map<PyObject*, const DLPackExchangeAPI*> known;
-  const auto [entry, is_new] = known.try_emplace(type.ptr(), nullptr);
-  if (is_new) {
-    type.inc_ref();  // So that no other type gets its address.
-    const nb::object table = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
-    if (!table.is_none()) {
-      const auto* api = static_cast<const DLPackExchangeAPI*>(nb::cast<nb::capsule>(table).data());
-      if (api->header.version.major == DLPACK_MAJOR_VERSION &&
-          api->dltensor_from_py_object_no_sync) {
-        entry->second = api;
-      }
-    }
-  }
-  return entry->second;
+  const nb::object table = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (table.is_none()) return nullptr;
+  const auto* api = static_cast<const DLPackExchangeAPI*>(nb::cast<nb::capsule>(table).data());
+  return api->header.version.major == DLPACK_MAJOR_VERSION && api->dltensor_from_py_object_no_sync
+             ? api
+             : nullptr;
 }
 
-Tensor Export(nb::handle array, std::vector<nb::object>& keep_alive) {
-  if (const DLPackExchangeAPI* api = ExchangeApi(array.type())) {
+struct ArrayType {
+  const DLPackExchangeAPI* api;
+  StorageCheck check_storage;
+};
+
+ArrayType TypeOf(nb::handle array) {
+  static std::unordered_map<PyObject*, ArrayType> known;
+  const nb::handle type = array.type();
+  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+  const ArrayType learned = {ExchangeApi(type), StorageCheckFor(array)};
+  known.emplace(type.inc_ref().ptr(), learned);  // Held, so that no other type gets its address.
+  return learned;
+}
+
+Tensor Export(nb::handle array, const DLPackExchangeAPI* api, std::vector<nb::object>& keep_alive) {
+  if (api != nullptr) {
     DLTensor exported;
     if (api->dltensor_from_py_object_no_sync(array.ptr(), &exported) != 0) throw nb::python_error();
     return FromDLPack(exported);
@@ -87,7 +94,10 @@ Tensor Export(nb::handle array, std::vector<nb::object>& keep_alive) {
 
 Tensor ViewOf(nb::handle array, std::vector<nb::object>& keep_alive) {
   try {
-    return Export(array, keep_alive);
+    const ArrayType type = TypeOf(array);
+    const Tensor view = Export(array, type.api, keep_alive);
+    if (type.check_storage != nullptr) type.check_storage(array, view);
+    return view;
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     const std::string reason = nb::str(error.value()).c_str();

@@ -1,0 +1,61 @@
+#include "torch_storage.h"
+
+#include <dlfcn.h>
+
+#include "core/fail.h"
+
+namespace seqfuse::python {
+namespace {
+
+// `offset` counts elements, and PyTorch has no negative strides.
+void CheckFits(const Tensor& view, int64_t offset, int64_t storage_bytes) {
+  if (view.size() == 0) return;
+  int64_t end = offset + 1;
+  for (int axis = 0; axis < view.rank(); ++axis) end += (view.shape[axis] - 1) * view.strides[axis];
+  const int64_t element = SizeOf(view.dtype);
+  const bool has_memory = reinterpret_cast<intptr_t>(view.data) != offset * element;
+  Require(has_memory && end * element <= storage_bytes,
+          "its storage was freed or is too small: ", "it needs ", end * element, " bytes and has ",
+          has_memory ? storage_bytes : 0);
+}
+
+void CheckThroughPython(nb::handle tensor, const Tensor& view) {
+  CheckFits(view, nb::cast<int64_t>(tensor.attr("storage_offset")()),
+            nb::cast<int64_t>(tensor.attr("untyped_storage")().attr("nbytes")()));
+}
+
+// Three calls of methods for each tensor would show in a small call's time. PyTorch's stable C
+// interface tells the same from an at::Tensor*, and returns 0 on success.
+using Getter = int32_t (*)(void* const* tensor, int64_t* value);
+Getter get_offset = nullptr, get_bytes = nullptr;
+
+// The at::Tensor follows the Python object's header, and is one pointer: the one `_cdata` gives.
+void* const* HeldTensor(nb::handle tensor) {
+  return reinterpret_cast<void* const*>(tensor.ptr() + 1);
+}
+
+void CheckThroughC(nb::handle tensor, const Tensor& view) {
+  int64_t offset = 0, bytes = 0;
+  Require(
+      get_offset(HeldTensor(tensor), &offset) == 0 && get_bytes(HeldTensor(tensor), &bytes) == 0,
+      "it has no storage");
+  CheckFits(view, offset, bytes);
+}
+
+}  // namespace
+
+StorageCheck StorageCheckFor(nb::handle array) {
+  // NumPy's users may not have PyTorch, so it is not imported.
+  const nb::object torch = nb::module_::import_("sys").attr("modules").attr("get")("torch");
+  if (!nb::hasattr(torch, "Tensor") || !nb::isinstance(array, torch.attr("Tensor"))) return nullptr;
+  if (void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)) {
+    get_offset = reinterpret_cast<Getter>(dlsym(library, "aoti_torch_get_storage_offset"));
+    get_bytes = reinterpret_cast<Getter>(dlsym(library, "aoti_torch_get_storage_size"));
+  }
+  // PyTorch does not promise that layout, and has changed it before.
+  const nb::int_ held(reinterpret_cast<uintptr_t>(*HeldTensor(array)));
+  const bool laid_out = held.equal(nb::getattr(array, "_cdata", nb::none()));
+  return get_offset && get_bytes && laid_out ? CheckThroughC : CheckThroughPython;
+}
+
+}  // namespace seqfuse::python
