@@ -6,7 +6,8 @@ namespace seqfuse {
 
 // sum = x + residual;  y = (sum - mean) / sqrt(variance + epsilon) * scale + shift, over each row.
 //
-// In place, y or sum may be x or residual, and grad.x may be grad.y or grad.sum.
+// In inference, y or sum may be x or residual. Training refuses that, since backward reads both.
+// grad.x may be grad.y or grad.sum.
 struct SEQFUSE_API LayerNormTensors {
   Tensor x;               // [..., width]
   Tensor residual;        // [..., width], optional

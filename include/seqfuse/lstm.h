@@ -34,8 +34,8 @@ struct SEQFUSE_API LstmTensors {
   Tensor seed;     // [], int64; needed when dropout is active
 
   Tensor y;      // [steps, batch, directions x output]
-  Tensor hy;     // Like hx, optional. May be hx itself.
-  Tensor cy;     // Like cx, optional. May be cx itself.
+  Tensor hy;     // Like hx, optional. May be hx itself, unless state is saved.
+  Tensor cy;     // Like cx, optional. May be cx itself, likewise.
   Tensor cells;  // [units, steps, batch, hidden], optional: every step's cell state
 
   Tensor saved_products;
@@ -82,7 +82,7 @@ struct SEQFUSE_API FlatLstmWeights {
 
   // `others` with these lists filled in. It refers to this object.
   LstmTensors with(LstmTensors others) const&;
-  LstmTensors with(LstmTensors others) && = delete;
+  LstmTensors with(LstmTensors others) const&& = delete;
 
   std::vector<Tensor> weight_ih, weight_hh, weight_hr, bias_ih, bias_hh;
 };

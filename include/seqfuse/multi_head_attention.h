@@ -57,6 +57,7 @@ struct SEQFUSE_API MultiHeadAttentionTensors {
   Tensor mean_weights;  // [batch, queries, attended], optional
 
   // The cache after the call. Pass the tensors above again to append in place, with no copy.
+  // Backward reads all three: later calls may append to the first two, but not change the lengths.
   Tensor next_key_cache;
   Tensor next_value_cache;
   Tensor next_cache_lengths;  // int64

@@ -44,7 +44,7 @@ struct SEQFUSE_API Backward {
   Tensors grad;
 };
 
-// Empties the plan cache, and frees the scratch that the library holds for the calling thread.
+// Empties the plan cache, and frees the process's idle scratch and the calling thread's own.
 SEQFUSE_API void clear_cache();
 SEQFUSE_API size_t cached_plan_count();
 
@@ -79,7 +79,8 @@ SEQFUSE_API std::string_view ImplementationName(const Description& description, 
 
 }  // namespace detail
 
-// The tensors of a finished call. It owns those that Call() allocated.
+// The tensors of a finished call. It owns those that Call() allocated, so keep it while they are
+// used.
 template <class Tensors>
 struct Result : Tensors {
   explicit Result(const Tensors& tensors) : Tensors(tensors) {}

@@ -14,6 +14,7 @@ class SEQFUSE_API PackedWeight : public Array {
  public:
   PackedWeight() = default;
   explicit PackedWeight(const Tensor& weight);
+  explicit PackedWeight(const Array&& weight) : PackedWeight(weight) {}
 };
 
 }  // namespace seqfuse

@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <array>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <iosfwd>
 #include <memory>
+#include <ranges>
 #include <span>
 #include <type_traits>
+#include <utility>
 
 #include "seqfuse/export.h"
 
@@ -147,9 +150,6 @@ struct SEQFUSE_API Tensor {
   Tensor Transposed(int first = -2, int second = -1) const;
 };
 
-// One tensor per layer, say. The caller keeps the array alive during the call.
-using TensorList = std::span<const Tensor>;
-
 // Marks an output or a gradient to be added to, not overwritten.
 inline Tensor AddTo(Tensor output) {
   output.accumulate = true;
@@ -164,18 +164,117 @@ inline constexpr Tensor kAllocate = [] {
 }();
 
 // A dense tensor that owns its memory, which starts uninitialised. Copies share it.
-class SEQFUSE_API Array : public Tensor {
+//
+// It reads like a Tensor and converts to one, unless it is a temporary, which the view would
+// outlive. A base class could not refuse that, so it holds its Tensor.
+class SEQFUSE_API Array {
+ protected:
+  Tensor view_;
+  std::shared_ptr<void> storage_;
+
  public:
   Array() = default;
   Array(DType dtype, const Shape& shape);
   Array(DType dtype, const Shape& shape, Device device);
+  Array(const Array& other) noexcept : view_(other.view_), storage_(other.storage_) {}
+  Array& operator=(Array other) noexcept {
+    view_ = other.view_;
+    storage_.swap(other.storage_);
+    return *this;
+  }
 
- protected:
-  std::shared_ptr<void> storage_;
+  operator const Tensor&() const& { return view_; }
+  operator const Tensor&() const&& = delete;
+
+  // Copies must refer to their own view, which is why copying is written out above.
+  void* const& data = view_.data;
+  const Shape& shape = view_.shape;
+  const Shape& strides = view_.strides;
+  const DType& dtype = view_.dtype;
+  const Device& device = view_.device;
+  const bool& packed = view_.packed;
+
+  explicit operator bool() const { return bool(view_); }
+  int rank() const { return view_.rank(); }
+  int64_t size() const { return view_.size(); }
+  template <class T = void>
+  T* pointer(auto... index) const {
+    return view_.pointer<T>(index...);
+  }
+  template <class T>
+  T& at(auto... index) const {
+    return view_.at<T>(index...);
+  }
+
+  Tensor Slice(int axis, int64_t begin, int64_t count) const& {
+    return view_.Slice(axis, begin, count);
+  }
+  Tensor Select(int axis, int64_t index) const& { return view_.Select(axis, index); }
+  Tensor Unsqueezed(int axis) const& { return view_.Unsqueezed(axis); }
+  Tensor Unflattened(int axis, int64_t outer, int64_t inner) const& {
+    return view_.Unflattened(axis, outer, inner);
+  }
+  Tensor Transposed(int first = -2, int second = -1) const& {
+    return view_.Transposed(first, second);
+  }
+  Tensor Slice(int, int64_t, int64_t) const&& = delete;
+  Tensor Select(int, int64_t) const&& = delete;
+  Tensor Unsqueezed(int) const&& = delete;
+  Tensor Unflattened(int, int64_t, int64_t) const&& = delete;
+  Tensor Transposed(int = -2, int = -1) const&& = delete;
+};
+
+template <class T>
+concept TensorOrOwner = std::derived_from<T, Tensor> || std::derived_from<T, Array>;
+
+// One tensor per layer, say: a view of a vector, an array or a span of Tensors, Arrays or
+// PackedWeights. A temporary container does not convert.
+class TensorList {
+ public:
+  struct Iterator {
+    using value_type = Tensor;               // NOLINT(readability-identifier-naming)
+    using difference_type = std::ptrdiff_t;  // NOLINT(readability-identifier-naming)
+
+    const Tensor& operator*() const { return *reinterpret_cast<const Tensor*>(address); }
+    const Tensor* operator->() const { return &**this; }
+    Iterator operator+(size_t count) const { return {address + count * stride, stride}; }
+    Iterator& operator++() { return *this = *this + 1; }
+    Iterator operator++(int) { return std::exchange(*this, *this + 1); }
+    bool operator==(const Iterator&) const = default;
+
+    const std::byte* address = nullptr;
+    size_t stride = 0;  // An owner is larger than its Tensor.
+  };
+
+  constexpr TensorList() = default;
+  template <TensorOrOwner Entry>
+  TensorList(const Entry* entries, size_t count) : size_(count) {
+    if (count == 0) return;
+    const Tensor& first = *entries;
+    first_ = {reinterpret_cast<const std::byte*>(&first), sizeof(Entry)};
+  }
+  template <std::ranges::contiguous_range Entries>
+    requires std::ranges::borrowed_range<Entries> &&
+             TensorOrOwner<std::ranges::range_value_t<Entries>>
+  TensorList(Entries&& entries)
+      : TensorList(std::ranges::data(entries), std::ranges::size(entries)) {}
+
+  size_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+  const Tensor& operator[](size_t index) const { return *(first_ + index); }
+  const Tensor& front() const { return *first_; }
+  const Tensor& back() const { return (*this)[size_ - 1]; }
+  Iterator begin() const { return first_; }
+  Iterator end() const { return first_ + size_; }
+
+ private:
+  Iterator first_;
+  size_t size_ = 0;
 };
 
 // Copies between CPU tensors of one shape and any strides, rounding to nearest even.
 SEQFUSE_API void Copy(const Tensor& source, const Tensor& destination);
+inline void Copy(const Array&& source, const Tensor& destination) { Copy(source, destination); }
 
 SEQFUSE_API std::ostream& operator<<(std::ostream& out, DType dtype);
 SEQFUSE_API std::ostream& operator<<(std::ostream& out, Device device);

@@ -146,7 +146,7 @@ nb::list BoundOperator::Call(const nb::dict& tensors, const nb::dict& options,
       form.plan = detail::CachedPlan(description_, implementation, bound, form.parsed.get());
     if (form.plan->device().type == DeviceType::kCpu) {
       const nb::gil_scoped_release unlocked;
-      form.plan->Run({.threads = threads}, bound);
+      form.plan->Run({.threads = threads}, bound, save);
     } else {
       RunOnGpu(*form.plan, bound, allocator.gpu_resources);
     }

@@ -96,7 +96,7 @@ void BindOperators(nb::module_& module) {
           nb::cast<BoundOperator&>(op).ForgetCalls();
         clear_cache();
       },
-      "Empties the plan cache and frees this thread's scratch.");
+      "Empties the plan cache and frees the idle scratch.");
 }
 
 void BindWeights(nb::module_& module) {

@@ -43,12 +43,25 @@ class Result:
         operator = Operator(self._operator.name + "_backward")
         tensors = {name: value for name, value in vars(self).items() if name in operator.slots}
         tensors = {name: getattr(value, "array", value) for name, value in tensors.items()}
+        self._check_not_overwritten(tensors)
         for name, gradient in gradients.items():
             given = vars(self).get(name)
             many = gradient is True and isinstance(given, list | tuple)
             tensors["grad." + name] = [True] * len(given or ()) if many else gradient
         done = vars(operator(**tensors, **self._options))
         return Result(operator, {name: done["grad." + name] for name in gradients}, {})
+
+    def _check_not_overwritten(self, needed: dict[str, Any]) -> None:
+        """A norm saves nothing, so its forward call may not have known that this would follow."""
+        arrays = {name: one for name, one in vars(self).items() if isinstance(one, np.ndarray)}
+        for output in arrays.keys() - needed.keys():
+            for name in arrays.keys() & needed.keys():
+                both = self._operator.slots[output].role, self._operator.slots[name].role
+                if both == ("output", "input") and np.shares_memory(arrays[output], arrays[name]):
+                    raise _native.ArgumentError(
+                        f"{self._operator.name}_backward: {output} overwrites {name}, which "
+                        f"backward reads; to train, give {output} memory of its own"
+                    )
 
 
 class Operator:

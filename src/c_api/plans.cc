@@ -73,6 +73,7 @@ struct seqfuse_plan : Passes {
   std::shared_ptr<const detail::Plan> plan = {};
   std::optional<Place> stamp_place = {};
   int64_t stamp = 0;
+  bool trains = false;
 
   // -1 if the plan does not use it.
   int64_t Find(std::string_view name) const {
@@ -110,6 +111,7 @@ seqfuse_status_t seqfuse_plan_create(seqfuse_plan_t* plan, seqfuse_op_desc_t des
       made->stamp_place = made->arguments.places[index];
       made->stamp = detail::Stamp(description, tensors, options.get()).value();
     }
+    made->trains = trains;
     *plan = made.release();
   });
 }
@@ -157,7 +159,7 @@ seqfuse_status_t seqfuse_execute(seqfuse_plan_t plan, const seqfuse_handle_t* ha
       }
       const seqfuse_handle_t given = handle != nullptr ? *handle : seqfuse_handle_t{};
       plan->plan->Run({given.stream, given.threads, given.workspace, given.workspace_size_in_bytes},
-                      tensors.get());
+                      tensors.get(), plan->trains);
     });
   });
 }

@@ -136,13 +136,12 @@ PackedWeight::PackedWeight(const Tensor& weight) {
   Require(IsFloat(weight.dtype) && weight.rank() == 2 && weight.device == Device{},
           "pack: weight must be a floating-point matrix on the cpu, got ", weight, " on ",
           weight.device);
-  Tensor::operator=(
-      {nullptr, weight.dtype, {RoundUp(weight.shape[0], kPanelWidth), weight.shape[1]}});
+  view_ = {nullptr, weight.dtype, {RoundUp(weight.shape[0], kPanelWidth), weight.shape[1]}};
   storage_ = AllocateOnHugePages(size() * SizeOf(dtype));
-  data = storage_.get();
+  view_.data = storage_.get();
   PackWeight(weight, data);
-  shape = weight.shape;
-  packed = read_only = true;
+  view_.shape = weight.shape;
+  view_.packed = view_.read_only = true;
 }
 
 }  // namespace seqfuse

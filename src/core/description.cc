@@ -49,6 +49,17 @@ void ParsePattern(Slot& slot, std::vector<std::string>& names) {
   }
 }
 
+std::vector<Description::Overwrite> FindOverwrites(const std::vector<Slot>& slots) {
+  std::vector<Description::Overwrite> overwrites;
+  for (const Slot& output : slots) {
+    for (const Slot& input : slots) {
+      if (Mentions(output.in_place, input.name) && !input.has(kForwardOnly))
+        overwrites.push_back({output, input});
+    }
+  }
+  return overwrites;
+}
+
 }  // namespace
 
 Slot Slot::Like(std::string_view slot) && {
@@ -76,6 +87,7 @@ void Description::Finish() {
     if (slot.has(kWeight)) slot.traits |= kLearned;
     slot.like = Find(slot.like_name);
   }
+  if (!is_backward()) overwrites = FindOverwrites(slots);
   no_tensors = new_tensors(nullptr);
   Require(extent_names.size() <= Extents::kCapacity, name, " names too many extents");
 }

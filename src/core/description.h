@@ -155,6 +155,12 @@ struct Description {
 
   std::vector<std::string> extent_names;
 
+  // The forward operator's uses in place that destroy an input which backward reads.
+  struct Overwrite {
+    Slot output, input;
+  };
+  std::vector<Overwrite> overwrites;
+
   // Parses the patterns and resolves the names.
   void Finish();
   int Find(std::string_view slot) const;          // -1 if there is none.

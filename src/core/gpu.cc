@@ -76,9 +76,9 @@ Array::Array(DType dtype, const Shape& shape, Device device) {
     *this = Array(dtype, shape);
     return;
   }
-  Tensor::operator=(Tensor(nullptr, dtype, shape, {}, device));
+  view_ = Tensor(nullptr, dtype, shape, {}, device);
   const OnDevice current(device);
-  data = Gpu::Get().Allocate(size() * SizeOf(dtype));
+  view_.data = Gpu::Get().Allocate(size() * SizeOf(dtype));
   storage_.reset(data, [](void* memory) { Gpu::Get().Free(memory); });
 }
 

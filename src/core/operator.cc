@@ -44,7 +44,8 @@ void AllocateAndCall(const Description& description, const Handle& handle, const
       output.device = description.slots[0].In(tensors)[0].device;
       output.data = storage.arrays.emplace_back(wanted.dtype, wanted.shape, output.device).data;
     }
-    CachedPlan(description, config.implementation_index, tensors, options)->Run(handle, tensors);
+    CachedPlan(description, config.implementation_index, tensors, options)
+        ->Run(handle, tensors, config.save_for_backward);
   });
 }
 

@@ -10,6 +10,7 @@
 
 #include "core/gpu.h"
 #include "core/overlap.h"
+#include "core/scratch.h"
 #include "core/signature.h"
 #include "core/team.h"
 #include "seqfuse/packed_weight.h"
@@ -21,20 +22,6 @@ const bool kTracing = []() noexcept {
   const char* setting = std::getenv("SEQFUSE_TRACE");
   return setting != nullptr && std::strcmp(setting, "1") == 0;
 }();
-
-// Fresh pages cost more than most operators do, so a thread keeps its scratch between calls,
-// unless it is very large.
-constexpr int64_t kMaxKeptWorkspace = int64_t{256} << 20;
-thread_local Array kept_workspace;
-
-Array LibraryWorkspace(int64_t bytes) {
-  if (bytes > kMaxKeptWorkspace) return {DType::kBool, {bytes}};
-  if (!kept_workspace || kept_workspace.size() < bytes) {
-    ReleaseWorkspace();
-    kept_workspace = Array(DType::kBool, {std::min(bytes + bytes / 4, kMaxKeptWorkspace)});
-  }
-  return kept_workspace;
-}
 
 // On a GPU it comes from a pool, and goes back there once the stream is done with it.
 std::shared_ptr<void> BorrowedWorkspace(size_t bytes, void* stream) {
@@ -71,14 +58,22 @@ bool SameLayout(const Tensor& a, const Tensor& b) {
          SameStrides(a, b);
 }
 
+// Backward holds the forward call's outputs too, if the caller passed them on.
+void CheckInputsSurvive(const Description& description, const void* tensors) {
+  for (const auto& [output, input] : description.overwrites) {
+    const Tensor &written = output.In(tensors)[0], &read = input.In(tensors)[0];
+    Require(!written || !read || written.data != read.data || read.size() == 0, output.name,
+            " overwrites ", input.name, ", which backward reads; to train, give ", output.name,
+            " memory of its own");
+  }
+}
+
 Tensor At(Tensor view, void* data) {
   view.data = data;
   return view;
 }
 
 }  // namespace
-
-void ReleaseWorkspace() { kept_workspace = Array(); }
 
 Plan::Plan(const Description& description, std::optional<int> implementation_index,
            const void* tensors, const void* options)
@@ -97,7 +92,8 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
   for (const Slot& slot : description.slots) {
     const bool written = Writes(description, slot, options);
     const TensorList entries = slot.In(tensors);
-    if (slot.is_list) stack_bytes_ = std::min(stack_bytes_ + entries.size_bytes(), kMaxStackBytes);
+    if (slot.is_list)
+      stack_bytes_ = std::min(stack_bytes_ + entries.size() * sizeof(Tensor), kMaxStackBytes);
     for (size_t entry = 0; entry < entries.size(); ++entry) {
       const Tensor& given = entries[entry];
       if (!given) continue;
@@ -112,6 +108,7 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
   PlanStages(signature);
   for (const Argument& argument : arguments_) {
     if (argument.slot->name == "seed") seed_ = &argument;
+    trains_ |= argument.slot->role == Role::kSaved || argument.slot->has(kKept);
   }
 
   const OnDevice current(device_);
@@ -231,8 +228,9 @@ void Plan::CheckAddresses(const void* tensors, const Handle& handle) const {
   }
 }
 
-void Plan::Run(const Handle& handle, const void* tensors) const {
+void Plan::Run(const Handle& handle, const void* tensors, bool trains) const {
   CheckAddresses(tensors, handle);
+  if (trains || trains_ || description_.is_backward()) CheckInputsSurvive(description_, tensors);
   stamp_.Check(tensors);  // First, since another plan's lengths may look out of range.
   const Ring ring(sharding_, handle.stream);
   const bool on_gpu = device_.type != DeviceType::kCpu;  // Its kernels check the data themselves.
@@ -242,7 +240,6 @@ void Plan::Run(const Handle& handle, const void* tensors) const {
   Context context;
   context.threads_ = ResolveThreads(handle.threads);
   const size_t bytes = WorkspaceSize(context.threads_);
-  Array provided;
   std::shared_ptr<void> borrowed;
   void* workspace = handle.workspace;
   if (workspace != nullptr) {
@@ -250,14 +247,11 @@ void Plan::Run(const Handle& handle, const void* tensors) const {
             " bytes for ", context.threads_, " threads, got ", handle.workspace_size_in_bytes);
     Require(reinterpret_cast<uintptr_t>(workspace) % kWorkspaceAlignment == 0,
             "the workspace must be aligned to ", kWorkspaceAlignment, " bytes");
-  } else if (bytes > 0 && on_gpu) {
-    borrowed = BorrowedWorkspace(bytes, handle.stream);
-    workspace = borrowed.get();
   } else if (bytes > 0) {
-    provided = LibraryWorkspace(static_cast<int64_t>(bytes));
-    workspace = provided.data;
+    borrowed = on_gpu ? BorrowedWorkspace(bytes, handle.stream)
+                      : BorrowScratch(static_cast<int64_t>(bytes));
+    workspace = borrowed.get();
   }
-  stamp_.Write(tensors);
   context.per_thread_ = reinterpret_cast<intptr_t>(workspace);
   context.thread_stride_ = scratch_.per_thread;
   context.shared_ = context.per_thread_ + context.threads_ * scratch_.per_thread;
@@ -269,8 +263,12 @@ void Plan::Run(const Handle& handle, const void* tensors) const {
     context.agreed_seed_ = on_gpu ? TakeAgreedSeed(context) : &seed;
     ring.AgreeOnSeed(seed_->In(tensors), context.agreed_seed_);
   }
-  if (!holds_threads_ || context.threads_ == 1) return Execute(context, tensors);
-  HoldThreads(context.threads_, [&] { Execute(context, tensors); });
+  if (holds_threads_ && context.threads_ > 1) {
+    HoldThreads(context.threads_, [&] { Execute(context, tensors); });
+  } else {
+    Execute(context, tensors);
+  }
+  stamp_.Write(tensors);
 }
 
 int64_t* Plan::TakeAgreedSeed(Context& context) const {

@@ -25,8 +25,9 @@ class Plan {
 
   // Throws unless the tensors are laid out like those that the plan was made from.
   void CheckLayout(const void* tensors) const;
-  // Checks the addresses and the data, finds scratch and executes.
-  void Run(const Handle& handle, const void* tensors) const;
+  // Checks the addresses and the data, finds scratch and executes. `trains` tells it that backward
+  // will follow, which it otherwise knows only if it is asked for something that backward reads.
+  void Run(const Handle& handle, const void* tensors, bool trains = false) const;
 
  private:
   friend class seqfuse::Context;
@@ -61,6 +62,7 @@ class Plan {
   Device device_;
   Sharding sharding_;
   Stamp stamp_;
+  bool trains_ = false;
   const Argument* seed_ = nullptr;
   int implementation_index_ = -1;
   std::string refusals_;
@@ -71,8 +73,5 @@ class Plan {
   bool holds_threads_ = false;
   ScratchSize scratch_;
 };
-
-// Frees the scratch that the library holds for the calling thread.
-void ReleaseWorkspace();
 
 }  // namespace seqfuse::detail

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "core/scratch.h"
+
 namespace seqfuse::detail {
 namespace {
 
@@ -125,7 +127,7 @@ namespace seqfuse {
 
 void clear_cache() {
   detail::PlanCache::Instance().Clear();
-  detail::ReleaseWorkspace();
+  detail::ReleaseScratch();
 }
 
 size_t cached_plan_count() { return detail::PlanCache::Instance().size(); }

@@ -12,6 +12,9 @@ inline constexpr std::string_view kStampName = "saved_plan";
 
 // A hash of what a forward plan and its backward plan must agree on: the operator, the options, and
 // the inputs' presence, dtypes and shapes. Strides, threads and the implementation may differ.
+//
+// Backward also reads a cache's lengths, which the next call may advance in place. So on the CPU,
+// forward flips the stamp's low half by a hash of the lengths that it leaves.
 class Stamp {
  public:
   Stamp() = default;
@@ -24,7 +27,10 @@ class Stamp {
   void Write(const void* tensors) const;
 
  private:
+  uint32_t HashOfLengths(const void* tensors) const;
+
   const Slot* slot_ = nullptr;
+  const Slot* lengths_ = nullptr;
   int64_t value_ = 0;
 };
 

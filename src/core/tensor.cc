@@ -91,9 +91,9 @@ Tensor Tensor::Transposed(int first, int second) const {
   return view;
 }
 
-Array::Array(DType dtype, const Shape& shape) : Tensor(nullptr, dtype, shape) {
+Array::Array(DType dtype, const Shape& shape) : view_(nullptr, dtype, shape) {
   static constexpr std::align_val_t kAlignment{kWorkspaceAlignment};
-  data = operator new(size() * SizeOf(dtype), kAlignment);
+  view_.data = operator new(size() * SizeOf(dtype), kAlignment);
   AskForHugePages(data, size() * SizeOf(dtype));
   storage_.reset(data, [](void* memory) { operator delete(memory, kAlignment); });
 }

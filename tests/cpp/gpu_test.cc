@@ -19,8 +19,9 @@ class OnGpu : public testing::Test {
   Tensor Zeros(const Shape& shape) {
     return random.With(shape, random.data(), [] { return 0.0; });
   }
-  static Array Integers(const std::vector<double>& values) {
-    return FromValues({std::ssize(values)}, values, DType::kInt64);
+  std::list<Array> integers;
+  Array& Integers(const std::vector<double>& values) {
+    return integers.emplace_back(FromValues({std::ssize(values)}, values, DType::kInt64));
   }
   static void ExpectFault(FunctionRef<void()> call, const std::string& message) {
     ExpectError(call, message, ErrorCode::kOutOfRange);
