@@ -249,7 +249,7 @@ void Plan::Run(const Handle& handle, const void* tensors, bool trains) const {
             "the workspace must be aligned to ", kWorkspaceAlignment, " bytes");
   } else if (bytes > 0) {
     borrowed = on_gpu ? BorrowedWorkspace(bytes, handle.stream)
-                      : BorrowScratch(static_cast<int64_t>(bytes));
+                      : BorrowScratch(static_cast<int64_t>(bytes), context.threads_);
     workspace = borrowed.get();
   }
   context.per_thread_ = reinterpret_cast<intptr_t>(workspace);

@@ -98,18 +98,18 @@ ScratchPool& ScratchPool::Instance() {
   return pool;
 }
 
-std::shared_ptr<void> BorrowScratch(int64_t bytes) {
+std::shared_ptr<void> BorrowScratch(int64_t bytes, int threads) {
   ScratchPool& pool = ScratchPool::Instance();
   const ScratchPool::Time now = Now();
-  if (bytes > kMaxThreadScratch) {
+  const int64_t own_limit = std::min(threads * kMaxThreadScratch, ScratchPool::kMaxIdleBytes);
+  if (bytes > own_limit) {
     std::shared_ptr<void> lent = pool.Lend(bytes, now);
     pool.Shrink(now);  // Second, so that it spares the block that this call needs.
     return lent;
   }
   pool.Shrink(now);
   if (thread_scratch == nullptr || thread_scratch->size() < bytes) {
-    thread_scratch =
-        std::make_shared<Array>(DType::kBool, Shape{WithHeadroom(bytes, kMaxThreadScratch)});
+    thread_scratch = std::make_shared<Array>(DType::kBool, Shape{WithHeadroom(bytes, own_limit)});
   }
   return {thread_scratch, thread_scratch->data};
 }

@@ -49,11 +49,12 @@ class ScratchPool {
   alignas(64) std::atomic<Time> first_expiry_ = kNever;
 };
 
-// Up to this much is the thread's own, so that small calls take no lock.
+// Up to this much for each thread of a call is the caller's own, so that small calls take no lock.
+// Even a product of one row sets half a second-level cache aside for each thread.
 inline constexpr int64_t kMaxThreadScratch = int64_t{2} << 20;
 
 // Aligned to kWorkspaceAlignment, and the caller's until it drops the pointer.
-std::shared_ptr<void> BorrowScratch(int64_t bytes);
+std::shared_ptr<void> BorrowScratch(int64_t bytes, int threads);
 
 // Frees the pool's idle blocks and the calling thread's own.
 void ReleaseScratch();

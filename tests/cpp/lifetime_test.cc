@@ -232,9 +232,17 @@ TEST_F(Scratch, AnOutgrownBlockIsReplaced) {
   EXPECT_EQ(pool.idle_bytes(), 80 * kMegabyte);
 }
 
+TEST_F(Scratch, ASmallCallLeavesThePoolAloneOnAnyNumberOfThreads) {
+  Random random(0, DType::kFloat32);
+  const LinearTensors one_row = {.x = random.Normal({1, 768}), .weight = random.Weight(64, 768)};
+  clear_cache();
+  for (const int threads : {1, 16}) Linear::Call({.threads = threads}, {}, one_row);
+  EXPECT_EQ(Pool::Instance().idle_bytes(), 0);
+}
+
 // Marks a block as this thread's, and returns whether it stayed so.
 bool BorrowsAlone(int mark) {
-  const std::shared_ptr<void> block = detail::BorrowScratch(detail::kMaxThreadScratch + 1);
+  const std::shared_ptr<void> block = detail::BorrowScratch(detail::kMaxThreadScratch + 1, 1);
   volatile int& word = *static_cast<int*>(block.get());
   word = mark;
   std::this_thread::yield();
