@@ -152,7 +152,7 @@ def attention(
             if bias is not None:
                 mask = torch.where(mask, only(sees, bias), -math.inf)
                 query, key, value = query.to(mask.dtype), key.to(mask.dtype), value.to(mask.dtype)
-            mask = mask.expand(-1, -1, queries.count, keys.count)
+            mask = mask.expand(-1, -1, -1, keys.count)
         outputs["y"] = only(sees, _fused(query, key, value, mask, rate, scale))
     else:
         scores = (widened(query) * scale) @ widened(key).mT

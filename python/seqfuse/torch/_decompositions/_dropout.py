@@ -34,6 +34,8 @@ def _multiply(word: Tensor, multiplier: int) -> tuple[Tensor, Tensor]:
 
 
 def _philox(counter: list[Tensor], seed: Tensor) -> list[Tensor]:
+    # This also keeps Inductor from multiplying an arange as an index, which it does in 32 bits.
+    counter = [word & _WORD for word in counter]
     for step in range(10):
         low_key = ((seed & _WORD) + step * 0x9E3779B9) & _WORD
         high_key = ((seed >> 32) + step * 0xBB67AE85) & _WORD
@@ -86,6 +88,6 @@ def drop_in_rows(
         *leading, width = x.shape
         rows = torch.arange(math.prod(leading), device=x.device).reshape(leading)
         columns = torch.arange(width, device=x.device) + shard * width
-        return Place(columns, (shard + 1) * width, rows & _WORD, rows >> 32)
+        return Place(columns, (shard + 1) * width, rows, rows >> 32)
 
     return drop(call, x, site, rate, place, downscale_in_infer)

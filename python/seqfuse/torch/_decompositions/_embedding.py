@@ -26,7 +26,7 @@ def embedding_renorm(
     weight: Tensor,
     max_norm: float,
     norm_type: float = 2.0,
-    **_of_the_lookup: object,
+    **_: object,  # It shares the lookup's options.
 ) -> Outputs:
     table, rows = weight.detach(), indices.flatten().long()
     if call.ring.sharded:

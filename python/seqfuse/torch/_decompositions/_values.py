@@ -22,7 +22,7 @@ def checked(values: Tensor, valid: Tensor, rule: str) -> Tensor:
     """
     faults = (~valid).sum().reshape(1)
     try:
-        zero = torch.zeros(1, dtype=torch.int64, device=values.device).gather(0, faults)
-    except RuntimeError as error:
-        raise IndexError(rule) from error
+        zero = faults.new_zeros(1).index_select(0, faults)
+    except IndexError:
+        raise IndexError(rule) from None
     return values.long() + zero.reshape(())
