@@ -5,11 +5,11 @@
 
 #include <array>
 #include <bit>
-#include <list>
 #include <map>
 #include <mutex>
 
 #include "core/fail.h"
+#include "cuda/recent.h"
 
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
@@ -122,24 +122,15 @@ CudnnPlan MakePlan(const CudnnTensors& layouts, float scale, bool causal) {
 }  // namespace
 
 CudnnPlan PlanWithCudnn(const CudnnTensors& t, float scale, bool causal) {
-  constexpr size_t kCapacity = 256;
   std::vector<int64_t> key = {t.query.device.index, std::bit_cast<int32_t>(scale), causal};
   for (const Member member : kMembers) {
     key.push_back(static_cast<int64_t>((t.*member).dtype));
     for (const Shape& part : {(t.*member).shape, (t.*member).strides})
       key.insert(key.end(), part.begin(), part.end());
   }
-  using Entry = std::pair<std::vector<int64_t>, CudnnPlan>;
-  static auto& by_recency = *new std::list<Entry>;
+  static auto& plans = *new Recent<std::vector<int64_t>, CudnnPlan>;
   const std::scoped_lock lock(mutex);
-  const auto found = std::ranges::find(by_recency, key, &Entry::first);
-  if (found != by_recency.end()) {
-    by_recency.splice(by_recency.begin(), by_recency, found);
-  } else {
-    by_recency.emplace_front(key, MakePlan(t, scale, causal));
-    if (by_recency.size() > kCapacity) by_recency.pop_back();
-  }
-  return by_recency.front().second;
+  return plans.Get(key, [&] { return MakePlan(t, scale, causal); });
 }
 
 }  // namespace seqfuse::cuda

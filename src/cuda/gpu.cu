@@ -1,6 +1,8 @@
 // What libseqfuse_cuda offers to the library that loads it.
 #include "core/gpu.h"
 
+#include <cuda.h>
+
 #include <map>
 #include <mutex>
 
@@ -67,6 +69,15 @@ cudaMemPool_t ScratchPool() {
   return pool;
 }
 
+// By way of the runtime, so that the library loads on a machine with no driver.
+template <class Function>
+Function* DriverFunction(const char* name) {
+  void* function = nullptr;
+  Check(cudaGetDriverEntryPointByVersion(name, &function, CUDA_VERSION, cudaEnableDefault), name);
+  if (function == nullptr) Fail<ErrorCode::kDevice>("the CUDA driver lacks ", name);
+  return reinterpret_cast<Function*>(function);
+}
+
 struct SeedKernel {
   const int64_t* from;
   uint64_t offset;
@@ -84,7 +95,9 @@ class Cuda final : public Gpu {
   }
 
   int Select(int device) const override {
-    const int previous = CurrentDevice();
+    CUcontext context = nullptr;
+    get_context_(&context);
+    const int previous = context != nullptr ? CurrentDevice() : kNoDevice;
     // Even if it is the same: on a new thread, this is what binds a context for cuBLASLt.
     Check(cudaSetDevice(device), "cudaSetDevice");
     return previous;
@@ -102,7 +115,13 @@ class Cuda final : public Gpu {
     return memory;
   }
   // These three fail only once the context is lost or gone, which the next checked call reports.
-  void Reselect(int previous) const noexcept override { cudaSetDevice(previous); }
+  void Reselect(int previous) const noexcept override {
+    if (previous == kNoDevice) {
+      set_context_(nullptr);
+    } else {
+      cudaSetDevice(previous);
+    }
+  }
   void Free(void* memory) const noexcept override { cudaFree(memory); }
   void Return(void* memory, void* stream) const noexcept override {
     cudaFreeAsync(memory, Queue(stream).stream);
@@ -120,14 +139,23 @@ class Cuda final : public Gpu {
     ForEachIndex(Queue(stream), 1, SeedKernel{from, offset, to});
   }
   void RaiseFault(void* stream) const override { cuda::RaiseFault(Queue(stream).stream); }
+
+ private:
+  // Of a thread with no context. The runtime says 0, and selecting that would create one on GPU 0.
+  static constexpr int kNoDevice = -1;
+
+  decltype(&cuCtxGetCurrent) get_context_ =
+      DriverFunction<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(&cuCtxSetCurrent) set_context_ =
+      DriverFunction<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
 };
 
 }  // namespace
 }  // namespace seqfuse::cuda
 
 const seqfuse::Gpu* seqfuse_cuda_open() {
-  static const seqfuse::cuda::Cuda kCuda;
   int devices = 0;
   seqfuse::cuda::Check(cudaGetDeviceCount(&devices), "cudaGetDeviceCount");
+  static const seqfuse::cuda::Cuda kCuda;
   return &kCuda;
 }

@@ -7,8 +7,19 @@
 #include <mutex>
 
 #include "cuda/packs.h"
+#include "cuda/recent.h"
 
 namespace seqfuse::cuda {
+
+template <class Descriptor>
+using Owned = std::shared_ptr<std::remove_pointer_t<Descriptor>>;
+
+struct ProductKernel {
+  Owned<cublasLtMatmulDesc_t> operation;
+  Owned<cublasLtMatrixLayout_t> first, second, addend, out;
+  cublasLtMatmulAlgo_t algorithm;
+};
+
 namespace {
 
 void Check(cublasStatus_t status, const char* call) {
@@ -47,38 +58,98 @@ bool IsRowMajor(const Tensor& matrix) {
          (matrix.shape[-2] == 1 || matrix.strides[-2] >= matrix.shape[-1]);
 }
 
+uint32_t Alignment(const void* address, int64_t step = 0) {
+  return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(address) | step | kLibraryAlignment);
+}
+
+// A matrix as cuBLASLt sees it.
 struct Layout {
-  explicit Layout(const Tensor& matrix)
-      : operation(IsRowMajor(matrix) ? CUBLAS_OP_N : CUBLAS_OP_T),
-        rows(IsRowMajor(matrix) ? matrix : matrix.Transposed()),
-        pitch(rows.shape[-2] == 1 ? rows.shape[-1] : rows.strides[-2]),
-        batch(rows.rank() == 3 ? rows.shape[0] : 1) {}
+  explicit Layout(const Tensor& matrix) {
+    const Tensor stored = IsRowMajor(matrix) ? matrix : matrix.Transposed();
+    operation = IsRowMajor(matrix) ? CUBLAS_OP_N : CUBLAS_OP_T;
+    type = stored.dtype == DType::kFloat32   ? CUDA_R_32F
+           : stored.dtype == DType::kFloat16 ? CUDA_R_16F
+                                             : CUDA_R_16BF;
+    rows = stored.shape[-1], columns = stored.shape[-2];
+    pitch = columns == 1 ? rows : stored.strides[-2];
+    batch = stored.rank() == 3 ? stored.shape[0] : 1;
+    batch_stride = batch > 1 ? stored.strides[0] : 0;
+    alignment = Alignment(stored.data, batch_stride * SizeOf(stored.dtype));
+  }
+  bool operator==(const Layout&) const = default;
 
   Owned<cublasLtMatrixLayout_t> Describe() const {
-    const cudaDataType type = rows.dtype == DType::kFloat32   ? CUDA_R_32F
-                              : rows.dtype == DType::kFloat16 ? CUDA_R_16F
-                                                              : CUDA_R_16BF;
     cublasLtMatrixLayout_t layout = nullptr;
-    Check(cublasLtMatrixLayoutCreate(&layout, type, rows.shape[-1], rows.shape[-2], pitch),
+    Check(cublasLtMatrixLayoutCreate(&layout, type, rows, columns, pitch),
           "cublasLtMatrixLayoutCreate");
     Owned<cublasLtMatrixLayout_t> owned(layout, cublasLtMatrixLayoutDestroy);
     if (batch == 1) return owned;
     Set(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
-    Set(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, rows.strides[0]);
+    Set(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, batch_stride);
     return owned;
   }
 
-  // Of the start of each matrix. cuBLASLt sees the pitch for itself.
-  uint32_t alignment() const {
-    const int64_t between = batch > 1 ? rows.strides[0] * SizeOf(rows.dtype) : 0;
-    return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(rows.data) | between |
-                                  kLibraryAlignment);
+  int64_t rows, columns, pitch, batch, batch_stride;
+  int32_t operation;
+  cudaDataType type;
+  uint32_t alignment;  // Of the start of each matrix. cuBLASLt sees the pitch for itself.
+};
+
+// All that the choice of a kernel depends on.
+struct Problem {
+  bool operator==(const Problem&) const = default;
+
+  Layout first, second, addend, out;
+  uint32_t bias_alignment;  // 0 if the kernel adds none.
+  bool tf32;
+  uint64_t workspace_bytes;
+  cublasLtHandle_t handle;
+};
+
+// Null if cuBLASLt has none.
+std::shared_ptr<const ProductKernel> ChooseKernel(const Problem& problem, const void* bias) {
+  cublasLtMatmulDesc_t operation = nullptr;
+  Check(
+      cublasLtMatmulDescCreate(
+          &operation, problem.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
+      "cublasLtMatmulDescCreate");
+  ProductKernel kernel = {.operation = {operation, cublasLtMatmulDescDestroy},
+                          .first = problem.first.Describe(),
+                          .second = problem.second.Describe(),
+                          .addend = problem.addend.Describe(),
+                          .out = problem.out.Describe()};
+  Set(operation, CUBLASLT_MATMUL_DESC_TRANSA, problem.first.operation);
+  Set(operation, CUBLASLT_MATMUL_DESC_TRANSB, problem.second.operation);
+  if (bias != nullptr) {
+    Set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
+    Set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
   }
 
-  int32_t operation;
-  Tensor rows;
-  int64_t pitch, batch;
-};
+  cublasLtMatmulPreference_t wishes = nullptr;
+  Check(cublasLtMatmulPreferenceCreate(&wishes), "cublasLtMatmulPreferenceCreate");
+  const Owned<cublasLtMatmulPreference_t> owned_wishes(wishes, cublasLtMatmulPreferenceDestroy);
+  Set(wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, problem.workspace_bytes);
+  // The other ways to split a sum round its parts to out's dtype.
+  Set(wishes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+      uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  Set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.first.alignment);
+  Set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.second.alignment);
+  Set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.addend.alignment);
+  Set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.out.alignment);
+
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+      problem.handle, operation, kernel.first.get(), kernel.second.get(), kernel.addend.get(),
+      kernel.out.get(), wishes, 1, &best, &found);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return nullptr;
+  // This is how it may refuse a bias for a single row or column.
+  if (status == CUBLAS_STATUS_INVALID_VALUE && bias != nullptr) return nullptr;
+  Check(status, "cublasLtMatmulAlgoGetHeuristic");
+  if (found == 0 || best.state != CUBLAS_STATUS_SUCCESS) return nullptr;
+  kernel.algorithm = best.algo;
+  return std::make_shared<const ProductKernel>(std::move(kernel));
+}
 
 }  // namespace
 
@@ -105,46 +176,22 @@ Product::Product(const Multiplier& multiplier, const ProductTensors& t)
   Fail<ErrorCode::kDevice>("cuBLASLt has no kernel for ", t.a, " times ", t.b, " into ", t.out);
 }
 
+// A plan cannot hold the kernels: alignment and TF32 change from call to call, and threads that
+// share a plan would each write their bias's address into one descriptor.
 bool Product::Choose() {
-  const Layout first(t_.b), second(t_.a), out(t_.out);
-  const Layout addend(t_.addend && (fuses_bias_ || !t_.bias) ? t_.addend : t_.out);
-  first_ = first.Describe(), second_ = second.Describe();
-  addend_ = addend.Describe(), out_ = out.Describe();
-
-  const bool tf32 = multiplier_.allow_tf32_ && t_.a.dtype == DType::kFloat32;
-  cublasLtMatmulDesc_t operation = nullptr;
-  Check(cublasLtMatmulDescCreate(
-            &operation, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
-        "cublasLtMatmulDescCreate");
-  operation_.reset(operation, cublasLtMatmulDescDestroy);
-  Set(operation, CUBLASLT_MATMUL_DESC_TRANSA, first.operation);
-  Set(operation, CUBLASLT_MATMUL_DESC_TRANSB, second.operation);
-  if (fuses_bias_) {
-    Set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t{CUBLASLT_EPILOGUE_BIAS});
-    Set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, t_.bias.data);
-  }
-
-  cublasLtMatmulPreference_t wishes = nullptr;
-  Check(cublasLtMatmulPreferenceCreate(&wishes), "cublasLtMatmulPreferenceCreate");
-  const Owned<cublasLtMatmulPreference_t> owned_wishes(wishes, cublasLtMatmulPreferenceDestroy);
-  Set(wishes, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{multiplier_.workspace_bytes_});
-  // The other ways to split a sum round its parts to out's dtype.
-  Set(wishes, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-      uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-  Set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, first.alignment());
-  Set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, second.alignment());
-  Set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, addend.alignment());
-  Set(wishes, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out.alignment());
-
-  cublasLtMatmulHeuristicResult_t best{};
-  int found = 0;
-  const cublasStatus_t status =
-      cublasLtMatmulAlgoGetHeuristic(multiplier_.handle_, operation, first_.get(), second_.get(),
-                                     addend_.get(), out_.get(), wishes, 1, &best, &found);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
-  Check(status, "cublasLtMatmulAlgoGetHeuristic");
-  algorithm_ = best.algo;
-  return found > 0;
+  thread_local Recent<Problem, std::shared_ptr<const ProductKernel>> kernels;
+  const void* bias = fuses_bias_ ? t_.bias.data : nullptr;
+  const Problem problem = {
+      .first = Layout(t_.b),
+      .second = Layout(t_.a),
+      .addend = Layout(t_.addend && (fuses_bias_ || !t_.bias) ? t_.addend : t_.out),
+      .out = Layout(t_.out),
+      .bias_alignment = fuses_bias_ ? Alignment(bias) : 0,
+      .tf32 = multiplier_.allow_tf32_ && t_.a.dtype == DType::kFloat32,
+      .workspace_bytes = multiplier_.workspace_bytes_,
+      .handle = multiplier_.handle_};
+  kernel_ = kernels.Get(problem, [&] { return ChooseKernel(problem, bias); });
+  return kernel_ != nullptr;
 }
 
 void Product::operator()() const {
@@ -160,11 +207,13 @@ void Product::operator()() const {
     if (empty_sum) return;
     addend = t_.out;
   }
+  const auto& [operation, first, second, addend_layout, out, algorithm] = *kernel_;
+  if (fuses_bias_) Set(operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, t_.bias.data);
   const float alpha = 1, beta = addend ? 1 : 0;
-  Check(cublasLtMatmul(multiplier_.handle_, operation_.get(), &alpha, t_.b.data, first_.get(),
-                       t_.a.data, second_.get(), &beta, addend ? addend.data : t_.out.data,
-                       addend_.get(), t_.out.data, out_.get(), &algorithm_, multiplier_.workspace_,
-                       multiplier_.workspace_bytes_, queue.stream),
+  Check(cublasLtMatmul(multiplier_.handle_, operation.get(), &alpha, t_.b.data, first.get(),
+                       t_.a.data, second.get(), &beta, addend ? addend.data : t_.out.data,
+                       addend_layout.get(), t_.out.data, out.get(), &algorithm,
+                       multiplier_.workspace_, multiplier_.workspace_bytes_, queue.stream),
         "cublasLtMatmul");
 }
 

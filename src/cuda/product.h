@@ -19,9 +19,6 @@ struct ProductTensors {
   Tensor addend;  // [m, n], optional. It needs out's dtype and order, and excludes adding to it.
 };
 
-template <class Descriptor>
-using Owned = std::shared_ptr<std::remove_pointer_t<Descriptor>>;
-
 // What the products of one call share.
 class Multiplier {
  public:
@@ -40,7 +37,10 @@ class Multiplier {
   void* workspace_;
 };
 
-// A product whose kernel is chosen once, to be run any number of times on the same tensors.
+// cuBLASLt's descriptors and algorithm for one kind of product.
+struct ProductKernel;
+
+// A product whose kernel is looked up once, for the same thread to run any number of times.
 class Product {
  public:
   Product(const Multiplier& multiplier, const ProductTensors& t);
@@ -55,9 +55,7 @@ class Product {
   ProductTensors t_;
   bool idle_;
   bool fuses_bias_ = false;
-  Owned<cublasLtMatmulDesc_t> operation_;
-  Owned<cublasLtMatrixLayout_t> first_, second_, addend_, out_;
-  cublasLtMatmulAlgo_t algorithm_{};
+  std::shared_ptr<const ProductKernel> kernel_;
 };
 
 }  // namespace seqfuse::cuda

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <thread>
 
 #include "expect_error.h"
 #include "random_tensors.h"
@@ -78,6 +79,40 @@ TEST_F(OnGpu, CallAllocatesOnTheDevice) {
   std::vector<float> y(4);
   Gpu::Get().Transfer(result.y.data, y.data(), 16);
   for (int i = 0; i < 4; ++i) EXPECT_NEAR(y[i], (i - 1.5) / std::sqrt(1.25 + 1e-5), 1e-6);
+}
+
+TEST_F(OnGpu, AThreadWithNoDeviceIsLeftWithNone) {
+  std::thread([] {
+    const Gpu& gpu = Gpu::Get();
+    Handle().check();
+    const int previous = gpu.Select(0);
+    EXPECT_LT(previous, 0);
+    Handle().check();
+    EXPECT_EQ(gpu.Select(0), 0);
+    gpu.Reselect(previous);
+  }).join();
+}
+
+// cuBLASLt may refuse a bias for few rows, and the second product of a size takes the first's
+// kernel.
+TEST_F(OnGpu, EachProductAddsItsOwnBias) {
+  for (const int64_t rows : {1, 2, 3, 4, 40}) {
+    for (const int64_t columns : {1, 16, 16}) {
+      const LinearTensors t = {.x = random.Normal({rows, 16}),
+                               .weight = random.Weight(columns, 16),
+                               .bias = random.Normal({columns}),
+                               .y = Output({rows, columns})};
+      EXPECT_LT(Difference<Linear>(t, {}, {t.y}), 1e-5) << rows << " by " << columns;
+    }
+  }
+  // These two are of one kind, in one call.
+  const FeedForwardTensors t = {.x = random.Normal({40, 16}),
+                                .weight1 = random.Weight(16, 16),
+                                .bias1 = random.Normal({16}),
+                                .weight2 = random.Weight(16, 16),
+                                .bias2 = random.Normal({16}),
+                                .y = Output({40, 16})};
+  EXPECT_LT(Difference<FeedForward>(t, {}, {t.y}), 1e-5);
 }
 
 TEST_F(OnGpu, TheCpuRefusesItsSavedState) {

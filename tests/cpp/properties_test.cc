@@ -297,24 +297,32 @@ TEST_P(GpuAtRoundSizes, Attention) {
   }
 }
 
+void ExpectGpuLstmMatches(Random& random, int64_t steps, int64_t batch, int64_t hidden) {
+  const auto weights = [&](int64_t in) {
+    return random.List(2, [&](int64_t) { return random.Weight(4 * hidden, in); });
+  };
+  ExpectGpuMatches<Lstm>(
+      random,
+      {.x = random.Normal({steps, batch, 8}),
+       .hx = random.Normal({2, batch, hidden}),
+       .weight_ih = weights(8),
+       .weight_hh = weights(hidden),
+       .lengths = random.Integers({batch}, 0, steps),
+       .resets = random.Flags({steps, batch}, 0.2),
+       .seed = random.Seed(),
+       .cy = kAllocate},
+      {.state_size = hidden, .bidirectional = true, .recurrent_dropout = 0.2, .training = true},
+      {4 * hidden});
+}
+
 TEST_P(GpuAtRoundSizes, Lstm) {
-  for (const int64_t hidden : {24, 96, 160}) {
-    const auto weights = [&](int64_t in) {
-      return random.List(2, [&](int64_t) { return random.Weight(4 * hidden, in); });
-    };
-    ExpectGpuMatches<Lstm>(
-        random,
-        {.x = random.Normal({6, 19, 8}),
-         .hx = random.Normal({2, 19, hidden}),
-         .weight_ih = weights(8),
-         .weight_hh = weights(hidden),
-         .lengths = random.Integers({19}, 0, 6),
-         .resets = random.Flags({6, 19}, 0.2),
-         .seed = random.Seed(),
-         .cy = kAllocate},
-        {.state_size = hidden, .bidirectional = true, .recurrent_dropout = 0.2, .training = true},
-        {4 * hidden});
-  }
+  for (const int64_t hidden : {24, 96, 160}) ExpectGpuLstmMatches(random, 6, 19, hidden);
+}
+
+// On an H100 the persistent kernel takes these, with most of its blocks and shared memory.
+TEST_P(GpuAtRoundSizes, WideLstm) {
+  for (const auto& [batch, hidden] : {std::pair{64, 384}, {20, 650}, {20, 800}, {3, 1400}})
+    ExpectGpuLstmMatches(random, 3, batch, hidden);
 }
 
 INSTANTIATE_TEST_SUITE_P(, GpuAtRoundSizes,

@@ -15,12 +15,17 @@ target_link_options(seqfuse_cuda_emulated PRIVATE
 
 # The tests named Gpu skip where there is none. These run the same ones on the emulator.
 foreach(shard RANGE 2)
-  add_test(NAME EmulatedGpu/${shard} COMMAND seqfuse_tests --gtest_filter=*Gpu*)
+  add_test(NAME EmulatedGpu/${shard} COMMAND seqfuse_tests --gtest_filter=*Gpu*:-*WideLstm*)
   set_property(TEST EmulatedGpu/${shard} PROPERTY ENVIRONMENT
     SEQFUSE_CUDA_LIBRARY=$<TARGET_FILE:seqfuse_cuda_emulated> SEQFUSE_TEST_ROUNDS=0.1
     GTEST_TOTAL_SHARDS=3 GTEST_SHARD_INDEX=${shard})
   set_property(TEST EmulatedGpu/${shard} PROPERTY FAIL_REGULAR_EXPRESSION SKIPPED)
 endforeach()
+
+# Only as many multiprocessors as an H100's bring these to the persistent kernel.
+add_test(NAME EmulatedGpu/WideLstm COMMAND seqfuse_tests --gtest_filter=*WideLstm/1)
+set_tests_properties(EmulatedGpu/WideLstm PROPERTIES FAIL_REGULAR_EXPRESSION SKIPPED ENVIRONMENT
+  "SEQFUSE_CUDA_LIBRARY=$<TARGET_FILE:seqfuse_cuda_emulated>;SEQFUSE_EMULATED_MULTIPROCESSORS=132")
 
 # The tests hold the library's code, so they look for the real back end beside themselves.
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/libseqfuse_cuda.so

@@ -174,7 +174,7 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t w
 }
 
 // The algorithm counts on all the alignment and workspace that it was promised. There is none for a
-// bias with a single column, so that the caller's way round that is tested.
+// bias with one to four columns, and each is refused in another of the ways open to cuBLASLt.
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t d,
@@ -189,8 +189,12 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
                       wishes[CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES]}};
   const bool biased =
       Attributes::Of(operation)[CUBLASLT_MATMUL_DESC_EPILOGUE] == CUBLASLT_EPILOGUE_BIAS;
-  *found = biased && Matrix(d).shape[2] == 1 ? 0 : 1;
-  return *found > 0 ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+  const int64_t refusal = biased ? Matrix(d).shape[2] : 0;
+  *found = refusal >= 1 && refusal <= 3 ? 0 : 1;
+  results[0].state = refusal == 4 ? CUBLAS_STATUS_NOT_SUPPORTED : CUBLAS_STATUS_SUCCESS;
+  return refusal == 1   ? CUBLAS_STATUS_INVALID_VALUE
+         : refusal == 2 ? CUBLAS_STATUS_NOT_SUPPORTED
+                        : CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t descriptor, const void* alpha,
@@ -222,6 +226,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t descriptor,
 
   Tensor bias;
   if (operation[CUBLASLT_MATMUL_DESC_EPILOGUE] == CUBLASLT_EPILOGUE_BIAS) {
+    Expect(d.shape[2] > 4, "a product runs an algorithm that was refused");
     bias = Tensor(reinterpret_cast<void*>(operation[CUBLASLT_MATMUL_DESC_BIAS_POINTER]), d.dtype,
                   d.shape, {0, 1, 0});
   }

@@ -1,11 +1,15 @@
-// The calls of the CUDA runtime that the back end makes, for one device and one host thread.
+// The calls of the CUDA runtime that the back end makes, for one device and one host thread at a
+// time.
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <map>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -16,9 +20,12 @@
 namespace seqfuse::emulator {
 namespace {
 
-// A small GPU, so that small problems fill it and overflow its grid.
-constexpr int kMultiprocessors = 6;
-constexpr int kMaxBlocks = 100;
+// By default a small GPU, so that small problems fill it and overflow its grid.
+int Multiprocessors() {
+  const char* setting = std::getenv("SEQFUSE_EMULATED_MULTIPROCESSORS");
+  return setting != nullptr ? std::stoi(setting) : 6;
+}
+int MaxBlocks() { return std::max(100, Multiprocessors()); }
 constexpr int kMaxSharedBytes = 227 << 10;
 
 struct Allocation {
@@ -34,6 +41,10 @@ struct Allocation {
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): it must outlive every array.
 auto& allocations = *new std::map<const unsigned char*, Allocation>;
 std::vector<std::function<void()>> stream;
+
+thread_local CUcontext current_context = nullptr;
+CUresult GetContext(CUcontext* context) { return *context = current_context, CUDA_SUCCESS; }
+CUresult SetContext(CUcontext context) { return current_context = context, CUDA_SUCCESS; }
 
 const Allocation* Find(const void* start, size_t bytes) {
   const auto* first = static_cast<const unsigned char*>(start);
@@ -81,10 +92,10 @@ void Free(const void* memory) {
 cudaError_t Launch(const void* entry, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
                    bool together) {
   const Kernel& kernel = *static_cast<const Kernel*>(entry);
-  if (grid.x == 0 || grid.x > kMaxBlocks || int(block.x) != kernel.max_threads)
+  if (grid.x == 0 || int(grid.x) > MaxBlocks() || int(block.x) != kernel.max_threads)
     return cudaErrorInvalidConfiguration;
   if (int64_t(shared_bytes) > kernel.max_shared_bytes) return cudaErrorInvalidValue;
-  if (together && grid.x > kMultiprocessors) return cudaErrorCooperativeLaunchTooLarge;
+  if (together && int(grid.x) > Multiprocessors()) return cudaErrorCooperativeLaunchTooLarge;
   const auto* body = static_cast<const char*>(arguments[0]);
   Enqueue([=, run = kernel.run, copy = std::vector(body, body + kernel.body_bytes),
            first_block = *static_cast<const int64_t*>(arguments[1])] {
@@ -111,11 +122,22 @@ const char* cudaGetErrorString(cudaError_t) { return "the emulator refused it"; 
 
 cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
 cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
-cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
+cudaError_t cudaSetDevice(int device) {
+  if (device != 0) return cudaErrorInvalidDevice;
+  return SetContext(reinterpret_cast<CUcontext>(&stream)), cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
+                                             unsigned long long, cudaDriverEntryPointQueryResult*) {
+  *function = std::string_view(name) == "cuCtxGetCurrent"   ? reinterpret_cast<void*>(GetContext)
+              : std::string_view(name) == "cuCtxSetCurrent" ? reinterpret_cast<void*>(SetContext)
+                                                            : nullptr;
+  return cudaSuccess;
+}
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  *value = attribute == cudaDevAttrMultiProcessorCount            ? kMultiprocessors
-           : attribute == cudaDevAttrMaxGridDimX                  ? kMaxBlocks
+  *value = attribute == cudaDevAttrMultiProcessorCount            ? Multiprocessors()
+           : attribute == cudaDevAttrMaxGridDimX                  ? MaxBlocks()
            : attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin ? kMaxSharedBytes
                                                                   : 0;
   return *value != 0 ? cudaSuccess : cudaErrorInvalidValue;

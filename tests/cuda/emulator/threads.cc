@@ -93,7 +93,7 @@ void FiberMain() {
 [[gnu::noinline]] void StartFiber(Fiber* fiber) {
   constexpr size_t kStackBytes = (256 << 10) + 64 * 5;  // Odd, to spread them over the cache.
   static auto* stacks =
-      static_cast<char*>(mmap(nullptr, kStackBytes << 14, PROT_READ | PROT_WRITE,
+      static_cast<char*>(mmap(nullptr, kStackBytes << 16, PROT_READ | PROT_WRITE,
                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   static ucontext_t context;
   getcontext(&context);
