@@ -1,5 +1,5 @@
 # The checks beyond `make test`, which docs/guarantees.md explains.
-.PHONY: test-long test-large test-sanitizers-quick test-sanitizers test-threads test-valgrind \
+.PHONY: test-long test-large test-architectures test-sanitizers-quick test-sanitizers test-threads test-valgrind \
   test-clang test-emulated test-faults fuzz soak accuracy benchmark-guarantees
 
 TESTS := tests/cpp/seqfuse_tests
@@ -17,6 +17,10 @@ test-long: build
 test-large: build
 	$(BIN)/cmake --build build --target seqfuse_large_tests
 	$(call run,1,build/tests/cpp/seqfuse_large_tests)
+
+# ARCHITECTURES=llama,t5 takes only those.
+test-architectures: build
+	SEQFUSE_TEST_ARCHITECTURES=$(or $(ARCHITECTURES),all) $(BIN)/pytest -q -rfs tests/python/test_architectures.py
 
 test-sanitizers-quick: .venv/clang
 	$(call preset,sanitize,seqfuse_tests)
