@@ -67,6 +67,6 @@ include tests/checks.mk
 	touch $@
 
 .venv/peers: .venv/installed
-	$(BIN)/pip install --quiet ctranslate2 matplotlib onnx onnxruntime openvino sentence-transformers
+	$(BIN)/pip install --quiet ctranslate2 matplotlib openvino sentence-transformers
 	micromamba create --yes --quiet --prefix $(ONEDNN) --channel conda-forge 'onednn=3.*=omp*'
 	touch $@

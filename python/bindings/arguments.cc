@@ -56,9 +56,7 @@ Arguments::Arguments(const detail::Description& description, std::span<const Giv
 
 Arguments::Output Arguments::Describe(const detail::Allocation& allocation,
                                       nb::handle symbols) const {
-  Output output = {
-      .place = {static_cast<int>(allocation.slot - description_.slots.data()), allocation.entry},
-      .dtype = allocation.dtype};
+  Output output = {.place = PlaceOf(allocation), .dtype = allocation.dtype};
   // The quickest way is to be like a given array: its model, or if it has none, any dense one.
   for (int i = 0; i < std::ssize(given_); ++i) {
     const Tensor& view = tensors_[given_[i]];
@@ -111,6 +109,18 @@ bool Arguments::BindOutputs(const nb::list& outputs, std::vector<nb::object>& ke
       AskForHugePages(view.data, view.size() * SizeOf(view.dtype));
   }
   return same;
+}
+
+void Arguments::Check(const void* options) {
+  for (const detail::Allocation& output :
+       detail::MissingOutputs(description_, tensors(), options, false)) {
+    tensors_[PlaceOf(output)] = Tensor(nullptr, output.dtype, output.shape);
+  }
+  detail::Signature(description_, tensors(), options).Check();
+}
+
+Place Arguments::PlaceOf(const detail::Allocation& output) const {
+  return {static_cast<int>(output.slot - description_.slots.data()), output.entry};
 }
 
 }  // namespace seqfuse::python

@@ -41,6 +41,8 @@ class Arguments {
   nb::list AllocateOutputs(std::span<const Given> given, const Allocator& allocator) const;
   // Returns whether they are laid out as the last ones were.
   bool BindOutputs(const nb::list& outputs, std::vector<nb::object>& keep_alive);
+  // Makes a plan's checks of the signature, as if the outputs had been allocated.
+  void Check(const void* options);
 
  private:
   struct Output {
@@ -50,6 +52,7 @@ class Arguments {
     DType dtype = DType::kNone;
   };
 
+  detail::Place PlaceOf(const detail::Allocation& output) const;
   Output Describe(const detail::Allocation& allocation, nb::handle symbols) const;
 
   detail::LooseTensors tensors_;

@@ -180,4 +180,18 @@ nb::list BoundOperator::Allocate(const nb::dict& tensors, const nb::dict& option
   });
 }
 
+void BoundOperator::Check(const nb::dict& tensors, const nb::dict& options, const nb::tuple& wanted,
+                          nb::handle dtype_of) {
+  NamingErrors(description_.name, [&] {
+    const std::vector<Given> given = ViewAll(tensors, [&](const Slot&, nb::handle array) {
+      Shape shape;
+      for (const nb::handle extent : nb::tuple(array.attr("shape")))
+        shape.push_back(nb::cast<int64_t>(extent));
+      return Tensor(nullptr, static_cast<DType>(nb::cast<int>(dtype_of(array))), shape);
+    });
+    const std::shared_ptr<void> parsed = ParseOptions(options);
+    Arguments(description_, given, LocateAll(wanted), parsed.get(), false).Check(parsed.get());
+  });
+}
+
 }  // namespace seqfuse::python

@@ -37,6 +37,10 @@ class BoundOperator {
   nb::list Allocate(const nb::dict& tensors, const nb::dict& options, const nb::tuple& wanted,
                     bool save, const Allocator& allocator, nb::handle dtype_of);
 
+  // Only checks the options, shapes and dtypes, for a call that something else will compute.
+  void Check(const nb::dict& tensors, const nb::dict& options, const nb::tuple& wanted,
+             nb::handle dtype_of);
+
  private:
   // All that a call has worked out from its names, options and layouts. Small calls come in loops,
   // and working it out again would take a fifth of their time.

@@ -74,6 +74,7 @@ void BindOperators(nb::module_& module) {
       .def("call", &BoundOperator::Call, "tensors"_a, "options"_a, "wanted"_a, "save"_a,
            "allocator"_a, "threads"_a, "implementation"_a.none())
       .def("allocate", &BoundOperator::Allocate)
+      .def("check", &BoundOperator::Check)
       .def_prop_ro("slots", [](const BoundOperator& op) { return op.description().slots; })
       .def_prop_ro("options", [](const BoundOperator& op) { return op.description().options; })
       .def_prop_ro("implementations", [](const BoundOperator& op) {

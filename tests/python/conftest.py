@@ -53,3 +53,10 @@ def _seeded():
 @pytest.fixture(params=["float64", "float32", "bfloat16", "float16"])
 def dtype(request):
     return getattr(torch, request.param)
+
+
+@pytest.fixture(params=["accelerate", "freeze"])
+def convert(request):
+    import seqfuse.torch
+
+    return getattr(seqfuse.torch, request.param)

@@ -1,6 +1,8 @@
 """Comparing a seqfuse module or function with stock PyTorch: outputs, gradients and all."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 import seqfuse.torch as sf
+from seqfuse.torch._operators import Operator
 
 # Relative to the largest value of a tensor. The tests' sums have at most a few hundred terms, and
 # their modules round to the dtype a handful of times in a row.
@@ -95,3 +98,30 @@ def randomized(module):
 
 def leaf(*shape):
     return torch.randn(shape, requires_grad=True)
+
+
+def first(result):
+    return result if isinstance(result, torch.Tensor) else result[0]
+
+
+def assert_same_state(actual, expected):
+    assert list(actual) == list(expected)
+    assert all(torch.equal(actual[name], expected[name]) for name in expected)
+
+
+@contextlib.contextmanager
+def our_calls():
+    """The names of the operators whose kernels run inside."""
+    calls, run_natively = [], Operator.run
+
+    def recording(self, *arguments):
+        calls.append(self.name)
+        return run_natively(self, *arguments)
+
+    with mock.patch.object(Operator, "run", recording):
+        yield calls
+
+
+def packed(model):
+    """The names of the weights that are in packed form now."""
+    return [name for name, weight in model.named_parameters() if getattr(weight, "packed", None)]

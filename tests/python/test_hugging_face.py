@@ -8,11 +8,10 @@ import peft
 import pytest
 import torch
 import transformers
-from support import assert_close, randomized
+from support import assert_close, our_calls, packed, randomized
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
 import seqfuse.torch as sf
-from seqfuse.torch._operators import Operator
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "electra", "distilbert"]
 MASK = torch.arange(9) < torch.tensor([[9], [3], [6]])
@@ -89,12 +88,11 @@ def test_skip_padding_keeps_the_real_tokens(family, implementation):
     ],
     ids=["right", "left", "holes", "an empty sample", "little"],
 )
-def test_padding_gets_no_keys_and_keeps_its_outputs(
-    family, implementation, mask, packs, monkeypatch
-):
+def test_padding_gets_no_keys_and_keeps_its_outputs(family, implementation, mask, packs):
     stock = tiny(family, implementation, AutoModel)
-    ours, calls = sf.accelerate(copy.deepcopy(stock)), our_calls(monkeypatch)
-    assert_close(run(ours, mask), run(stock, mask))
+    ours = sf.accelerate(copy.deepcopy(stock))
+    with our_calls() as calls:
+        assert_close(run(ours, mask), run(stock, mask))
     assert (calls[calls.index("multi_head_attention") - 1] == "embedding") == packs
     with torch.no_grad(), torch.autocast("cpu"):
         ids = torch.randint(30, mask.shape)
@@ -154,7 +152,6 @@ def test_every_lora_adapter_gets_stocks_gradient(lora_first):
     assert_close(actual, run(with_lora(stock)))
 
 
-@pytest.mark.parametrize("convert", [sf.accelerate, sf.freeze])
 def test_a_checkpoint_never_names_seqfuse(convert, tmp_path):
     stock = tiny("roberta")
     convert(copy.deepcopy(stock), skip_padding=True).save_pretrained(tmp_path)
@@ -162,29 +159,41 @@ def test_a_checkpoint_never_names_seqfuse(convert, tmp_path):
     assert_close(run(AutoModelForMaskedLM.from_pretrained(tmp_path)), run(stock))
 
 
+def test_a_lora_adapter_merges_into_a_frozen_model():
+    stock, results = tiny("bert"), []
+    for model in (sf.freeze(copy.deepcopy(stock)), stock):
+        torch.manual_seed(2)
+        config = peft.LoraConfig(target_modules=["query", "dense"], init_lora_weights=False)
+        adapted, ids = peft.get_peft_model(model, config), torch.randint(30, (2, 5))
+        results.append((adapted(ids).logits, adapted.merge_and_unload()(ids).logits))
+    assert_close(*results)
+
+
+def test_the_config_stays_as_it_is_and_can_ask_for_attentions(convert):
+    model = tiny("bert", "eager", AutoModel)
+    before = dict(vars(model.config))
+    assert vars(convert(model).config) == before
+    model.config.output_attentions = True
+    with torch.no_grad():
+        assert len(model(torch.randint(30, (2, 5))).attentions) == 2
+
+
 def test_freeze_pickle_and_restore():
     stock = tiny("electra")
     frozen = pickle.loads(pickle.dumps(sf.freeze(copy.deepcopy(stock))))
-    assert not any("encoder" in name and p.dim() == 2 for name, p in frozen.named_parameters())
     ids = torch.randint(30, (2, 5))
-    assert_close(frozen(ids).logits, stock(ids).logits)
+    for _ in range(5):
+        assert_close(frozen(ids).logits, stock(ids).logits)
+    assert len(packed(frozen)) == 12
     assert [type(m) for m in sf.restore(frozen).modules()] == [type(m) for m in stock.modules()]
     assert frozen.config._attn_implementation == "sdpa"
 
 
-def our_calls(monkeypatch):
-    calls, run_natively = [], Operator.run
-    monkeypatch.setattr(
-        Operator, "run", lambda self, *rest: calls.append(self.name) or run_natively(self, *rest)
-    )
-    return calls
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_a_frozen_model_is_one_operator_where_nothing_is_padded(family, monkeypatch):
+def test_a_frozen_model_is_one_operator_where_nothing_is_padded(family):
     stock = tiny(family, head=AutoModel, embedding_size=16)
-    ours, calls = sf.freeze(copy.deepcopy(stock)), our_calls(monkeypatch)
+    ours = sf.freeze(copy.deepcopy(stock))
     assert inspect.signature(ours.forward) == inspect.signature(stock.forward)
     ids = torch.randint(30, MASK.shape)
     ids[0, 2] = stock.config.pad_token_id  # RoBERTa gives it no position.
@@ -203,8 +212,8 @@ def test_a_frozen_model_is_one_operator_where_nothing_is_padded(family, monkeypa
         ((ids,), {"output_hidden_states": True}, False),
         ((), {"input_ids": ids}, True),
     ]:
-        calls.clear()
-        actual, expected = ours(*arguments, **keywords), stock(*arguments, **keywords)
+        with our_calls() as calls:
+            actual, expected = ours(*arguments, **keywords), stock(*arguments, **keywords)
         assert type(actual) is type(expected)
         assert_close(dict(actual), dict(expected))
         assert (calls == ["encoder", *pooled]) == whole
@@ -263,14 +272,13 @@ def test_compile_with_a_full_graph():
     ("family", "settings"),
     [("llama", {"num_key_value_heads": 1}), ("gpt2", {}), ("bert", {"is_decoder": True})],
 )
-def test_other_families_get_the_attention_core(family, settings, implementation):
+def test_other_families_get_the_attention_core_under_sdpa(family, settings, implementation):
     stock = tiny(family, implementation, transformers.AutoModelForCausalLM, **settings)
     ours = sf.accelerate(copy.deepcopy(stock))
     assert_close(run(ours, use_cache=False), run(stock, use_cache=False))
     ran = stock_kernels(lambda: run(ours))
-    assert not {"aten::softmax", "aten::scaled_dot_product_attention", "aten::layer_norm"} & set(
-        ran
-    )
+    assert not {"aten::scaled_dot_product_attention", "aten::layer_norm"} & set(ran)
+    assert ("aten::softmax" in ran) == (implementation == "eager")  # That is the model's own code.
     prompt, greedy = (
         torch.randint(3, 30, (70, 3)),
         {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0},

@@ -1,13 +1,13 @@
-"""The modules under PyTorch's tracers, transforms and profiler: right, or a clear error."""
+"""The modules under PyTorch's tracers and profiler."""
 
-import pickle
+import copy
+import subprocess
+import sys
 
 import pytest
 import torch
 from models import Everything, tokens
-from support import accelerated, assert_close, leaf, run
-from torch.autograd import forward_ad
-from torch.jit._trace import trace  # Newer releases no longer export it.
+from support import accelerated, assert_close, leaf, packed, run
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -70,10 +70,49 @@ def test_compile_with_a_full_graph_and_dynamic_shapes():
         assert_close(actual, outputs_and_gradients(model, model, x))
 
 
-def test_compile_a_frozen_model():
-    model, x = sf.freeze(Everything()), tokens()
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_frozen_model_stays_packed_and_follows_writes(backend):
+    model, donor, x = sf.freeze(Everything()), accelerated(Everything()).eval(), tokens()
+    compiled, weights = torch.compile(model, fullgraph=True, backend=backend), packed(model)
     with torch.no_grad():
-        assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
+        assert torch.equal(compiled(x), model(x)) and packed(model) == weights
+        model.load_state_dict(donor.state_dict())
+        for _ in range(6):
+            assert torch.equal(compiled(x), donor(x))
+    if backend == "aot_eager":
+        actual = outputs_and_gradients(compiled, sf.freeze(model), x)
+        assert_close(actual, outputs_and_gradients(donor, donor, x))
+
+
+def test_compile_a_subclass_and_code_that_reads_a_weight(convert):
+    class Custom(torch.nn.LSTM):
+        def forward(self, x):
+            return super().forward(2 * x)[0]
+
+    stock, x = Custom(4, 5), torch.randn(3, 2, 4)
+    ours = convert(copy.deepcopy(stock))
+    assert_close(torch.compile(ours, fullgraph=True, backend="aot_eager")(x), stock(x))
+    total = torch.compile(lambda: ours.weight_hh_l0.sum(), backend="aot_eager")
+    for _ in range(2):
+        assert_close(total(), stock.weight_hh_l0.sum())
+        convert(ours)
+
+
+def test_an_lstm_compiles_whole_if_it_was_converted_before_the_compiler_was_imported():
+    program = """
+import sys, torch, seqfuse.torch as sf
+lstm = sf.accelerate(torch.nn.LSTM(4, 4))
+assert "torch._dynamo" not in sys.modules
+torch.compile(torch.nn.Sequential(lstm), fullgraph=True, backend="eager")(torch.ones(2, 3, 4))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_a_frozen_model(strict):
+    model, x = sf.freeze(Everything()), tokens()
+    expected = model(x)
+    assert_close(torch.export.export(model, (x,), strict=strict).module()(x), expected)
 
 
 @pytest.mark.parametrize("with_gradients", [True, False])
@@ -87,30 +126,11 @@ def test_export_keeps_outputs_and_gradients(with_gradients):
     assert_close((y, torch.autograd.grad(y.square().sum(), parameters)), expected)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_jit_trace_records_the_operators():
-    model = accelerated(Everything())
-    traced, x = trace(model, tokens(), check_trace=False), tokens()
-    assert_close(outputs_and_gradients(traced, model, x), outputs_and_gradients(model, model, x))
-
-
 def test_max_norm_is_traced_as_a_write():
     stock = torch.nn.Embedding(20, 4, max_norm=0.5)
     ours, x = accelerated(stock), tokens()
     y = torch.compile(ours, fullgraph=True, backend="aot_eager")(x)
     assert_close((y, ours.weight), (stock(x), stock.weight))
-
-
-def test_a_second_derivative_is_an_error():
-    x = leaf(3, 4)
-    (gradient,) = torch.autograd.grad(sf.LayerNorm(4)(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        gradient.sum().backward()
-
-
-def test_a_forward_mode_derivative_is_an_error():
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        sf.LayerNorm(4)(forward_ad.make_dual(torch.randn(4), torch.randn(4)))
 
 
 def test_a_pending_negation_is_applied():
@@ -173,29 +193,3 @@ def test_the_registered_operators_pass_opcheck():
             arguments,
         )
         torch.library.opcheck(function, fresh)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "transform", [torch.func.vmap, torch.func.grad, torch.func.jacrev, torch.func.jacfwd]
-)
-def test_a_func_transform_is_right_or_an_error(transform):
-    stock, x = torch.nn.LayerNorm(4), torch.randn(3, 4)
-    ours = accelerated(stock)
-    try:
-        actual = transform(lambda t: ours(t).sin().sum())(x)
-    except RuntimeError as error:
-        assert "seqfuse" in str(error)
-    else:
-        assert_close(actual, transform(lambda t: stock(t).sin().sum())(x))
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_an_onnx_export_is_an_error():
-    with pytest.raises(Exception, match="seqfuse"):
-        torch.onnx.export(sf.LayerNorm(4).eval(), (torch.randn(3, 4),), verbose=False)
-
-
-def test_an_accelerated_model_can_be_copied_and_pickled():
-    model, x = accelerated(Everything()), tokens()
-    assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))

@@ -56,7 +56,6 @@ def test_inside_a_whole_transformer(precision):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("convert", [sf.accelerate, sf.freeze])
 @pytest.mark.parametrize("nested", [pytest.param(True, marks=pytest.mark.cpu_only), False])
 @torch.no_grad()
 def test_a_stock_encoder_in_eval_mode_runs_our_kernels(convert, nested):

@@ -2,11 +2,12 @@
 
 from seqfuse.torch import functional
 from seqfuse.torch._attention import MultiheadAttention
-from seqfuse.torch._convert import Report, accelerate, freeze, report, restore
+from seqfuse.torch._convert import accelerate, freeze, restore
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer
 from seqfuse.torch._feed_forward import FusedFeedForward, ParamAttr
 from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm
 from seqfuse.torch._lstm import LSTM, LSTMCell
+from seqfuse.torch._report import Report, report
 from seqfuse.torch._sharding import (
     gather_state_dict,
     join_state_dicts,

@@ -1,19 +1,23 @@
 """MultiheadAttention."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch import functional
-from seqfuse.torch._packing import Freezable, weight_of
+from seqfuse.torch._frozen import QUERY_KEY_VALUE, FrozenWeight, matrices_of
+from seqfuse.torch._internals import has_one_projection, unnest, weight_of
+from seqfuse.torch._operators import Options, Tensors, lacks_kernel
 from seqfuse.torch._sharding import Shardable, Split
-from seqfuse.torch._support import needs_stock
+from seqfuse.torch._stored import Stored
 from seqfuse.torch.functional._attention import Integers, KeyValueCache, Window, as_bias
 
+_PROJECTIONS = ("query_weight", "key_weight", "value_weight")
 
-class MultiheadAttention(Shardable, Freezable, nn.MultiheadAttention):
+
+class MultiheadAttention(Stored, Shardable, nn.MultiheadAttention):
     """``torch.nn.MultiheadAttention``, with keyword-only extras.
 
     quiet_softmax: adds 1 to the softmax's denominator.
@@ -79,19 +83,32 @@ class MultiheadAttention(Shardable, Freezable, nn.MultiheadAttention):
             "key_offsets": key_offsets,
             "cache": cache,
         }
-        has_extras = self._has_extras() or any(extra is not None for extra in extras.values())
-        if needs_stock("multi_head_attention", query, has_extras):
-            assert key is not None and value is not None
-            return super().forward(
-                query,
-                key,
-                value,
-                key_padding_mask,
-                need_weights,
-                attn_mask,
-                average_attn_weights,
-                is_causal,
-            )
+        if not (has_extras(self) or any(extra is not None for extra in extras.values())):
+            masks = key_padding_mask, attn_mask
+            if (
+                is_packed(query)
+                and query is key is value
+                and all(m is None for m in masks)
+                and not need_weights
+            ):
+                tokens, extras["query_offsets"], nest = unnest(query)
+                y, _ = Heads.of(self).attend(
+                    tokens, tokens, tokens, *masks, is_causal, None, **extras
+                )
+                return nest(y), None
+            if lacks_kernel(query, "multi_head_attention"):
+                assert key is not None and value is not None
+                return nn.MultiheadAttention.forward(
+                    self,
+                    query,
+                    key,
+                    value,
+                    key_padding_mask,
+                    need_weights,
+                    attn_mask,
+                    average_attn_weights,
+                    is_causal,
+                )
         if key is None or value is None:
             if cache is None or key is not value:
                 raise ArgumentError(
@@ -99,37 +116,162 @@ class MultiheadAttention(Shardable, Freezable, nn.MultiheadAttention):
                 )
             shape = (len(cache.lengths), 0) if self.batch_first else (0, len(cache.lengths))
             key, value = query.new_empty(*shape, self.kdim), query.new_empty(*shape, self.vdim)
-        return_weights = ("mean" if average_attn_weights else "per_head") if need_weights else None
-        return self._attend(
+        return_weights = _weights_asked(need_weights, average_attn_weights)
+        return Heads.of(self).attend(
             query, key, value, key_padding_mask, attn_mask, is_causal, return_weights, **extras
         )
 
     def new_cache(self, batch: int, capacity: int) -> KeyValueCache:
         """An empty cache with room for ``capacity`` tokens of each sample."""
-        learned = self._learned_keys()
-        like = self.out_proj.weight
+        return Heads.of(self).new_cache(batch, capacity, self.out_proj.weight)
+
+    def _has_extras(self) -> bool:
+        return (
+            self.ring_id != -1
+            or self.quiet_softmax
+            or self.window != (None, None)
+            or self.alignment != "start"
+        )
+
+
+def has_extras(attention: nn.Module) -> bool:
+    return isinstance(attention, MultiheadAttention) and attention._has_extras()
+
+
+def is_packed(x: Any) -> bool:
+    """Whether it is a nested tensor such as nn.TransformerEncoder makes, for our kernels."""
+    return type(x) is Tensor and x.is_nested and x.is_cpu
+
+
+def _weights_asked(need_weights: bool, average: bool) -> str | None:
+    return ("mean" if average else "per_head") if need_weights else None
+
+
+def attention_like_stock(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    embed_dim_to_check: int,
+    num_heads: int,
+    in_proj_weight: Any,
+    in_proj_bias: Tensor | None,
+    bias_k: Tensor | None,
+    bias_v: Tensor | None,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_proj_weight: Tensor,
+    out_proj_bias: Tensor | None,
+    training: bool = True,
+    key_padding_mask: Tensor | None = None,
+    need_weights: bool = True,
+    attn_mask: Tensor | None = None,
+    use_separate_proj_weight: bool = False,
+    q_proj_weight: Any = None,
+    k_proj_weight: Any = None,
+    v_proj_weight: Any = None,
+    static_k: Tensor | None = None,
+    static_v: Tensor | None = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+) -> Any:
+    """``torch.nn.functional.multi_head_attention_forward``."""
+    if static_k is not None or static_v is not None or len(out_proj_weight) != embed_dim_to_check:
+        return NotImplemented
+    apart = q_proj_weight, k_proj_weight, v_proj_weight
+    parameters = _projections(apart if use_separate_proj_weight else (in_proj_weight,))
+    parameters.update(
+        qkv_bias=in_proj_bias, output_weight=out_proj_weight, output_bias=out_proj_bias
+    )
+    options = {
+        "d_model": embed_dim_to_check,
+        "n_heads": num_heads,
+        "dropout": dropout_p,
+        "training": training,
+    }
+    return_weights = _weights_asked(need_weights, average_attn_weights)
+    return Heads(parameters, options, False, bias_k, bias_v, add_zero_attn).attend(
+        query, key, value, key_padding_mask, attn_mask, is_causal, return_weights
+    )
+
+
+def _projections(weights: tuple[Tensor, ...]) -> Tensors:
+    """Three weights, or one with the three stacked."""
+    if len(weights) == 1:
+        if type(weights[0]) is not FrozenWeight:
+            return {"qkv_weight": weights[0]}
+        weights = matrices_of(weights[0], QUERY_KEY_VALUE)
+    return dict(zip(_PROJECTIONS, weights, strict=True))
+
+
+class Heads(NamedTuple):
+    """PyTorch's multi-head attention, with parameters and options under the operator's names."""
+
+    parameters: Tensors
+    options: Options
+    batch_first: bool
+    bias_k: Tensor | None
+    bias_v: Tensor | None
+    add_zero_attn: bool
+    rank: int = 0
+
+    @staticmethod
+    def of(module: Any) -> "Heads":
+        names = ["in_proj"] if has_one_projection(module) else ["q_proj", "k_proj", "v_proj"]
+        parameters = _projections(tuple([weight_of(module, name + "_weight") for name in names]))
+        output = module.out_proj
+        parameters["qkv_bias"] = weight_of(module, "in_proj_bias")
+        parameters["output_weight"] = weight_of(output)
+        parameters["output_bias"] = weight_of(output, "bias")
+        options = {
+            "d_model": module.embed_dim,
+            "n_heads": module.num_heads,
+            "dropout": module.dropout,
+            "training": module.training,
+        }
+        rank = 0
+        if has_extras(module):
+            rank = module.rank
+            options.update(
+                module._sharding(),
+                alignment=module.alignment,
+                window_left=module.window[0],
+                window_right=module.window[1],
+                quiet_softmax=module.quiet_softmax,
+            )
+        learned = module.bias_k, module.bias_v, module.add_zero_attn
+        return Heads(parameters, options, module.batch_first, *learned, rank)
+
+    def new_cache(self, batch: int, capacity: int, like: Tensor) -> KeyValueCache:
+        learned, heads = self._learned_keys(), self.options["n_heads"]
+        head_dim = self.options["d_model"] // heads
         cache = KeyValueCache.empty(
             batch,
-            self.num_heads // self.nranks,
+            heads // self.options.get("nranks", 1),
             learned + capacity,
-            self.head_dim,
+            head_dim,
             dtype=like.dtype,
             device=like.device,
         )
         cache.lengths.fill_(learned)
         if self.bias_k is not None and self.bias_v is not None:
             first = torch.zeros_like(cache.lengths)
-            for cached, bias in ((cache.keys, self.bias_k), (cache.values, self.bias_v)):
-                cached[:, :, 0] = functional.embedding(first, bias[0]).unflatten(
-                    1, (-1, self.head_dim)
+            cache.keys, cache.values = (
+                torch.cat(
+                    [
+                        functional.embedding(first, bias[0]).unflatten(1, (-1, 1, head_dim)),
+                        cached[:, :, 1:],
+                    ],
+                    2,
                 )
+                for cached, bias in ((cache.keys, self.bias_k), (cache.values, self.bias_v))
+            )
         return cache
 
     def _learned_keys(self) -> int:
         """add_bias_kv and add_zero_attn each give one more key. They go in front, in a cache."""
         return (self.bias_k is not None) + bool(self.add_zero_attn)
 
-    def _attend(
+    def attend(
         self,
         query: Tensor,
         key: Tensor,
@@ -160,8 +302,10 @@ class MultiheadAttention(Shardable, Freezable, nn.MultiheadAttention):
         if learned and cache is None:
             offsets = arguments.get("key_offsets" if own_key else "query_offsets")
             samples = len(offsets) - 1 if offsets is not None else len(key) if key.dim() == 3 else 1
-            cache = self.new_cache(samples, keys)
-        if learned and (self.window != (None, None) or (is_causal and mask is None and own_key)):
+            weight: Any = self.parameters["output_weight"]
+            cache = self.new_cache(samples, keys, weight)
+        window = self.options.get("window_left"), self.options.get("window_right")
+        if learned and (window != (None, None) or (is_causal and mask is None and own_key)):
             raise ArgumentError(
                 "multi_head_attention: with add_bias_kv or add_zero_attn, give attn_mask, not "
                 "a window, or of is_causal in cross attention"
@@ -177,15 +321,9 @@ class MultiheadAttention(Shardable, Freezable, nn.MultiheadAttention):
             value if own_value else None,
             cache=cache,
             return_weights=return_weights,
-            n_heads=self.num_heads,
             causal=is_causal,
-            alignment=self.alignment,
-            window_left=self.window[0],
-            window_right=self.window[1],
-            quiet_softmax=self.quiet_softmax,
-            **{"dropout": self.dropout, "training": self.training, **arguments},
-            **self._sharding(),
-            **self._projections(),
+            **self.options | arguments,
+            **self.parameters,
             **self._masks(query, keys, padding, mask),
         )
         y, weights = result if return_weights else (result, None)
@@ -193,41 +331,24 @@ class MultiheadAttention(Shardable, Freezable, nn.MultiheadAttention):
             weights = weights.roll(-learned, -1)
         return (y.transpose(0, 1) if transposes else y).contiguous(), weights
 
-    def _projections(self) -> dict[str, Any]:
-        tensors = {
-            "qkv_bias": self.in_proj_bias,
-            "output_weight": weight_of(self.out_proj),
-            "output_bias": self.out_proj.bias,
-        }
-        if not self._qkv_same_embed_dim:
-            weights = [weight_of(self, f"{letter}_proj_weight") for letter in "qkv"]
-        elif self._packed and "in_proj_weight" in self._packed:
-            weights = list(self._packed["in_proj_weight"])
-        else:
-            return tensors | {"qkv_weight": self.in_proj_weight}
-        return tensors | dict(
-            zip(("query_weight", "key_weight", "value_weight"), weights, strict=True)
-        )
-
     def _masks(
         self, query: Tensor, keys: int, padding: Tensor | None, mask: Tensor | None
     ) -> dict[str, Tensor]:
         """PyTorch's two masks, each boolean or float, in the operator's slots and shapes."""
         batch, queries = (len(query) if query.dim() == 3 else 1), query.shape[-2]
-        if self.nranks > 1 and any(t is not None and t.requires_grad for t in (padding, mask)):
+        heads, nranks = self.options["n_heads"], self.options.get("nranks", 1)
+        if nranks > 1 and any(t is not None and t.requires_grad for t in (padding, mask)):
             raise ArgumentError("multi_head_attention: over several ranks, a mask has no gradient")
         masks = {}
         if mask is not None:
-            if mask.shape not in ((queries, keys), (batch * self.num_heads, queries, keys)):
+            if mask.shape not in ((queries, keys), (batch * heads, queries, keys)):
                 raise ArgumentError(
                     f"multi_head_attention: attn_mask must have shape {[queries, keys]} or "
-                    f"{[batch * self.num_heads, queries, keys]}, got {list(mask.shape)}"
+                    f"{[batch * heads, queries, keys]}, got {list(mask.shape)}"
                 )
-            pairs = (
-                mask[None, None] if mask.dim() == 2 else mask.unflatten(0, (batch, self.num_heads))
-            )
-            if mask.dim() == 3 and self.nranks > 1:
-                pairs = pairs.chunk(self.nranks, 1)[self.rank]
+            pairs = mask[None, None] if mask.dim() == 2 else mask.unflatten(0, (batch, heads))
+            if mask.dim() == 3 and nranks > 1:
+                pairs = pairs.chunk(nranks, 1)[self.rank]
             masks["hide_pairs" if mask.dtype == torch.bool else "score_bias"] = as_bias(
                 pairs, query
             )
@@ -251,16 +372,3 @@ class MultiheadAttention(Shardable, Freezable, nn.MultiheadAttention):
         return {
             name: nn.functional.pad(t, (learned, 0)) if learned else t for name, t in masks.items()
         }
-
-    def _packable(self) -> dict[str, tuple[int, bool]]:
-        if self._qkv_same_embed_dim:
-            return {"in_proj_weight": (3, False)}
-        return {f"{letter}_proj_weight": (1, False) for letter in "qkv"}
-
-    def _has_extras(self) -> bool:
-        return (
-            self.ring_id != -1
-            or self.quiet_softmax
-            or self.window != (None, None)
-            or self.alignment != "start"
-        )

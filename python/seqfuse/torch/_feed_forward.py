@@ -9,18 +9,14 @@ from torch import Tensor, nn
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch import functional
-from seqfuse.torch._packing import Freezable, weight_of
+from seqfuse.torch._frozen import IN_OUT, matrices_of
+from seqfuse.torch._internals import weight_of
 from seqfuse.torch._sharding import Shardable, Split
-from seqfuse.torch._support import needs_stock
+from seqfuse.torch._stored import Stored
 
 Initializer = Callable[[Tensor], Any]
 
-_STOCK_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": nn.functional.relu,
-    "gelu": nn.functional.gelu,
-    "gelu_tanh": lambda x: nn.functional.gelu(x, approximate="tanh"),
-    "silu": nn.functional.silu,
-}
+_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ class ParamAttr:
 Attr = ParamAttr | Initializer | bool | None
 
 
-class FusedFeedForward(Shardable, Freezable):
+class FusedFeedForward(Stored, Shardable):
     """A Transformer's feed-forward block with its residual, norm and dropouts, as one operator.
 
     The arguments and the ``[in, out]`` parameters are Paddle's. The keyword-only ones are ours:
@@ -148,8 +144,8 @@ class FusedFeedForward(Shardable, Freezable):
             ("act_dropout_rate", 0 <= self.act_dropout_rate <= 1, "from 0 to 1"),
             (
                 "activation",
-                self.activation in _STOCK_ACTIVATIONS,
-                f"one of {list(_STOCK_ACTIVATIONS)}",
+                self.activation in _ACTIVATIONS,
+                f"one of {list(_ACTIVATIONS)}",
             ),
             ("norm", self.norm in ("layer", "rms"), "'layer' or 'rms'"),
         ):
@@ -161,15 +157,12 @@ class FusedFeedForward(Shardable, Freezable):
     def _norm_prefix(self) -> str:
         return "ln1" if self.normalize_before else "ln2"
 
-    def _out_in(self, name: str) -> Any:
-        weight = weight_of(self, name)
-        return weight.t() if weight is not None and weight.dim() == 2 else weight
+    def _out_in(self, name: str) -> Tensor:
+        return matrices_of(weight_of(self, name), IN_OUT)[0]
 
     def forward(self, src: Tensor, cache: Any = None) -> Tensor:
         """``cache`` is unused, as in Paddle."""
         scale, shift = (weight_of(self, self._norm_prefix() + part) for part in ("_scale", "_bias"))
-        if needs_stock("feed_forward", src, self.ring_id != -1):
-            return self._forward_stock(src, scale, shift)
         return functional.feed_forward(
             src,
             self._out_in("linear1_weight"),
@@ -189,33 +182,6 @@ class FusedFeedForward(Shardable, Freezable):
             training=self.training,
             **self._sharding(),
         )
-
-    def _forward_stock(self, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
-        """For the devices on which we have no back end."""
-        stock = nn.functional
-
-        def norm(rows: Tensor) -> Tensor:
-            if self.norm == "layer":
-                return stock.layer_norm(rows, [self.d_model], scale, shift, self.epsilon)
-            return stock.rms_norm(rows, [self.d_model], scale, self.epsilon) + (
-                0 if shift is None else shift
-            )
-
-        def linear(rows: Tensor, name: str) -> Tensor:
-            return stock.linear(
-                rows, self._out_in(name + "_weight"), weight_of(self, name + "_bias")
-            )
-
-        activate = _STOCK_ACTIVATIONS[self.activation]
-        u = norm(x) if self.normalize_before else x
-        hidden = linear(u, "linear1")
-        hidden = activate(linear(u, "gate")) * hidden if self.gated else activate(hidden)
-        hidden = stock.dropout(hidden, self.act_dropout_rate, self.training)
-        total = x + stock.dropout(linear(hidden, "linear2"), self.dropout_rate, self.training)
-        return total if self.normalize_before else norm(total)
-
-    def _packable(self) -> dict[str, tuple[int, bool]]:
-        return {name: (1, True) for name in self._parameters if name.endswith("_weight")}
 
     def extra_repr(self) -> str:
         names = "d_model dim_feedforward dropout_rate epsilon activation act_dropout_rate"

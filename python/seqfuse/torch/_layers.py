@@ -1,15 +1,21 @@
-"""The modules that wrap one function: embedding, the norms and the linear layer."""
+"""The modules that wrap one function: embedding, the norms and the linear layer.
+
+Here and in the other modules, ``forward`` also serves a converted instance of the stock class.
+"""
 
 from typing import Any
 
 from torch import Tensor, nn
 
 from seqfuse.torch import functional
-from seqfuse.torch._packing import Freezable, weight_of
+from seqfuse.torch._frozen import FLOATS
+from seqfuse.torch._internals import weight_of
+from seqfuse.torch._operators import ORDINARY_TENSORS, lacks_kernel
 from seqfuse.torch._sharding import Shardable, Split
+from seqfuse.torch._stored import Stored
 
 
-class Embedding(Shardable, nn.Embedding):
+class Embedding(Stored, Shardable, nn.Embedding):
     """``torch.nn.Embedding``. With ``keep_table``, ``max_norm`` leaves the table unchanged.
 
     With ``nranks`` and ``ring_id``, each rank holds a block of the rows.
@@ -30,16 +36,26 @@ class Embedding(Shardable, nn.Embedding):
         self._shard_parameters(nranks, ring_id, num_embeddings=self.num_embeddings)
 
     def forward(self, input: Tensor) -> Tensor:
+        weight = weight_of(self)
+        extras: dict[str, Any] = {}
+        if isinstance(self, Embedding) and self._has_extras():
+            extras = {"keep_table": self.keep_table, **self._sharding()}
+        elif (
+            lacks_kernel(weight, "embedding")
+            or type(input) not in ORDINARY_TENSORS
+            or input.is_nested
+            or weight.dtype not in FLOATS
+        ):
+            return nn.Embedding.forward(self, input)
         return functional.embedding(
             input,
-            weight_of(self),
+            weight,
             self.padding_idx,
             self.max_norm,
             self.norm_type,
             self.scale_grad_by_freq,
             self.sparse,
-            keep_table=self.keep_table,
-            **self._sharding(),
+            **extras,
         )
 
     def _has_extras(self) -> bool:
@@ -52,10 +68,12 @@ class Embedding(Shardable, nn.Embedding):
         return super().extra_repr() + (", keep_table=True" if self.keep_table else "")
 
 
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(Stored, nn.LayerNorm):
     """``torch.nn.LayerNorm``, of ``input + residual`` if that is given."""
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        if residual is None and lacks_kernel(input, "layer_norm"):
+            return nn.LayerNorm.forward(self, input)
         return functional.layer_norm(
             input,
             self.normalized_shape,
@@ -66,20 +84,21 @@ class LayerNorm(nn.LayerNorm):
         )
 
 
-class RMSNorm(nn.RMSNorm):
+class RMSNorm(Stored, nn.RMSNorm):
     """``torch.nn.RMSNorm``, of ``x + residual`` if that is given."""
 
     def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        if residual is None and lacks_kernel(x, "layer_norm"):
+            return nn.RMSNorm.forward(self, x)
         return functional.rms_norm(
             x, self.normalized_shape, weight_of(self), self.eps, residual=residual
         )
 
 
-class Linear(Freezable, nn.Linear):
-    """``torch.nn.Linear``. ``freeze`` also puts it inside the blocks whose weights it packs."""
+class Linear(Stored, nn.Linear):
+    """``torch.nn.Linear``."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if lacks_kernel(input, "linear"):
+            return nn.Linear.forward(self, input)
         return functional.linear(input, weight_of(self), weight_of(self, "bias"))
-
-    def _packable(self) -> dict[str, tuple[int, bool]]:
-        return {"weight": (1, False)}

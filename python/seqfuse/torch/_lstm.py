@@ -1,17 +1,20 @@
 """LSTM and LSTMCell."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch import _operators, functional
-from seqfuse.torch._operators import Tensors
-from seqfuse.torch._packing import Freezable, weight_of
-from seqfuse.torch._support import as_tensor, needs_stock, run_with_products, why_stock
+from seqfuse.torch._internals import let_compiler_trace_lstms, weight_of
+from seqfuse.torch._operators import Options, Tensors, lacks_kernel
+from seqfuse.torch._stored import Stored
+from seqfuse.torch._support import as_tensor, run_with_products
 from seqfuse.torch.functional._lstm import run_lstm
 
 State = tuple[Tensor, Tensor]
@@ -24,7 +27,44 @@ _NORM_PARAMETERS: dict[str | None, dict[str, int]] = {
 }
 
 
-class _Cell(Freezable):
+def _suffixes(layers: int, bidirectional: bool) -> list[str]:
+    """What follows a parameter's name, for each direction of each layer. A cell has 0 layers."""
+    directions = ("", "_reverse") if bidirectional else ("",)
+    return [f"_l{layer}{direction}" for layer in range(layers) for direction in directions] or [""]
+
+
+def _list_entries(
+    layers: int, bidirectional: bool, bias: bool, projects: bool, layer_norm: str | None
+) -> list[tuple[str, str]]:
+    """Each parameter's name in the operator and in the module, in PyTorch's order."""
+    kinds = ["weight_ih", "weight_hh"]
+    kinds += ["bias_ih", "bias_hh"] if bias else []
+    kinds += ["weight_hr"] if projects else []
+    kinds += [norm + part for norm in _NORM_PARAMETERS[layer_norm] for part in ("_scale", "_shift")]
+    return [
+        (f"{kind}[{unit}]", kind + suffix)
+        for unit, suffix in enumerate(_suffixes(layers, bidirectional))
+        for kind in kinds
+    ]
+
+
+_known_entries = cache(_list_entries)
+
+
+def _tensors(
+    module: Any, x: Tensor, state: State | None, layers: int, bidirectional: bool, projects: bool
+) -> Tensors:
+    tensors: Tensors = {"x": x}
+    if state is not None:
+        tensors["hx"], tensors["cx"] = state
+    layer_norm = module.layer_norm if isinstance(module, _Cell) else None
+    entries = _list_entries if is_dynamo_compiling() else _known_entries
+    for entry, name in entries(layers, bidirectional, module.bias, projects, layer_norm):
+        tensors[entry] = weight_of(module, name)
+    return tensors
+
+
+class _Cell(Stored):
     """The options of the cell itself, which both modules have."""
 
     hidden_size: int
@@ -33,12 +73,9 @@ class _Cell(Freezable):
     cell_clip: tuple[float, float] | None = None
     cell_clip_nan = False
 
-    def _suffixes(self) -> list[str]:
-        """What follows a parameter's name, for each direction of each layer."""
-        raise NotImplementedError
-
     def _set_up_cell(
         self,
+        suffixes: list[str],
         layer_norm: str | None,
         layer_norm_eps: float,
         cell_clip: tuple[float, float] | None,
@@ -53,12 +90,11 @@ class _Cell(Freezable):
         self.cell_clip = cell_clip
         self.cell_clip_nan = cell_clip_nan
         like = next(self.parameters())
-        for suffix in self._suffixes():
+        for suffix in suffixes:
             for norm, multiple in _NORM_PARAMETERS[layer_norm].items():
                 for name in (f"{norm}_scale{suffix}", f"{norm}_shift{suffix}"):
                     setattr(self, name, nn.Parameter(like.new_empty(multiple * self.hidden_size)))
         self._reset_norms()
-        self._list_parameters()
 
     def _reset_norms(self) -> None:
         for name, parameter in self.named_parameters(recurse=False):
@@ -66,39 +102,11 @@ class _Cell(Freezable):
                 nn.init.constant_(parameter, 1 if "_scale" in name else 0)
 
     def reset_parameters(self) -> None:
-        with self._thawed():
-            super().reset_parameters()  # type: ignore[misc]
+        super().reset_parameters()  # type: ignore[misc]
         self._reset_norms()
 
-    def _packable(self) -> dict[str, tuple[int, bool]]:
-        return {name: (1, False) for name in self._parameters if name.startswith("weight_")}
-
-    def _list_parameters(self) -> None:
-        """Notes each parameter's name in the operator and in the module, to save time in calls."""
-        kinds = ["weight_ih", "weight_hh"]
-        kinds += ["weight_hr"] if getattr(self, "proj_size", 0) else []
-        kinds += ["bias_ih", "bias_hh"] if self.bias else []
-        kinds += [
-            norm + part
-            for norm in _NORM_PARAMETERS[self.layer_norm]
-            for part in ("_scale", "_shift")
-        ]
-        self._entries = [
-            (f"{kind}[{i}]", kind + suffix)
-            for kind in kinds
-            for i, suffix in enumerate(self._suffixes())
-        ]
-
-    def _tensors(self, x: Tensor, state: State | None) -> Tensors:
-        tensors: Tensors = {"x": x}
-        if state is not None:
-            tensors["hx"], tensors["cx"] = state
-        for entry, name in self._entries:
-            tensors[entry] = weight_of(self, name)
-        return tensors
-
-    def _cell_options(self) -> dict[str, Any]:
-        options: dict[str, Any] = {"state_size": self.hidden_size}
+    def _extra_options(self) -> Options:
+        options: Options = {}
         if self.layer_norm:
             options.update(norm=self.layer_norm, epsilon=self.layer_norm_eps)
         if self.cell_clip:
@@ -125,10 +133,8 @@ class _Cell(Freezable):
         return super().extra_repr() + extras
 
 
-class LSTM(_Cell, nn.RNNBase):
+class LSTM(_Cell, nn.LSTM):
     """``torch.nn.LSTM``, with keyword-only extras that all run at fused speed.
-
-    It derives from ``nn.RNNBase`` because ``torch.compile`` refuses any subclass of ``nn.LSTM``.
 
     reverse: one direction, from each sample's last step to its first.
     recurrent_dropout: on h as it enters the recurrent product, with one mask for all steps.
@@ -141,10 +147,9 @@ class LSTM(_Cell, nn.RNNBase):
     recurrent_dropout = 0.0
     low_memory = False
 
-    # What nn.LSTM.forward needs, for the devices on which we have no back end.
-    get_expected_cell_size = nn.LSTM.get_expected_cell_size
-    check_forward_args = nn.LSTM.check_forward_args  # type: ignore[assignment]
-    permute_hidden = nn.LSTM.permute_hidden  # type: ignore[assignment]
+    def __new__(cls, *_arguments: Any, **_keywords: Any) -> "LSTM":
+        let_compiler_trace_lstms()
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -158,13 +163,14 @@ class LSTM(_Cell, nn.RNNBase):
         low_memory: bool = False,
         **keywords: Any,
     ) -> None:
-        nn.RNNBase.__init__(self, "LSTM", *arguments, **keywords)
+        nn.LSTM.__init__(self, *arguments, **keywords)
         self.reverse = reverse
         self.recurrent_dropout = recurrent_dropout
         self.low_memory = low_memory
-        self._set_up_cell(layer_norm, layer_norm_eps, cell_clip, cell_clip_nan)
+        suffixes = _suffixes(self.num_layers, self.bidirectional)
+        self._set_up_cell(suffixes, layer_norm, layer_norm_eps, cell_clip, cell_clip_nan)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         input: Tensor | PackedSequence,
         hx: State | None = None,
@@ -179,17 +185,26 @@ class LSTM(_Cell, nn.RNNBase):
         resets: ``[steps, batch]``, or batch first if the module is; true starts a new sequence.
         The cell states are ``[layers x directions, steps, batch, hidden]``, likewise.
         """
-        has_extras = lengths is not None or resets is not None or return_cells
-        if not has_extras and type(input) is Tensor and input.dim() == 3 and not why_stock(input):
-            # The usual call, which a stream makes for every step, needs nothing of what follows.
-            if not self.batch_first:
-                return run_lstm(self._tensors(input, hx), self._options(), False)
-            y, state = run_lstm(self._tensors(input.transpose(0, 1), hx), self._options(), False)
-            return y.transpose(0, 1), state
-
         data = input.data if isinstance(input, PackedSequence) else input
-        if why_stock(data) and needs_stock("lstm", data, has_extras or self._has_extras()):
-            return nn.LSTM.forward(self, input, hx)  # type: ignore[call-overload]
+        options = {
+            "state_size": self.hidden_size,
+            "num_layers": self.num_layers,
+            "bidirectional": self.bidirectional,
+            "projection_size": self.proj_size or None,
+            "p": self.dropout,
+            "training": self.training,
+        }
+        extras = self._extra_options() if isinstance(self, LSTM) else None
+        sizes = self.num_layers, self.bidirectional, self.proj_size > 0
+        if extras:
+            options.update(extras)
+        elif lengths is None and resets is None and not return_cells:
+            if lacks_kernel(data, "lstm"):
+                return nn.LSTM.forward(self, input, hx)
+            if data is input and data.dim() == 3:  # The usual call needs nothing of what follows.
+                x = data.transpose(0, 1) if self.batch_first else data
+                y, state = run_lstm(_tensors(self, x, hx, *sizes), options, False)
+                return y.transpose(0, 1) if self.batch_first else y, state
 
         unbatched = data is input and data.dim() == 2
         if isinstance(input, PackedSequence):
@@ -208,9 +223,9 @@ class LSTM(_Cell, nn.RNNBase):
         if resets is not None and batch_first and resets.dim() == 2:
             resets = resets.t()
 
-        tensors = self._tensors(x, hx)
+        tensors = _tensors(self, x, hx, *sizes)
         tensors["lengths"], tensors["resets"] = as_tensor(lengths), resets
-        y, state, *cells = run_lstm(tensors, self._options(), return_cells)
+        y, state, *cells = run_lstm(tensors, options, return_cells)
 
         if unbatched:
             return (
@@ -224,34 +239,42 @@ class LSTM(_Cell, nn.RNNBase):
             y = y.transpose(0, 1)
         return y, state, *(c.transpose(1, 2) if batch_first else c for c in cells)
 
-    def _options(self) -> dict[str, Any]:
-        return self._cell_options() | {
-            "num_layers": self.num_layers,
-            "bidirectional": self.bidirectional,
-            "reverse": self.reverse,
-            "projection_size": self.proj_size or None,
-            "p": self.dropout,
-            "recurrent_dropout": self.recurrent_dropout,
-            "training": self.training,
-            "low_memory": self.low_memory,
-        }
+    def _own_extras(self) -> dict[str, Any]:
+        names = ("reverse", "recurrent_dropout", "low_memory")
+        return {name: value for name in names if (value := getattr(self, name))}
 
-    def _suffixes(self) -> list[str]:
-        directions = ("", "_reverse") if self.bidirectional else ("",)
-        return [
-            f"_l{layer}{direction}" for layer in range(self.num_layers) for direction in directions
-        ]
+    def _extra_options(self) -> Options:
+        return self._own_extras() | super()._extra_options()
 
     def _extras(self) -> dict[str, Any]:
-        own = {
-            "reverse": self.reverse,
-            "recurrent_dropout": self.recurrent_dropout,
-            "low_memory": self.low_memory,
-        }
-        return own | super()._extras()
+        return self._own_extras() | super()._extras()
 
-    def _weights_replaced(self) -> None:
-        self._init_flat_weights()
+
+def lstm_like_stock(data: Tensor, *arguments: Any) -> Any:
+    """``torch.lstm``, which nn.LSTM calls on a padded batch or on a PackedSequence's parts."""
+    if isinstance(arguments[0], Tensor):
+        sizes, state, weights, bias, layers, dropout, training, bidirectional = arguments
+        x, lengths, places = _pad(PackedSequence(data, sizes))
+        batch_first = False
+    else:
+        state, weights, bias, layers, dropout, training, bidirectional, batch_first = arguments
+        x, lengths, places = data.transpose(0, 1) if batch_first else data, None, None
+    output_size, state_size = state[0].shape[-1], state[1].shape[-1]
+    entries = _list_entries(layers, bidirectional, bias, output_size != state_size, None)
+    tensors: Tensors = {"x": x, "hx": state[0], "cx": state[1], "lengths": lengths}
+    tensors |= {entry: weight for (entry, _), weight in zip(entries, weights, strict=True)}
+    options = {
+        "state_size": state_size,
+        "num_layers": layers,
+        "bidirectional": bidirectional,
+        "projection_size": None if output_size == state_size else output_size,
+        "p": dropout,
+        "training": training,
+    }
+    y, (hy, cy) = run_lstm(tensors, options, False)
+    if places is not None:
+        y = functional.embedding(places, y.flatten(0, 1))
+    return y.transpose(0, 1) if batch_first else y, hy, cy
 
 
 def _pad(packed: PackedSequence) -> tuple[Tensor, Tensor, Tensor]:
@@ -286,23 +309,42 @@ class LSTMCell(_Cell, nn.LSTMCell):
         **keywords: Any,
     ) -> None:
         nn.LSTMCell.__init__(self, *arguments, **keywords)
-        self._set_up_cell(layer_norm, layer_norm_eps, cell_clip, cell_clip_nan)
+        self._set_up_cell([""], layer_norm, layer_norm_eps, cell_clip, cell_clip_nan)
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
-        if why_stock(input) and needs_stock("lstm", input, self._has_extras()):
-            return super().forward(input, hx)
+        extras = self._extra_options() if isinstance(self, LSTMCell) else {}
+        if not extras and lacks_kernel(input, "lstm"):
+            return nn.LSTMCell.forward(self, input, hx)
         if input.dim() != 2:
             if input.dim() != 1:
                 raise ArgumentError(f"lstm: input must have 1 or 2 axes, got {input.dim()}")
-            h, c = self.forward(input[None], hx if hx is None else (hx[0][None], hx[1][None]))
+            state = hx if hx is None else (hx[0][None], hx[1][None])
+            h, c = LSTMCell.forward(self, input[None], state)
             return h[0], c[0]
-        tensors = self._tensors(input, hx)
-        # y is h, unless the state is carried in a wider dtype than the data's.
-        wanted = ("y", "cy") if hx is None or hx[0].dtype == input.dtype else ("y", "cy", "hy")
-        outputs = run_with_products(
-            _operators.LSTM, tensors, self._cell_options(), wanted, weight=tensors["weight_hh[0]"]
-        )
-        return outputs[2 if len(wanted) == 3 else 0], outputs[1]
+        extras["state_size"] = self.hidden_size
+        return _step(_tensors(self, input, hx, 0, False, False), extras)
 
-    def _suffixes(self) -> list[str]:
-        return [""]
+
+def lstm_cell_like_stock(
+    x: Tensor,
+    state: State,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+) -> State:
+    """``torch.lstm_cell``."""
+    tensors: Tensors = {"x": x, "hx": state[0], "cx": state[1]}
+    tensors |= {"weight_ih[0]": weight_ih, "weight_hh[0]": weight_hh}
+    tensors |= {"bias_ih[0]": bias_ih, "bias_hh[0]": bias_hh}
+    return _step(tensors, {"state_size": state[1].shape[-1]})
+
+
+def _step(tensors: Any, options: Options) -> State:
+    # y is h, unless the state is carried in a wider dtype than the data's.
+    is_wider = "hx" in tensors and tensors["hx"].dtype != tensors["x"].dtype
+    wanted = ("y", "cy", "hy") if is_wider else ("y", "cy")
+    outputs = run_with_products(
+        _operators.LSTM, tensors, options, wanted, weight=tensors["weight_hh[0]"]
+    )
+    return outputs[2 if is_wider else 0], outputs[1]

@@ -1,52 +1,14 @@
-"""What every function and module does around its operator: seeds, autocast and the way to stock."""
+"""What every function and module does around its operator: seeds, arguments and autocast."""
 
-import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, strided
-from torch._C import _is_any_autocast_enabled
+from torch import Tensor
 
+from seqfuse.torch._frozen import FLOATS
+from seqfuse.torch._internals import is_autocast_on
 from seqfuse.torch._operators import Operator, Options, Tensors
-from seqfuse.torch.cuda import OPERATORS as _ON_GPU
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_TRACING = os.environ.get("SEQFUSE_TRACE") == "1"
-
-
-# The operators behind the functions and modules that are not named after one.
-_PARTS = {"rms_norm": ("layer_norm",), "encoder_layer": ("multi_head_attention", "feed_forward")}
-
-
-def why_stock(tensor: Tensor, name: str = "") -> str:
-    """Why there is no back end for this data, or nothing if there is one.
-
-    A GPU has one only for certain operators, so with no ``name`` it counts as having none.
-    """
-    if not tensor.is_cpu:
-        if not (tensor.is_cuda and name):
-            return f"there is no back end for {tensor.device.type}"
-        if not all(part in _ON_GPU for part in _PARTS.get(name, (name,))):
-            return "the back end for cuda is not built, or is untested and not forced"
-        if tensor.dtype == torch.float64:
-            return "there is no back end for float64 on cuda"
-    if tensor.is_complex():
-        return f"there is no back end for {tensor.dtype}"
-    if tensor.is_nested or tensor.layout != strided:
-        return "the tensor is nested or sparse"
-    return ""
-
-
-def needs_stock(name: str, tensor: Tensor, has_extras: bool = False) -> bool:
-    """Whether stock PyTorch has to compute this call. It cannot if our extras are in use."""
-    reason = why_stock(tensor, name)
-    if reason and has_extras:
-        raise NotImplementedError(f"{name}: {reason}, and PyTorch lacks the options in use")
-    if reason and _TRACING and not torch.compiler.is_compiling():
-        print(f"seqfuse: {name} ran stock PyTorch: {reason}", file=sys.stderr)
-    return bool(reason)
 
 
 def draw_seed(data: Tensor | None, training: bool | None, *rates: float | None) -> Tensor | None:
@@ -83,7 +45,11 @@ def split_arguments(operator: Operator, arguments: dict[str, Any]) -> tuple[Tens
 
 
 def _narrowable(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.dtype in _FLOATS[:3]
+    return tensor is not None and tensor.dtype in FLOATS[:3]
+
+
+def _has_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 def _with_positions_beside(data: Any, tensors: Tensors) -> Tensors:
@@ -112,14 +78,11 @@ def run_with_products(
     narrowed, unless a cache is updated in place. A block that adds its input to its output returns
     that input's dtype.
     """
-    if not _ON_GPU and not _is_any_autocast_enabled():
-        return operator(tensors, options, wanted)
-    first = next(iter(tensors.values()))
-    on_gpu = bool(_ON_GPU) and isinstance(first, Tensor) and first.is_cuda
+    first: Any = next(iter(tensors.values()))
+    on_gpu = isinstance(first, Tensor) and not first.is_cpu
     if on_gpu:
         tensors = _with_positions_beside(first, tensors)
-    device = "cuda" if on_gpu else "cpu"
-    if not torch.is_autocast_enabled(device) or first is None or not _narrowable(first):
+    if not (is_autocast_on() and _narrowable(first) and _has_autocast(device := first.device.type)):
         return operator(tensors, options, wanted)
     narrow = torch.get_autocast_dtype(device)
     narrows = on_gpu and "next_key_cache" not in tensors

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from seqfuse import _native
+from seqfuse.torch._internals import current_cuda_stream
 
 __all__ = ["OPERATORS", "check", "deferred_checks"]
 
 _BUILT = Path(_native.__file__).with_name("libseqfuse_cuda.so").exists()
 
-# Those that take CUDA tensors. For the others, the modules use stock PyTorch.
+# Those that take CUDA tensors. The others compute through stock PyTorch there.
 OPERATORS = frozenset(
     name for name in _native.operators if _BUILT and _native.runs_on_gpu_by_default(name)
 )
@@ -46,7 +47,9 @@ def deferred_checks() -> Iterator[None]:
             check(device)
 
 
-def _resources(device: int, size: int, may_fault: bool) -> tuple[int, Tensor | None, bool, bool]:
+def resources_for_call(
+    device: int, size: int, may_fault: bool
+) -> tuple[int, Tensor | None, bool, bool]:
     """For one call. PyTorch reuses the workspace only for later work on the same stream."""
     if may_fault:
         with torch.cuda.device(device):
@@ -55,7 +58,7 @@ def _resources(device: int, size: int, may_fault: bool) -> tuple[int, Tensor | N
         deferred.add(device)
         may_fault = False
     return (
-        torch._C._cuda_getCurrentRawStream(device),
+        current_cuda_stream(device),
         torch.empty(size, dtype=torch.bool, device=torch.device("cuda", device)) if size else None,
         torch.backends.cuda.matmul.fp32_precision == "tf32",
         may_fault,

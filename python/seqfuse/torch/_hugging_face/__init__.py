@@ -1,19 +1,89 @@
 """Hugging Face models. This package is imported only once transformers has been."""
 
-from seqfuse.torch._hugging_face._attention import (
-    restore_attention,
-    use_our_attention,
-    uses_our_attention,
-)
-from seqfuse.torch._hugging_face._classes import convert, fuse_whole, revert
-from seqfuse.torch._hugging_face._layer import FusedLayer
+from functools import wraps
+from typing import Any
+
+from torch import nn
+
+from seqfuse.torch._attachment import Method, role_of
+from seqfuse.torch._hugging_face import _layer, _model, _stack
+from seqfuse.torch._hugging_face._classes import migrate_config
+from seqfuse.torch._hugging_face._families import family_of
+from seqfuse.torch._hugging_face._internals import REGISTRY, implementation_of, is_recognised
+from seqfuse.torch._interception import intercepting, names_used
 
 __all__ = [
-    "FusedLayer",
-    "convert",
-    "fuse_whole",
-    "restore_attention",
-    "revert",
-    "use_our_attention",
-    "uses_our_attention",
+    "examine",
+    "is_base_model",
+    "linears_of",
+    "methods_for",
+    "migrate_config",
+    "role_for",
+    "why_stock",
 ]
+
+_FORWARDS = {
+    "transformers layer": _layer.forward,
+    "transformers stack": _stack.forward,
+    "transformers model": _model.forward,
+}
+
+
+def role_for(module: nn.Module) -> str:
+    kind = type(module)
+    family = family_of(kind)
+    if family and kind.__name__ in (family.layer, family.stack) and is_recognised():
+        return "transformers layer" if kind.__name__ == family.layer else "transformers stack"
+    return "transformers attention" if REGISTRY in names_used(kind) else ""
+
+
+def is_base_model(module: nn.Module) -> bool:
+    family = family_of(type(module))
+    return family is not None and type(module).__name__ == family.model and is_recognised()
+
+
+def methods_for(role: str, kind: Any) -> dict[str, Method]:
+    if role == "transformers attention":
+        return {
+            "forward": intercepting(kind, "attention", lambda module: not _why_not_sdpa(module))
+        }
+    family, ours = family_of(kind), _FORWARDS[role]
+    if family is None or not is_recognised():
+        return {}
+    _layer.learn_code(family)
+
+    @wraps(kind.forward)  # Trainers and pipelines read the signature.
+    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        return ours(self, family, *arguments, **keywords)
+
+    return {"forward": forward}
+
+
+def _why_not_sdpa(attention: Any) -> str:
+    name = implementation_of(getattr(attention, "config", None))
+    return "" if name in (None, "sdpa") else f"its attention implementation is {name}"
+
+
+def why_stock(module: nn.Module) -> str:
+    family = family_of(type(module))
+    if family and role_of(module) == "transformers layer":
+        return _layer.parts_of(module, family).why_unfused
+    return _why_not_sdpa(module)
+
+
+def examine(module: nn.Module) -> None:
+    migrate_config(module)
+    family = family_of(type(module))
+    if family and role_of(module) == "transformers layer":
+        _layer.parts_of(module, family)
+    elif family and role_of(module) == "transformers model":
+        _model.operands_of(module, family)
+
+
+def linears_of(module: nn.Module) -> list[nn.Module | None]:
+    """Those of a layer that we can fuse."""
+    family = family_of(type(module))
+    if family is None or role_of(module) != "transformers layer":
+        return []
+    children = dict(module.named_modules())
+    return [children.get(path) for path in family.layout.linears]

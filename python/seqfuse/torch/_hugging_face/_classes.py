@@ -1,77 +1,67 @@
-"""The converted classes. Each is a subclass of the stock one, made on first use.
+"""Opening models that were pickled in format 1. Those pickles store this module's name.
 
-It also bears the stock one's name and module, by which transformers looks up much about a model.
+They have classes of our making, and their configs name an attention implementation of ours.
 """
 
-import importlib
-from functools import cache, wraps
+import sys
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface
 
-from seqfuse.torch._hugging_face._families import FAMILIES, Family
-from seqfuse.torch._hugging_face._layer import Converted, FusedLayer, expected_children
-from seqfuse.torch._hugging_face._model import RECIPE, WholeModel
-from seqfuse.torch._hugging_face._stack import SKIPS_PADDING, PackingStack
+from seqfuse.torch._attachment import attach
+from seqfuse.torch._hugging_face._families import Family
+from seqfuse.torch._hugging_face._internals import EAGER, implementation_of, set_implementation
 
-
-@cache
-def _converted_class(family: Family, name: str) -> type[nn.Module]:
-    stock = getattr(importlib.import_module(family.module), name)
-    ours: Any = {family.layer: FusedLayer, family.stack: PackingStack}.get(name, WholeModel)
-
-    @wraps(stock.forward)  # Trainers and pipelines read a model's signature.
-    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        return WholeModel.forward(self, *arguments, **keywords)
-
-    def reduce(self: Any, _protocol: int) -> Any:
-        state = self.__getstate__()
-        state.pop(RECIPE, None)
-        return _new, (family, name), state
-
-    members = {
-        "__module__": family.module,
-        "__reduce_ex__": reduce,
-        "family": family,
-        "expected": expected_children(family.layout),
-        "forward": forward if ours is WholeModel else ours.forward,
-        "stock_forward": stock.forward,
-    }
-    return type(name, (stock, ours), members)
+_STOCK_NAMES = {"seqfuse_sdpa": "sdpa", "seqfuse_eager": "eager"}
 
 
 def _new(family: Family, name: str) -> nn.Module:
-    """For pickle, which would find the stock class under the name."""
-    return object.__new__(_converted_class(family, name))
+    module: nn.Module = object.__new__(getattr(import_module(family.module), name))
+    role = {family.layer: "layer", family.stack: "stack"}.get(name, "model")
+
+    def set_state(state: dict[str, Any]) -> None:
+        del vars(module)["__setstate__"]
+        skips_padding = state.pop("_seqfuse_skips_padding", False)
+        module.__setstate__(state)
+        for inner in module.modules():
+            migrate_config(inner)
+        attach(
+            module, role=f"transformers {role}", skips_padding=skips_padding, frozen=role == "model"
+        )
+
+    vars(module)["__setstate__"] = set_state
+    return module
 
 
-def _convert(module: nn.Module, *roles: str) -> None:
-    kind = type(module)
-    if (
-        isinstance(module, Converted)
-        or "forward" in vars(module)
-        or getattr(module, "is_decoder", False)
-    ):
-        return
-    for family in FAMILIES:
-        if kind.__module__ == family.module and kind.__name__ in (
-            getattr(family, role) for role in roles
-        ):
-            module.__class__ = _converted_class(family, kind.__name__)
+def migrate_config(module: nn.Module) -> None:
+    _rename(vars(module).get("config"))
 
 
-def convert(module: nn.Module, skip_padding: bool) -> None:
-    _convert(module, "layer", "stack")
-    if skip_padding and isinstance(module, PackingStack):
-        vars(module)[SKIPS_PADDING] = True
+def _rename(config: Any) -> None:
+    if stock := _STOCK_NAMES.get(implementation_of(config) or ""):
+        set_implementation(config, stock)
 
 
-def fuse_whole(module: nn.Module) -> None:
-    _convert(module, "model")
+# The pickle of any other family calls nothing of ours that can reach its config. So the old names
+# are registered, and the first call through one renames it.
 
 
-def revert(module: nn.Module) -> None:
-    if isinstance(module, Converted):
-        module.__class__ = type(module).__bases__[0]
-        for name in (RECIPE, SKIPS_PADDING):
-            vars(module).pop(name, None)
+def _mask(stock: str, *arguments: Any, **keywords: Any) -> Any:
+    _rename(keywords.get("config"))
+    return AttentionMaskInterface()[stock](*arguments, **keywords)
+
+
+def _attend(stock: str, module: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    migrate_config(module)
+    function = AttentionInterface().get(stock) or getattr(
+        sys.modules[type(module).__module__], EAGER
+    )
+    return function(module, *arguments, **keywords)
+
+
+for _old, _stock in _STOCK_NAMES.items():
+    AttentionInterface.register(_old, partial(_attend, _stock))
+    AttentionMaskInterface.register(_old, partial(_mask, _stock))

@@ -96,3 +96,10 @@ ACTIVATIONS = {
     "GELUTanh": "gelu_tanh",
     "SiLUActivation": "silu",
 }
+
+_BY_MODULE = {family.module: family for family in FAMILIES}
+
+
+def family_of(kind: type) -> Family | None:
+    """The family that defines this very class."""
+    return _BY_MODULE.get(kind.__module__)

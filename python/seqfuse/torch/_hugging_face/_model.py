@@ -6,80 +6,72 @@ few of PyTorch's own operators as it can: each takes 50 microseconds or more fro
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import modeling_outputs
+from transformers import masking_utils, modeling_outputs
 
 from seqfuse._arguments import flatten
-from seqfuse.torch._children import (
+from seqfuse.torch._blocks import (
+    CODE,
     DROPOUTS,
+    EMBEDDINGS,
     LINEARS,
     NORMS,
-    is_watched,
+    Examiner,
+    examined,
     norm_arguments,
+    passes_trial,
     rate_of,
-    why_not_plain,
 )
-from seqfuse.torch._hugging_face._layer import Converted, plain_parts
-from seqfuse.torch._layers import Embedding
-from seqfuse.torch._operators import ENCODER, LINEAR, Options, Tensors, is_tracing
-from seqfuse.torch._packing import weight_of
-from seqfuse.torch._snapshot import Snapshot
-from seqfuse.torch._support import why_stock
+from seqfuse.torch._hugging_face import _layer
+from seqfuse.torch._hugging_face._families import Family
+from seqfuse.torch._hugging_face._internals import implementation_of, records_outputs, tables_of
+from seqfuse.torch._hugging_face._layer import Parts, kinds_of
+from seqfuse.torch._internals import buffers_of, children_of, is_tracing, weight_of
+from seqfuse.torch._operators import ENCODER, LINEAR, ORDINARY_TENSORS, Options, Tensors
 
-RECIPE = "_seqfuse_recipe"
+Operands = tuple[Tensors, Options]
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 # In the order in which they are summed. DistilBERT has no token types.
 _TABLES = ("word_embeddings", "token_type_embeddings", "position_embeddings")
 
 
-@dataclass(frozen=True)
-class _Recipe:
-    """The operator's arguments, or None if it cannot stand for the model; while nothing changes."""
-
-    children: dict[str, Any]
-    config: Any
-    snapshot: Snapshot
-    operands: tuple[Tensors, Options] | None
+def forward(model: Any, family: Family, *arguments: Any, **keywords: Any) -> Any:
+    inputs = None if is_tracing() or torch.is_grad_enabled() else _plain_inputs(arguments, keywords)
+    operands = inputs and operands_of(model, family)
+    if not inputs or not operands:
+        return type(model).forward(model, *arguments, **keywords)
+    return _encode(model, family, operands, *inputs)
 
 
-class WholeModel(Converted):
-    def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        inputs = (
-            None if is_tracing() or torch.is_grad_enabled() else _plain_inputs(arguments, keywords)
-        )
-        operands = inputs and self._recipe().operands
-        if not inputs or not operands:
-            return self.stock_forward(*arguments, **keywords)
+def operands_of(model: nn.Module, family: Family) -> Operands | None:
+    """The operator's arguments, or None if it cannot stand for the model."""
+    return examined(
+        model,
+        lambda _, examiner: _examine(model, family, examiner),
+        records_outputs,
+        with_parameters=True,
+    )
 
-        (ids, token_types), (parameters, options) = inputs, operands
-        lists = [ids, _positions(self._modules["embeddings"], ids)]
-        if "tables[2]" in parameters:
-            lists.insert(1, torch.zeros_like(ids) if token_types is None else token_types)
-        y = ENCODER(flatten({"ids": lists}) | parameters, options)[0]
-        pooler = self._modules.get("pooler")
-        output = getattr(modeling_outputs, self.family.output)
-        return output(y) if pooler is None else output(y, _pool(pooler, y))
 
-    def _recipe(self) -> _Recipe:
-        known: _Recipe | None = vars(self).get(RECIPE)
-        children: dict[str, Any] = self._modules
-        config = self.config
-        if (
-            known
-            and known.children is children
-            and known.config is config
-            and known.snapshot.holds()
-        ):
-            return known
-        inner = (module for module in self.modules() if module is not self)
-        recipe = _Recipe(children, config, Snapshot(inner, children, vars(config)), _operands(self))
-        vars(self)[RECIPE] = recipe
-        return recipe
+def _encode(
+    model: Any, family: Family, operands: Operands, ids: Tensor, token_types: Tensor | None
+) -> Any:
+    parameters, options = operands
+    children = children_of(model)
+    embeddings, pooler = children["embeddings"], children.get("pooler")
+    lists = [ids, _positions(embeddings, ids)]
+    if "tables[2]" in parameters:
+        if token_types is None:
+            token_types = buffers_of(embeddings)["token_type_ids"].take(lists[1])
+        lists.insert(1, token_types)
+    y = ENCODER(flatten({"ids": lists}) | parameters, options)[0]
+    output = getattr(modeling_outputs, family.output)
+    return output(y) if pooler is None else output(y, _pool(pooler, y))
 
 
 def _plain_inputs(
@@ -99,7 +91,7 @@ def _plain_inputs(
         elif not (value is None or value is (name == "return_dict")):  # Other flags must be off.
             return None
     ids, mask, token_types = map(given.get, _INPUTS)
-    if type(ids) is not Tensor or ids.dim() != 2 or why_stock(ids):
+    if type(ids) is not Tensor or ids.dim() != 2 or not ids.is_cpu:
         return None
     if any(
         t is not None and (type(t) is not Tensor or t.shape != ids.shape)
@@ -112,11 +104,11 @@ def _plain_inputs(
 def _positions(embeddings: Any, ids: Tensor) -> Tensor:
     if hasattr(type(embeddings), "create_position_ids_from_input_ids"):  # RoBERTa's way.
         return embeddings.create_position_ids_from_input_ids(ids, embeddings.padding_idx)
-    return embeddings._buffers["position_ids"][:, : ids.shape[1]].expand_as(ids)
+    return buffers_of(embeddings)["position_ids"][:, : ids.shape[1]].expand_as(ids)
 
 
 def _pool(pooler: Any, y: Tensor) -> Tensor:
-    dense = pooler._modules["dense"]
+    dense = children_of(pooler)["dense"]
     tensors: Tensors = {
         "x": y.select(1, 0),
         "weight": weight_of(dense),
@@ -125,51 +117,78 @@ def _pool(pooler: Any, y: Tensor) -> Tensor:
     return LINEAR(tensors, {})[0].tanh_()
 
 
-def _is_plain_pooler(pooler: Any) -> bool:
-    return not (
-        why_not_plain("", getattr(pooler, "dense", None), LINEARS)
-        or why_not_plain("", getattr(pooler, "activation", None), (nn.Tanh,))
-    )
-
-
-def _plain_tables(embeddings: Any) -> list[Tensor]:
-    children = dict(embeddings.named_children())
-    tables = [children.pop(name) for name in _TABLES if name in children]
-    plain = (
-        not why_not_plain("", children.pop("LayerNorm", None), NORMS)
-        and not why_not_plain("", dropout := children.pop("dropout", None), DROPOUTS)
-        and not rate_of(dropout)
-        and not children
-        and not any(why_not_plain("", table, (Embedding, nn.Embedding)) for table in tables)
-        and all(table.max_norm is None and getattr(table, "ring_id", -1) == -1 for table in tables)
-    )
-    return [weight_of(table) for table in tables] if plain else []
-
-
-def _operands(model: Any) -> tuple[Tensors, Options] | None:
-    containers = dict(model.named_children())
-    if model.config.return_dict is False:
+def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
+    masks, name = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS, implementation_of(model.config)
+    examiner.watch([], lambda: [vars(model.config), *tables_of(masks)])
+    if masks.get(name) is not getattr(masking_utils, f"{name}_mask", None):
         return None
-    if any(
-        type(child).__module__ != model.family.module or is_watched(child)
-        for child in containers.values()
+    kinds = kinds_of(model, family)
+    if (
+        not kinds
+        or examiner.why_changed(model, CODE[kinds[0]])
+        or model.config.return_dict is False
     ):
         return None
-    pooler = containers.pop("pooler", None)
-    if len(containers) != 2 or not (pooler is None or _is_plain_pooler(pooler)):
+    containers = dict(model.named_children())
+    if any(examiner.why_not_plain("", c, kinds_of(c, family)) for c in containers.values()):
         return None
-    embeddings, stack = containers.values()
-    tables, layers = _plain_tables(embeddings), plain_parts(stack, {})
-    if not tables or not layers or why_stock(tables[0]):
+    pooler = containers.pop("pooler", None)
+    if len(containers) != 2 or not (pooler is None or _is_plain_pooler(pooler, examiner)):
+        return None
+    (_, embeddings), (stack_name, stack) = containers.items()
+    # Each layer is examined afresh, so that the examiner knows what to watch.
+    layers = [_layer.examine(layer, family, examiner) for layer in stack.layer]
+    if not (_layer.plain_parts(stack, family, (), {}) and _has_plain_tables(embeddings, examiner)):
+        return None
+    if not all(type(p) in ORDINARY_TENSORS and p.is_cpu for p in model.parameters()):
         return None
 
+    def both_ways(twin: Any, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        twin_stack = children_of(twin)[stack_name]
+        twin_stack.layer = twin_stack.layer[:1]  # The layers have had trials of their own.
+        modules = dict(twin_stack.layer[0].named_modules(remove_duplicate=False))
+        operands: Any = _operands(twin.embeddings, [layers[0]._replace(modules=modules)], family)
+        ids = torch.randint(
+            min(8, model.config.vocab_size), (2, 4), generator=generator, device="cpu"
+        )
+        ours, stock = _encode(twin, family, operands, ids, None), twin(ids)
+        yield from zip(ours.to_tuple(), stock.to_tuple(), strict=True)
+
+    operands = _operands(embeddings, layers, family)
+    return operands if operands and passes_trial(model, both_ways) else None
+
+
+def _is_plain_pooler(pooler: Any, examiner: Examiner) -> bool:
+    return not (
+        examiner.why_not_plain("", getattr(pooler, "dense", None), LINEARS)
+        or examiner.why_not_plain("", getattr(pooler, "activation", None), (nn.Tanh,))
+    )
+
+
+def _has_plain_tables(embeddings: Any, examiner: Examiner) -> bool:
+    children = dict(embeddings.named_children())
+    tables = [children.pop(name) for name in _TABLES if name in children]
+    return (
+        not examiner.why_not_plain("", children.pop("LayerNorm", None), NORMS)
+        and not examiner.why_not_plain("", dropout := children.pop("dropout", None), DROPOUTS)
+        and not rate_of(dropout)
+        and not children
+        and len(tables) >= 2
+        and not any(examiner.why_not_plain("", table, EMBEDDINGS) for table in tables)
+        and all(table.max_norm is None and getattr(table, "ring_id", -1) == -1 for table in tables)
+    )
+
+
+def _operands(embeddings: Any, layers: list[Parts], family: Family) -> Operands | None:
+    children = children_of(embeddings)
+    tables = [weight_of(children[name]) for name in _TABLES if name in children]
     # The operator has one set of options for all its layers and norms.
     norm, width = norm_arguments(embeddings.LayerNorm, tables[0]), tables[0].shape[1]
     lists: dict[str, Any] = {"tables": tables}
     lists |= {"stack_" + name: norm.pop(name) for name in ("norm_scale", "norm_shift")}
     options = norm | {"dropout": 0, "output_dropout": 0, "dropout_rate": 0}
     for parts in layers:
-        blocks = parts[""].operands(parts, tables[0])
+        blocks = _layer.operands(parts, family.layout, tables[0])
         for block, operands in zip(("attention_", "feed_forward_"), blocks, strict=True):
             for name, value in operands.items():
                 if isinstance(value, Tensor):
@@ -182,4 +201,4 @@ def _operands(model: Any) -> tuple[Tensors, Options] | None:
     if options["n_heads"] * head_dim != width or not math.isclose(scale, head_dim**-0.5):
         return None
     del options["output_dropout"], options["dropout_rate"]
-    return flatten(lists), options | {"d_model": width, "num_layers": len(layers)}
+    return flatten(lists), options | {"num_layers": len(layers)}

@@ -5,15 +5,9 @@ import torch
 from torch import Tensor
 
 from seqfuse._native import ArgumentError
-from seqfuse.torch._operators import ATTENTION, MULTI_HEAD_ATTENTION, Tensors, is_tracing
-from seqfuse.torch._support import (
-    as_tensor,
-    draw_seed,
-    needs_stock,
-    run_with_products,
-    split_arguments,
-    why_stock,
-)
+from seqfuse.torch._internals import is_tracing
+from seqfuse.torch._operators import ATTENTION, MULTI_HEAD_ATTENTION, Tensors
+from seqfuse.torch._support import as_tensor, draw_seed, run_with_products, split_arguments
 
 Integers = Tensor | Sequence[int] | None
 Window = tuple[int | None, int | None]
@@ -109,13 +103,6 @@ def scaled_dot_product_attention(
         "query_offsets": as_tensor(query_offsets),
         "key_offsets": as_tensor(key_offsets),
     }
-    others = (*window, return_weights, quiet_softmax or alignment != "start" or None)
-    if why_stock(query) and needs_stock(
-        "attention", query, any(x is not None for x in (*extras.values(), *others))
-    ):
-        return torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.dim() < 2:
             raise ArgumentError(f"attention: {name} must have at least 2 axes, got {tensor.dim()}")
@@ -213,14 +200,15 @@ def multi_head_attention(
     given = {"query": query, "key": key, "value": value} | arguments
     tensors, options = split_arguments(MULTI_HEAD_ATTENTION, given)
     weight = tensors.get("output_weight")
-    options.setdefault("d_model", weight.shape[0] if weight is not None and weight.dim() else None)
+    if "d_model" not in options and weight is not None and weight.dim():
+        options["d_model"] = weight.shape[0]
     tensors["seed"] = draw_seed(
         query, options.get("training"), options.get("dropout"), options.get("output_dropout") or 0
     )
     wanted = ("y", *_weight_outputs(return_weights))
     count = len(wanted)
 
-    in_place = not (torch.is_grad_enabled() or is_tracing())
+    in_place = False
     if cache is not None:
         state = {
             "key_cache": cache.keys,
@@ -229,9 +217,12 @@ def multi_head_attention(
         }
         # Under autocast the operator works on a copy of a cache that is not in the weights' dtype.
         in_place = (
-            in_place
+            not (torch.is_grad_enabled() or is_tracing())
             and weight is not None
             and cache.keys.dtype == cache.values.dtype == weight.dtype
+            and not MULTI_HEAD_ATTENTION.why_decomposed(
+                {n: t for n, t in tensors.items() if t is not None}
+            )
         )
         tensors.update(state)
         if in_place:

@@ -1,17 +1,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
+from seqfuse.torch._frozen import IN_OUT, matrices_of
 from seqfuse.torch._operators import ENCODER, FEED_FORWARD, LINEAR, Tensors
 from seqfuse.torch._sharding import ring_size
 from seqfuse.torch._support import (
     as_tensor,
     draw_seed,
-    needs_stock,
     run_with_products,
     split_arguments,
 )
@@ -27,8 +26,6 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """``residual + dropout(activation(input · weight' + bias))``. A rate above 0 always drops."""
-    if needs_stock("linear", input, activation != "none" or dropout > 0 or residual is not None):
-        return torch.nn.functional.linear(input, weight, bias)
     tensors: Tensors = {
         "x": input,
         "weight": weight,
@@ -84,8 +81,8 @@ def fused_feedforward(
     """Paddle's function, with its ``[in, out]`` weights and its defaults."""
     return feed_forward(
         x,
-        linear1_weight.t(),
-        linear2_weight.t(),
+        *matrices_of(linear1_weight, IN_OUT),
+        *matrices_of(linear2_weight, IN_OUT),
         bias1=linear1_bias,
         bias2=linear2_bias,
         norm_scale=ln1_scale if pre_layer_norm else ln2_scale,

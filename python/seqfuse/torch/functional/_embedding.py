@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from seqfuse import _native
+from seqfuse.torch._internals import is_tracing
 from seqfuse.torch._operators import (
     ALLOCATOR,
     EMBEDDING,
     SPARSE_EMBEDDING_BACKWARD,
     Options,
-    is_tracing,
+    needs_more_than_kernels,
 )
-from seqfuse.torch._support import needs_stock
 
 _RENORM = _native.operators["embedding_renorm"]
 
@@ -33,15 +33,23 @@ class _SparseLookup(torch.autograd.Function):
         return EMBEDDING({"indices": indices, "weight": weight}, options)[0]
 
     @staticmethod
-    def backward(ctx: Any, grad_y: Tensor) -> tuple[None, Tensor, None]:
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[None, Tensor | None, None]:
         (indices,) = ctx.saved_tensors
         width = grad_y.shape[-1]
+        shape = (ctx.options["num_embeddings"], width)
+        if needs_more_than_kernels([grad_y]):
+            table = torch.zeros(shape, dtype=grad_y.dtype, device=grad_y.device, requires_grad=True)
+            inputs, options = {"indices": indices, "weight": table}, ctx.options | {"sparse": True}
+            return (
+                None,
+                EMBEDDING.differentiate(inputs, options, ("y",), (False, True), [grad_y])[1],
+                None,
+            )
         tensors = {"indices": indices.flatten(), "grad_y": grad_y.reshape(indices.numel(), width)}
         rows, values, count = SPARSE_EMBEDDING_BACKWARD(
             tensors, ctx.options, ("rows", "values", "count")
         )
         kept = int(count)
-        shape = (ctx.options["num_embeddings"], width)
         gradient = torch.sparse_coo_tensor(
             rows[None, :kept], values[:kept], shape, check_invariants=False
         )
@@ -66,11 +74,6 @@ def embedding(
     With ``keep_table``, ``max_norm`` scales the returned rows and leaves ``weight`` as it is.
     With a ring, ``weight`` is this rank's block of rows.
     """
-    has_extras = keep_table or ring_id != -1
-    if needs_stock("embedding", weight, has_extras) or needs_stock("embedding", input, has_extras):
-        return torch.nn.functional.embedding(
-            input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
-        )
     if sparse and (scale_grad_by_freq or ring_id != -1):
         raise _native.ArgumentError(
             "embedding: scale_grad_by_freq and sharding need a dense gradient"
@@ -85,15 +88,18 @@ def embedding(
     }
     if max_norm is not None:
         options.update(max_norm=max_norm, norm_type=norm_type, keep_table=keep_table)
+    tensors: Any = {"indices": indices, "weight": weight}
     updates = max_norm is not None and not keep_table
-    if updates and (is_tracing() or type(weight) not in (Tensor, torch.nn.Parameter)):
-        # A tracer has to see the write as an operator of its own.
-        _renorm(weight.detach(), indices, options.pop("max_norm"), norm_type, nranks, ring_id)
-        updates = False
-    if sparse and not is_tracing():
-        y = _SparseLookup.apply(indices, weight, options)
+    if (updates or sparse) and EMBEDDING.why_decomposed(tensors):
+        (y,) = EMBEDDING.decomposed(tensors, options | {"sparse": sparse}, ("y",))
     else:
-        y = EMBEDDING({"indices": indices, "weight": weight}, options)[0]
-    if updates:
-        torch.autograd.graph.increment_version(weight)
+        if updates and is_tracing():  # A tracer has to see the write as an operator of its own.
+            _renorm(weight.detach(), indices, options.pop("max_norm"), norm_type, nranks, ring_id)
+            updates = False
+        if sparse and not is_tracing():
+            y = _SparseLookup.apply(indices, weight, options)
+        else:
+            y = EMBEDDING(tensors, options)[0]
+        if updates:
+            torch.autograd.graph.increment_version(weight)
     return y if indices is input else y.view(*input.shape, y.shape[-1])

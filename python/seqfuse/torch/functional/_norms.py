@@ -6,7 +6,6 @@ from torch import Tensor
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch._operators import LAYER_NORM, Tensors
-from seqfuse.torch._support import needs_stock
 
 
 def default_rms_epsilon(dtype: torch.dtype) -> float:
@@ -54,8 +53,6 @@ def layer_norm(
 
     With ``return_sum``, returns the result and that sum.
     """
-    if needs_stock("layer_norm", input, return_sum or residual is not None):
-        return torch.nn.functional.layer_norm(input, normalized_shape, weight, bias, eps)
     tensors: Tensors = {"x": input, "residual": residual, "scale": weight, "shift": bias}
     if input.is_cuda and torch.is_autocast_enabled("cuda"):  # There, stock's result is float32.
         tensors = {name: t if t is None else t.float() for name, t in tensors.items()}
@@ -72,8 +69,6 @@ def rms_norm(
     return_sum: bool = False,
 ) -> Any:
     """``torch.nn.functional.rms_norm``, with the extras of ``layer_norm``."""
-    if needs_stock("rms_norm", input, return_sum or residual is not None):
-        return torch.nn.functional.rms_norm(input, list(normalized_shape), weight, eps)
     epsilon = default_rms_epsilon(input.dtype) if eps is None else eps
     tensors: Tensors = {"x": input, "residual": residual, "scale": weight}
     return _normalize(tensors, input, normalized_shape, epsilon, True, return_sum)

@@ -1,0 +1,54 @@
+"""All that seqfuse takes from transformers' private names and inner workings.
+
+tests/python/test_internals.py fails if one has moved, or if another file uses one. A user whose
+transformers has moved them gets no fused layers, and no error.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from transformers import AttentionInterface, PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+# A model's Python module has these: the registered attention functions, and its own plain one.
+REGISTRY, EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
+
+
+def is_recognised() -> bool:
+    return (
+        transformers.__version__.partition(".")[0] == "5"
+        and hasattr(PreTrainedConfig, "_attn_implementation")
+        and hasattr(AttentionInterface, "_global_mapping")
+        and hasattr(AttentionInterface(), "_local_mapping")
+    )
+
+
+def implementation_of(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def set_implementation(config: Any, name: str) -> None:
+    """Of this config alone, and not of those inside it."""
+    config._attn_implementation_internal = name
+
+
+def tables_of(registry: Any) -> list[dict[str, Any]]:
+    return [registry._global_mapping, registry._local_mapping]
+
+
+def checkpointer_of(layer: Any) -> Callable[..., Any] | None:
+    """The function through which the layer's stock forward would run itself now, if any.
+
+    Early releases of transformers 5 do that in ``__call__``, around whatever the forward is.
+    """
+    if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
+        return None
+    is_around = "__call__" in vars(GradientCheckpointingLayer)
+    return None if is_around else layer._gradient_checkpointing_func
+
+
+def records_outputs(hook: Any) -> bool:
+    """transformers leaves these hooks in place for good. They act only when a call asks."""
+    return getattr(hook, "__name__", "") == "output_capturing_hook"

@@ -1,0 +1,113 @@
+"""Running somebody else's code, with our operators in the place of the stock functions it calls.
+
+Their code decides what is computed, so this is right for any subclass and any model.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional as stock
+from torch.overrides import TorchFunctionMode
+
+from seqfuse.torch import functional
+from seqfuse.torch._attention import attention_like_stock
+from seqfuse.torch._frozen import FLOATS, REPLACEMENTS
+from seqfuse.torch._internals import autograd_region
+from seqfuse.torch._lstm import lstm_cell_like_stock, lstm_like_stock
+from seqfuse.torch._operators import ORDINARY_TENSORS, why_no_kernel
+
+
+def _replacing(
+    function: Callable[..., Any], operator: str, by_keyword: bool = True
+) -> Callable[..., Any]:
+    def replacement(*arguments: Any, **keywords: Any) -> Any:
+        if not arguments or (keywords and not by_keyword) or why_no_kernel(arguments[0], operator):
+            return NotImplemented
+        for value in (*arguments, *keywords.values()):
+            if isinstance(value, Tensor) and type(value) not in ORDINARY_TENSORS:
+                return NotImplemented
+        return function(*arguments, **keywords)
+
+    return replacement
+
+
+def _embedding(input: Tensor, weight: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    is_known = weight.dtype in FLOATS
+    return (
+        functional.embedding(input, weight, *arguments, **keywords) if is_known else NotImplemented
+    )
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    is_known = weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
+    return functional.linear(input, weight, bias) if is_known else NotImplemented
+
+
+_INTERCEPTED: dict[Any, Callable[..., Any]] = {
+    stock.embedding: _replacing(_embedding, "embedding"),
+    stock.layer_norm: _replacing(functional.layer_norm, "layer_norm"),
+    stock.rms_norm: _replacing(functional.rms_norm, "layer_norm"),
+    stock.multi_head_attention_forward: _replacing(attention_like_stock, "multi_head_attention"),
+    stock.scaled_dot_product_attention: _replacing(
+        functional.scaled_dot_product_attention, "attention"
+    ),
+    torch.lstm: _replacing(lstm_like_stock, "lstm", by_keyword=False),
+    torch.lstm_cell: _replacing(lstm_cell_like_stock, "lstm", by_keyword=False),
+}
+# A frozen weight brings its products here from anywhere, and so stays packed.
+for _function in (stock.multi_head_attention_forward, torch.lstm, torch.lstm_cell):
+    REPLACEMENTS[_function] = _INTERCEPTED[_function]
+REPLACEMENTS[stock.linear] = _replacing(_linear, "linear")
+
+
+class _Interception(TorchFunctionMode):
+    """It passes over what the code checkpoints itself, as that is recomputed with no mode on."""
+
+    def __init__(self) -> None:
+        self.region = None if is_dynamo_compiling() else autograd_region()
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        if function in _INTERCEPTED and (self.region is None or self.region == autograd_region()):
+            result = _INTERCEPTED[function](*arguments, **keywords)
+            if result is not NotImplemented:
+                return result
+        return function(*arguments, **keywords)
+
+
+def intercepting(
+    kind: type, operator: str, applies: Callable[[Any], bool] | None = None
+) -> Callable[..., Any]:
+    """A forward that runs the class's own, wherever ``operator`` has a kernel for its input."""
+
+    @wraps(kind.forward)  # type: ignore[attr-defined]  # Trainers and exporters read the signature.
+    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        data = arguments[0] if arguments else next(iter(keywords.values()), None)
+        if isinstance(data, tuple) and data:  # A PackedSequence, say.
+            data = data[0]
+        is_elsewhere = hasattr(data, "device") and why_no_kernel(data, operator)
+        if is_elsewhere or (applies and not applies(self)):
+            return type(self).forward(self, *arguments, **keywords)
+        with _Interception():
+            return type(self).forward(self, *arguments, **keywords)
+
+    return forward
+
+
+@cache
+def names_used(kind: type) -> frozenset[str]:
+    """The names in the code of a class's forward, and of the methods that it calls."""
+
+    def names_in(method: str) -> tuple[str, ...]:
+        function = inspect.unwrap(inspect.getattr_static(kind, method, None))
+        return function.__code__.co_names if inspect.isfunction(function) else ()
+
+    direct = names_in("forward")
+    return frozenset(direct).union(*map(names_in, direct))

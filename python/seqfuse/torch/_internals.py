@@ -1,0 +1,200 @@
+"""All that seqfuse takes from PyTorch's private names, under names of its own.
+
+tests/python/test_internals.py fails if one has moved, or if another file uses one.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.abc import MetaPathFinder
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.nn.modules import module as all_modules
+
+# Tracers and transforms.
+
+TRACED_TENSORS = (FakeTensor, FunctionalTensor)  # What a tracer has in an ordinary tensor's place.
+is_autocast_on = torch._C._is_any_autocast_enabled
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_func_transform = torch._C._are_functorch_transforms_active
+_is_jit_tracing = torch._C._is_tracing
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return _has_func_transform() or forward_ad._current_level >= 0
+
+
+def is_tracing() -> bool:
+    """Whether anything is recording or transforming the operators that run."""
+    return (
+        is_compiling()
+        or _dispatch_modes() > 0
+        or _has_func_transform()
+        or forward_ad._current_level >= 0
+        or _is_jit_tracing()
+    )
+
+
+def autograd_region() -> tuple[bool, Any]:
+    """What changes on entering a checkpoint of either kind."""
+    return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def has_no_memory(gradient: Tensor) -> bool:
+    """Autograd makes such gradients: a batch of them that looks like one, or a symbolic zero."""
+    return torch._C._functorch.is_legacy_batchedtensor(gradient) or gradient._is_zerotensor()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides the operators inside from every tracer, transform and tensor subclass."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # noqa: SIM117
+        with torch._C._DisableFuncTorch():
+            yield
+
+
+def current_cuda_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+class _OnDynamoImport(MetaPathFinder):
+    """Finds nothing, and only waits. Importing the compiler ourselves would take a second."""
+
+    def find_spec(self, name: str, *_: Any) -> None:
+        if name == _TRACER:
+            _allow_recurrent_layers()
+
+
+_TRACER = "torch._dynamo.variables.builder"
+_WAITER = _OnDynamoImport()
+
+
+def _allow_recurrent_layers() -> None:
+    # Assigning to the setting would change it for this thread alone.
+    import_module("torch._dynamo.config")._config["allow_rnn"].default = True
+
+
+def let_compiler_trace_lstms() -> None:
+    """By default torch.compile breaks its graph at any nn.LSTM, whatever its forward is."""
+    if _TRACER in sys.modules:
+        _allow_recurrent_layers()
+    elif _WAITER not in sys.meta_path:
+        sys.meta_path.insert(0, _WAITER)
+
+
+# Modules.
+
+REPLICATE = "_replicate_for_data_parallel"
+ATTENTION_BLOCK, FEED_FORWARD_BLOCK = "_sa_block", "_ff_block"  # nn.TransformerEncoderLayer's.
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = tuple(getattr(all_modules, "_global" + name) for name in _HOOKS)
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
+    return [getattr(module, name) for name in _HOOKS]
+
+
+def weight_of(module: nn.Module, name: str = "weight") -> Any:
+    """``getattr``, without the microsecond that Module.__getattr__ takes to find a parameter."""
+    parameter = module._parameters.get(name)
+    return getattr(module, name) if parameter is None else parameter
+
+
+def has_one_projection(attention: nn.MultiheadAttention) -> bool:
+    return attention._qkv_same_embed_dim
+
+
+def call_attention_block(
+    layer: nn.TransformerEncoderLayer, *arguments: Any, **keywords: Any
+) -> Tensor:
+    return layer._sa_block(*arguments, **keywords)
+
+
+def call_feed_forward_block(layer: nn.TransformerEncoderLayer, x: Tensor) -> Tensor:
+    return layer._ff_block(x)
+
+
+def stand_in(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Any:
+    """A shallow copy of the module and its submodules, with changed parameters and no hooks."""
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        vars(module),
+        **{name: {} for name in _HOOKS},
+        _compiled_call_impl=None,
+        _parameters={name: p if p is None else change(p) for name, p in module._parameters.items()},
+        _buffers=dict(module._buffers),
+        _modules={
+            name: child if child is None else stand_in(child, change)
+            for name, child in module._modules.items()
+        },
+    )
+    return twin
+
+
+# Nested tensors.
+
+
+def unnest(nested: Tensor) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+    """Its [tokens, width] values, its samples' offsets, and a function that nests such values."""
+    nested = nested.contiguous()
+    sizes = nested._nested_tensor_size()
+    places = nested._nested_tensor_strides(), nested._nested_tensor_storage_offsets()
+    return (
+        nested.values().view(-1, nested.size(-1)),
+        nn.functional.pad(sizes[:, 0].cumsum(0), (1, 0)),
+        lambda values: torch._nested_view_from_buffer(values.flatten(), sizes, *places),
+    )
+
+
+# Storage.
+
+# What torch.compile asks of an input beyond its shape and dtype, with no need of its values.
+ASKED_BY_COMPILER = {Tensor._is_view, Tensor.untyped_storage, Tensor.grad_dtype.__get__}  # type: ignore[union-attr]
+has_same_kind = torch._has_compatible_shallow_copy_type
+
+
+def count_owners(tensor: Tensor) -> int:
+    """A number that rises with each tensor, array or storage object that shares its memory."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) + sys.getrefcount(storage)
+
+
+def allocator_owns(tensor: Tensor) -> bool:
+    """False if PyTorch has only been lent the memory, by NumPy or a mapped file for instance."""
+    if tensor.untyped_storage().resizable():
+        return True
+    try:
+        torch._lazy_clone(tensor)  # It refuses all other memory, and copies nothing.
+    except RuntimeError:
+        return False
+    return True
+
+
+def unreadable_like(tensor: Tensor, message: str) -> Tensor:
+    """A tensor with no memory. It can be viewed, but any use of its values raises the message."""
+    storage = torch._C._construct_storage_from_data_pointer(0, tensor.device, tensor.nbytes)
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    unreadable = empty.set_(storage, 0, tensor.shape)
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+    return unreadable

@@ -1,0 +1,124 @@
+"""Whether a module still computes what we know its class to compute.
+
+A subclass, a patch or a hook may change that at any time, so we ask at every call.
+"""
+
+from collections.abc import Callable, Iterable
+from itertools import chain
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from seqfuse import _native
+from seqfuse.torch._internals import GLOBAL_HOOKS, children_of, hooks_of, parameters_of
+
+Attribute = tuple[Any, str, Any]  # An owner, a name, and the value that it had.
+
+
+def _is_shipped(function: Any, name: str, library: str) -> bool:
+    """Whether the function, with each decorator around it, is the library's own of that name."""
+    if isinstance(function, BuiltinFunctionType):
+        return function.__name__ in (name, name.replace("_", ""))
+    if not isinstance(function, FunctionType):
+        return False
+    if function.__globals__["__name__"].partition(".")[0] not in (library, "torch"):
+        return False
+    inner = getattr(function, "__wrapped__", None)
+    return _is_shipped(inner, name, library) if inner else function.__code__.co_name == name
+
+
+class KnownCode:
+    """Some methods of a class, and the functions that they call, as their library ships them."""
+
+    def __init__(
+        self, kind: type, methods: Iterable[str], functions: Iterable[tuple[Any, str]] = ()
+    ) -> None:
+        """Each function is a Python module and a name."""
+        self.kind = kind
+        self.methods: dict[str, Any] = dict.fromkeys(methods)
+        self.functions: list[list[Any]] = [[owner, name, None] for owner, name in functions]
+        self.learn()
+
+    def learn(self) -> None:
+        """Notes what is not patched now."""
+        library = self.kind.__module__.partition(".")[0]
+        for name in self.methods:
+            method = getattr(self.kind, name, None)
+            owner = getattr(method, "__qualname__", "").partition(".")[0]
+            if owner in (base.__name__ for base in self.kind.__mro__) and _is_shipped(
+                method, name, library
+            ):
+                self.methods[name] = method
+        for function in self.functions:
+            if _is_shipped(found := getattr(function[0], function[1], None), function[1], library):
+                function[2] = found
+
+    def why_changed(self, module: nn.Module, again: bool = False) -> str:
+        """The caller answers for an instance's own ``forward``, which may be ours."""
+        kind, own = type(module), module.__dict__
+        for name, method in self.methods.items():
+            if getattr(kind, name) is not method or (name in own and name != "forward"):
+                break
+        else:
+            for owner, name, function in self.functions:
+                if getattr(owner, name) is not function:
+                    break
+            else:
+                return ""
+        if again or is_dynamo_compiling():
+            return f"{name} has been replaced"
+        if None in self.methods.values() or any(f[2] is None for f in self.functions):
+            self.learn()  # It was patched when we first looked.
+        return self.why_changed(module, again=True)
+
+    def attributes(self, module: nn.Module) -> list[Attribute]:
+        """All that ``why_changed`` reads outside the instance."""
+        places = [(type(module), name) for name in self.methods]
+        places += [(owner, name) for owner, name, _ in self.functions]
+        return [(owner, name, getattr(owner, name, None)) for owner, name in places]
+
+
+def stock_code(kind: type, *functions: str, methods: Iterable[str] = ()) -> KnownCode:
+    """A torch.nn class's forward, which calls these functions of torch.nn.functional."""
+    return KnownCode(kind, ("forward", *methods), [(nn.functional, name) for name in functions])
+
+
+def has_hooks(module: nn.Module, harmless: Callable[[Any], bool] | None = None) -> bool:
+    for hooks in (*hooks_of(module), *GLOBAL_HOOKS):
+        if hooks and not (harmless and all(map(harmless, hooks.values()))):
+            return True
+    return False
+
+
+class Snapshot:
+    """A quick way to tell that nothing has changed since some modules were examined.
+
+    It notes which objects their types, attributes, children and hooks were, and keeps those alive,
+    so that nothing new can take an old one's address. It says nothing of what is inside a tensor.
+    """
+
+    def __init__(
+        self,
+        modules: Iterable[nn.Module],
+        attributes: Iterable[Attribute],
+        tables: Iterable[dict[Any, Any]],
+        with_parameters: bool,
+    ) -> None:
+        self._modules = tuple(modules)
+        self._attributes = tuple({(id(a[0]), a[1]): a for a in attributes}.values())
+        watched = [*{id(table): table for table in tables}.values(), *GLOBAL_HOOKS]
+        for module in self._modules:
+            watched += [vars(module), children_of(module), *hooks_of(module)]
+            watched += [parameters_of(module)] if with_parameters else []
+        self._tables = tuple(watched)
+        held: list[Any] = [*map(type, self._modules)]
+        for table in watched:
+            held += [*chain.from_iterable(dict.items(table)), None]
+        self._held = tuple(held)
+
+    def holds(self) -> bool:
+        return _native.unchanged(
+            self._modules, self._tables, self._held
+        ) and _native.attributes_unchanged(self._attributes)

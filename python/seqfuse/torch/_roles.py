@@ -1,0 +1,151 @@
+"""What each kind of stock module is given when it is converted, and which weights it can pack."""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, partial, wraps
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from seqfuse.torch._attachment import ROLES, Method
+from seqfuse.torch._attention import MultiheadAttention
+from seqfuse.torch._blocks import CODE
+from seqfuse.torch._encoder_layer import TransformerEncoderLayer, frozen_stack_forward
+from seqfuse.torch._feed_forward import FusedFeedForward
+from seqfuse.torch._frozen import IN_OUT, MATRIX, QUERY_KEY_VALUE, Layout
+from seqfuse.torch._interception import intercepting, names_used
+from seqfuse.torch._internals import (
+    ATTENTION_BLOCK,
+    FEED_FORWARD_BLOCK,
+    children_of,
+    let_compiler_trace_lstms,
+    parameters_of,
+)
+from seqfuse.torch._known_code import KnownCode, stock_code
+from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm
+from seqfuse.torch._lstm import LSTM, LSTMCell
+
+
+class Layer(NamedTuple):
+    """A torch.nn class, and ours that computes the same."""
+
+    code: KnownCode
+    ours: Any
+    operator: str
+
+
+BLOCK_CODE = KnownCode(nn.TransformerEncoderLayer, [ATTENTION_BLOCK, FEED_FORWARD_BLOCK])
+STACK_CODE = stock_code(nn.TransformerEncoder)
+LAYERS = (
+    Layer(CODE[nn.Embedding], Embedding, "embedding"),
+    Layer(CODE[nn.LayerNorm], LayerNorm, "layer_norm"),
+    Layer(CODE[nn.RMSNorm], RMSNorm, "layer_norm"),
+    Layer(stock_code(nn.LSTM, methods=["permute_hidden"]), LSTM, "lstm"),
+    Layer(stock_code(nn.LSTMCell), LSTMCell, "lstm"),
+    Layer(CODE[nn.MultiheadAttention], MultiheadAttention, "multi_head_attention"),
+    Layer(
+        stock_code(nn.TransformerEncoderLayer, methods=BLOCK_CODE.methods),
+        TransformerEncoderLayer,
+        "multi_head_attention",
+    ),
+)
+
+
+def hugging_face() -> Any:
+    """Our support for transformers, or None while no model can be one of theirs."""
+    if "transformers.modeling_utils" not in sys.modules:
+        return None
+    return import_module("seqfuse.torch._hugging_face")
+
+
+def layer_of(kind: type) -> Layer | None:
+    return next((layer for layer in LAYERS if issubclass(kind, layer.code.kind)), None)
+
+
+def overrides(kind: type, code: KnownCode) -> bool:
+    return any(getattr(kind, name) is not getattr(code.kind, name) for name in code.methods)
+
+
+def role_for(module: nn.Module) -> str:
+    kind = type(module)
+    if layer := layer_of(kind):
+        return "" if isinstance(module, layer.ours) else "layer"
+    if (theirs := hugging_face()) and (role := theirs.role_for(module)):
+        return role
+    is_ours = kind.__module__.startswith("seqfuse.")
+    return "attention" if "scaled_dot_product_attention" in names_used(kind) and not is_ours else ""
+
+
+def _while_unchanged(code: KnownCode, ours: Method) -> Method:
+    why_changed = code.why_changed
+
+    @wraps(ours)
+    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        if why_changed(self):
+            return type(self).forward(self, *arguments, **keywords)
+        return ours(self, *arguments, **keywords)
+
+    return forward
+
+
+def _layer_methods(kind: type) -> dict[str, Method]:
+    layer = layer_of(kind)
+    assert layer is not None
+    if layer.ours is LSTM:
+        let_compiler_trace_lstms()
+    if not overrides(kind, layer.code):
+        methods = {"forward": _while_unchanged(layer.code, layer.ours.forward)}
+        if layer.ours is MultiheadAttention and not hasattr(kind, "new_cache"):
+            methods["new_cache"] = MultiheadAttention.new_cache
+        return methods
+    # Interception turns the encoder layer's fast path off, which passes over its blocks' methods.
+    is_block = layer.ours is TransformerEncoderLayer
+    applies = (lambda module: not BLOCK_CODE.why_changed(module)) if is_block else None
+    return {"forward": intercepting(kind, layer.operator, applies)}
+
+
+def _hugging_face_methods(role: str, kind: type) -> dict[str, Method]:
+    return import_module("seqfuse.torch._hugging_face").methods_for(role, kind)
+
+
+_METHODS: dict[str, Callable[[type], dict[str, Method]]] = {
+    "layer": _layer_methods,
+    "attention": lambda kind: {"forward": intercepting(kind, "attention")},
+    "frozen stack": lambda _: {"forward": _while_unchanged(STACK_CODE, frozen_stack_forward)},
+    **{
+        role: partial(_hugging_face_methods, role)
+        for role in (
+            "transformers attention",
+            "transformers layer",
+            "transformers stack",
+            "transformers model",
+        )
+    },
+}
+ROLES.update({role: cache(methods) for role, methods in _METHODS.items()})
+
+
+def packable_weights(module: nn.Module) -> Iterator[tuple[Any, Layout]]:
+    """Those that the module hands to an operator's products."""
+    own, linears = parameters_of(module), []
+    if isinstance(module, nn.LSTM | nn.LSTMCell):
+        prefixes = ("weight_ih", "weight_hh", "weight_hr")
+        # A suffix such as _v or _orig marks a part from which a hook computes the weight.
+        names = [n for n in own if n.startswith(prefixes) and not n.endswith(("_g", "_v", "_orig"))]
+        yield from ((own[name], MATRIX) for name in names)
+    elif isinstance(module, nn.MultiheadAttention):
+        yield own.get("in_proj_weight"), QUERY_KEY_VALUE
+        yield from ((own.get(f"{letter}_proj_weight"), MATRIX) for letter in "qkv")
+        linears = [module.out_proj]
+    elif isinstance(module, nn.TransformerEncoderLayer):
+        linears = [children_of(module).get(name) for name in ("linear1", "linear2")]
+    elif isinstance(module, FusedFeedForward):
+        yield from ((weight, IN_OUT) for name, weight in own.items() if name.endswith("_weight"))
+    elif isinstance(module, Linear):
+        linears = [module]
+    elif theirs := hugging_face():
+        linears = theirs.linears_of(module)
+    for linear in linears:
+        if isinstance(linear, nn.Linear):
+            yield parameters_of(linear).get("weight"), MATRIX
