@@ -28,7 +28,8 @@ target_compile_options(seqfuse_internal INTERFACE
   $<$<BOOL:${SEQFUSE_WERROR}>:-Werror>)
 
 # The Python module and the tests link this, and reach the internals.
-file(GLOB sources CONFIGURE_DEPENDS src/cpu/*.cc src/core/*.cc src/ops/*.cc src/reference/*.cc src/c_api/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.cc)
+list(FILTER sources EXCLUDE REGEX "^src/(comm|cuda)/")
 add_library(seqfuse_static STATIC ${sources})
 target_link_libraries(seqfuse_static PUBLIC seqfuse_internal OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
@@ -50,7 +51,7 @@ endif()
 include(cmake/Cuda.cmake)
 
 # GCC weaves independent chains of vector operations together only if asked; see MapVectors().
-set(transcendental attention.cc attention_backward.cc lstm_cell.cc pointwise.cc)
+set(transcendental attention/forward.cc attention/backward.cc recurrent/lstm_cell.cc simd/pointwise.cc)
 list(TRANSFORM transcendental PREPEND src/cpu/)
 set_source_files_properties(${transcendental} PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")

@@ -103,24 +103,6 @@ SEQFUSE_API seqfuse_status_t seqfuse_op_desc_set_number(seqfuse_op_desc_t desc, 
 SEQFUSE_API seqfuse_status_t seqfuse_op_desc_set_choice(seqfuse_op_desc_t desc, const char* option,
                                                         const char* value);
 
-/* Layer norm, over the last axis. Its tensors are "x", "y", "scale" and "shift", which are float32,
- * and "mean" and "variance", or "given_mean" and "given_variance" with global statistics. A null
- * statistics descriptor follows the data's order of axes. Inference does not output statistics. */
-enum {
-  seqfuse_use_global_stats = 1 << 0,
-  seqfuse_use_scale = 1 << 1,
-  seqfuse_use_shift = 1 << 2,
-  seqfuse_rms_norm = 1 << 3, /* There is no mean. */
-};
-SEQFUSE_API seqfuse_status_t seqfuse_layer_norm_forward_desc_init(
-    seqfuse_op_desc_t* desc, seqfuse_prop_kind_t prop_kind, const seqfuse_memory_desc_t* data,
-    const seqfuse_memory_desc_t* statistics, float epsilon, uint32_t flags);
-/* `grad_data` describes "grad.x" and "grad.y". If it is null, they follow the data. */
-SEQFUSE_API seqfuse_status_t seqfuse_layer_norm_backward_desc_init(
-    seqfuse_op_desc_t* desc, seqfuse_prop_kind_t prop_kind, const seqfuse_memory_desc_t* grad_data,
-    const seqfuse_memory_desc_t* data, const seqfuse_memory_desc_t* statistics, float epsilon,
-    uint32_t flags);
-
 /* Plans. They are immutable, so any thread may execute one. */
 
 typedef struct seqfuse_plan* seqfuse_plan_t;
@@ -159,3 +141,5 @@ SEQFUSE_API seqfuse_status_t seqfuse_execute(seqfuse_plan_t plan, const seqfuse_
 #ifdef __cplusplus
 }
 #endif
+
+#include "seqfuse/compat/onednn.h"

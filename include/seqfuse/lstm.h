@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "seqfuse/operator.h"
 
 namespace seqfuse {
@@ -74,20 +72,9 @@ struct LstmOptions {
   int64_t output_size() const { return projection_size.value_or(state_size); }
 };
 
-// Views of MXNet's flat parameter vector, or of its gradient: every unit's weight_ih, weight_hh
-// and weight_hr, then every unit's bias_ih and bias_hh.
-struct SEQFUSE_API FlatLstmWeights {
-  FlatLstmWeights(const Tensor& flat, int64_t input_size, const LstmOptions& options);
-  static int64_t size(int64_t input_size, const LstmOptions& options);
-
-  // `others` with these lists filled in. It refers to this object.
-  LstmTensors with(LstmTensors others) const&;
-  LstmTensors with(LstmTensors others) const&& = delete;
-
-  std::vector<Tensor> weight_ih, weight_hh, weight_hr, bias_ih, bias_hh;
-};
-
 using Lstm = Operator<LstmTensors, LstmOptions>;
 using LstmBackward = Operator<Backward<LstmTensors>, LstmOptions>;
 
 }  // namespace seqfuse
+
+#include "seqfuse/compat/flat_lstm_weights.h"

@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-#include "core/huge_pages.h"
+#include "platform/huge_pages.h"
 
 namespace seqfuse::python {
 namespace {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "arrays.h"
-#include "core/loose_tensors.h"
-#include "core/signature.h"
+#include "plan/loose_tensors.h"
+#include "plan/signature.h"
 
 namespace seqfuse::python {
 

@@ -4,7 +4,7 @@
 
 #include <unordered_map>
 
-#include "core/arithmetic.h"
+#include "base/arithmetic.h"
 #include "seqfuse/packed_weight.h"
 #include "torch_storage.h"
 

@@ -4,8 +4,8 @@
 
 #include <bit>
 
-#include "core/plan_cache.h"
 #include "gpu_call.h"
+#include "plan/plan_cache.h"
 
 namespace seqfuse::python {
 namespace {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "arguments.h"
-#include "core/function_ref.h"
-#include "core/plan.h"
+#include "base/function_ref.h"
+#include "plan/plan.h"
 
 namespace seqfuse::python {
 

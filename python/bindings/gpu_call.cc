@@ -3,7 +3,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
-#include "core/gpu.h"
+#include "plan/gpu.h"
 
 namespace seqfuse::python {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "arrays.h"
-#include "core/plan.h"
+#include "plan/plan.h"
 
 namespace seqfuse::python {
 

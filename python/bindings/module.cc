@@ -6,9 +6,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "bound_operator.h"
-#include "core/team.h"
 #include "gpu_call.h"
 #include "ops/registry.h"
+#include "platform/team.h"
 #include "quick_checks.h"
 #include "rings.h"
 #include "seqfuse/lstm.h"

@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "core/fail.h"
+#include "base/fail.h"
 
 namespace seqfuse::python {
 namespace {

@@ -2,10 +2,7 @@
 #include <cmath>
 
 #include "c_api/support.h"
-#include "core/scalar.h"
-#include "core/signature.h"
 #include "ops/registry.h"
-#include "seqfuse/layer_norm.h"
 
 namespace seqfuse::c_api {
 namespace {
@@ -39,32 +36,6 @@ const Option& FindOption(seqfuse_op_desc_t desc, const char* name) {
       std::ranges::find(options, std::string_view(NotNull(name, "option")), &Option::name);
   Require(found != options.end(), desc->forward->name, ": there is no option named ", name);
   return *found;
-}
-
-std::unique_ptr<seqfuse_op_desc> NewLayerNorm(seqfuse_prop_kind_t prop_kind,
-                                              const seqfuse_memory_desc_t* data,
-                                              const seqfuse_memory_desc_t* statistics,
-                                              float epsilon, uint32_t flags) {
-  Require(flags < 2 * seqfuse_rms_norm, "layer_norm: there are no flags ", flags);
-  const auto has = [&](uint32_t flag) { return (flags & flag) != 0; };
-  auto desc = NewDescriptor("layer_norm", prop_kind);
-  *static_cast<LayerNormOptions*>(desc->options.get()) = {.epsilon = epsilon,
-                                                          .rms = has(seqfuse_rms_norm)};
-  const Tensor& x = desc->tensors["x"] = FromC(*NotNull(data, "data"));
-  Require(x.rank() > 0, "layer_norm: the data must have an axis");
-  const Tensor row(nullptr, AccumulatorOf(x.dtype), {x.shape[-1]});
-  if (has(seqfuse_use_scale)) desc->tensors["scale"] = row;
-  if (has(seqfuse_use_shift)) desc->tensors["shift"] = row;
-  if (prop_kind == seqfuse_forward_inference && !has(seqfuse_use_global_stats)) return desc;
-
-  Shape rows = x.shape;
-  rows.erase(rows.size() - 1);
-  const Tensor layout =
-      statistics != nullptr ? FromC(*statistics) : detail::LayoutAfter(x, row.dtype, rows);
-  const std::string prefix = has(seqfuse_use_global_stats) ? "given_" : "";
-  desc->tensors[prefix + "variance"] = layout;
-  if (!has(seqfuse_rms_norm)) desc->tensors[prefix + "mean"] = layout;
-  return desc;
 }
 
 }  // namespace
@@ -139,33 +110,5 @@ seqfuse_status_t seqfuse_op_desc_set_choice(seqfuse_op_desc_t desc, const char* 
     Require(found != field.choices.end(), desc->forward->name, ": ", option, " must be ",
             field.Expectation(), ", got '", value, "'");
     field.set(desc->options.get(), int64_t{found - field.choices.begin()});
-  });
-}
-
-seqfuse_status_t seqfuse_layer_norm_forward_desc_init(seqfuse_op_desc_t* desc,
-                                                      seqfuse_prop_kind_t prop_kind,
-                                                      const seqfuse_memory_desc_t* data,
-                                                      const seqfuse_memory_desc_t* statistics,
-                                                      float epsilon, uint32_t flags) {
-  return Guarded([&] {
-    NotNull(desc, "desc");
-    auto made = NewLayerNorm(prop_kind, data, statistics, epsilon, flags);
-    Require(!made->is_backward(), "layer_norm: the propagation kind must be a forward one");
-    *desc = made.release();
-  });
-}
-
-seqfuse_status_t seqfuse_layer_norm_backward_desc_init(seqfuse_op_desc_t* desc,
-                                                       seqfuse_prop_kind_t prop_kind,
-                                                       const seqfuse_memory_desc_t* grad_data,
-                                                       const seqfuse_memory_desc_t* data,
-                                                       const seqfuse_memory_desc_t* statistics,
-                                                       float epsilon, uint32_t flags) {
-  return Guarded([&] {
-    NotNull(desc, "desc");
-    auto made = NewLayerNorm(prop_kind, data, statistics, epsilon, flags);
-    Require(made->is_backward(), "layer_norm: the propagation kind must be a backward one");
-    if (grad_data != nullptr) made->tensors["grad.x"] = made->tensors["grad.y"] = FromC(*grad_data);
-    *desc = made.release();
   });
 }

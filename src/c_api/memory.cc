@@ -2,8 +2,8 @@
 #include <cstdio>
 #include <new>
 
+#include "base/overlap.h"
 #include "c_api/support.h"
-#include "core/overlap.h"
 #include "seqfuse/packed_weight.h"
 
 namespace seqfuse::c_api {

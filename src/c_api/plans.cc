@@ -1,9 +1,9 @@
 // Completing a descriptor into a plan, and executing it.
 #include "c_api/support.h"
-#include "core/loose_tensors.h"
-#include "core/plan.h"
-#include "core/signature.h"
-#include "core/stamp.h"
+#include "plan/loose_tensors.h"
+#include "plan/plan.h"
+#include "plan/signature.h"
+#include "plan/stamp.h"
 
 namespace seqfuse::c_api {
 namespace {

@@ -5,8 +5,8 @@
 #include <memory>
 #include <string>
 
-#include "core/description.h"
-#include "core/function_ref.h"
+#include "base/function_ref.h"
+#include "plan/description.h"
 #include "seqfuse/c_api.h"
 
 namespace seqfuse::c_api {

@@ -3,7 +3,7 @@
 #include <array>
 #include <limits>
 
-#include "core/fail.h"
+#include "base/fail.h"
 
 namespace seqfuse {
 namespace {

@@ -1,7 +1,7 @@
 // This file has been compiled, but never run on a GPU.
 #include "seqfuse/nccl.h"
 
-#include "core/fail.h"
+#include "base/fail.h"
 
 namespace seqfuse {
 namespace {

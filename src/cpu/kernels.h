@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "core/implementation.h"
-#include "core/token_movement.h"
+#include "ops/token_movement/operators.h"
+#include "plan/implementation.h"
 
 namespace seqfuse::cpu {
 

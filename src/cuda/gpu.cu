@@ -1,14 +1,14 @@
 // What libseqfuse_cuda offers to the library that loads it.
-#include "core/gpu.h"
+#include "plan/gpu.h"
 
 #include <cuda.h>
 
 #include <map>
 #include <mutex>
 
-#include "cuda/faults.h"
 #include "cuda/kernels.h"
-#include "cuda/packs.h"
+#include "cuda/runtime/faults.h"
+#include "cuda/runtime/packs.h"
 
 namespace seqfuse::cuda {
 namespace {

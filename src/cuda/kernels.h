@@ -1,8 +1,8 @@
 // The operators of the CUDA back end. gpu.cu lists them by name.
 #pragma once
 
-#include "core/implementation.h"
-#include "core/token_movement.h"
+#include "ops/token_movement/operators.h"
+#include "plan/implementation.h"
 #include "seqfuse/attention.h"
 #include "seqfuse/embedding.h"
 #include "seqfuse/feed_forward.h"

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "core/attention_geometry.h"
+#include "ops/attention/geometry.h"
 #include "seqfuse/options.h"
 
 namespace seqfuse::detail {

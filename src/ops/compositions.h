@@ -1,7 +1,7 @@
 // The operators that are made of other operators. Each is written once, for every back end.
 #pragma once
 
-#include "core/description.h"
+#include "plan/description.h"
 #include "seqfuse/encoder.h"
 #include "seqfuse/multi_head_attention.h"
 

@@ -6,12 +6,12 @@
 #include <limits>
 #include <type_traits>
 
-#include "core/description.h"
-#include "core/dropout.h"
-#include "core/stamp.h"
+#include "base/dropout.h"
 #include "cpu/kernels.h"
 #include "ops/gpu_implementation.h"
-#include "reference/kernels.h"
+#include "ops/reference.h"
+#include "plan/description.h"
+#include "plan/stamp.h"
 
 namespace seqfuse::detail {
 

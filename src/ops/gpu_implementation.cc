@@ -1,6 +1,6 @@
 #include "ops/gpu_implementation.h"
 
-#include "core/gpu.h"
+#include "plan/gpu.h"
 
 namespace seqfuse::detail {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/description.h"
+#include "plan/description.h"
 
 namespace seqfuse::detail {
 

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "core/description.h"
+#include "plan/description.h"
 
 namespace seqfuse::detail {
 

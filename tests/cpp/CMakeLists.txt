@@ -1,5 +1,7 @@
 include(GoogleTest)
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
+include_directories(.)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cc)
+list(FILTER sources EXCLUDE REGEX ^on_request/)
 set(SEQFUSE_GTEST_SOURCE "" CACHE PATH "GoogleTest's source, to test with no system library, and so without oneDNN")
 if(SEQFUSE_GTEST_SOURCE)
   add_subdirectory(${SEQFUSE_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL)
@@ -15,12 +17,12 @@ gtest_discover_tests(seqfuse_tests DISCOVERY_MODE PRE_TEST)
 
 # The tests compile in half the time, and the cases, which have no loops of their own, in a quarter.
 target_compile_options(seqfuse_tests PRIVATE -O1)
-file(GLOB cases bad_input_test.cc c_api_test.cc cases_test.cc framework_test.cc problems.cc runtime_test.cc)
+file(GLOB_RECURSE cases bad_input_test.cc c_api_test.cc cases_test.cc framework_test.cc problems.cc runtime_test.cc)
 set_source_files_properties(${cases} PROPERTIES COMPILE_OPTIONS -O0)
 
 add_test(NAME InstalledPackageWorks COMMAND ${PROJECT_SOURCE_DIR}/tests/install/cpp.sh ${PROJECT_BINARY_DIR})
 
-add_executable(seqfuse_large_tests EXCLUDE_FROM_ALL on_request/large_test.cc random_tensors.cc)
+add_executable(seqfuse_large_tests EXCLUDE_FROM_ALL on_request/large_test.cc support/random_tensors.cc)
 target_link_libraries(seqfuse_large_tests PRIVATE seqfuse_static GTest::gtest_main)
 
 add_executable(seqfuse_c_api_fuzzer EXCLUDE_FROM_ALL on_request/c_api_fuzzer.cc)
@@ -28,8 +30,9 @@ target_link_libraries(seqfuse_c_api_fuzzer PRIVATE seqfuse_static)
 option(SEQFUSE_FUZZ "Show libFuzzer the branches of the code that checks and plans" OFF)
 if(SEQFUSE_FUZZ)
   set(src ${PROJECT_SOURCE_DIR}/src)
-  file(GLOB front_end ${src}/c_api/*.cc ${src}/core/*.cc ${src}/ops/*.cc on_request/c_api_fuzzer.cc)
-  list(FILTER front_end EXCLUDE REGEX "/(copy|team)\\.cc")
+  file(GLOB_RECURSE front_end ${src}/base/*.cc ${src}/c_api/*.cc ${src}/compat/*.cc ${src}/ops/*.cc
+    ${src}/plan/*.cc on_request/c_api_fuzzer.cc)
+  list(FILTER front_end EXCLUDE REGEX "/(copy|formulas|reference)\\.cc")
   set_source_files_properties(${front_end} DIRECTORY ${PROJECT_SOURCE_DIR} .
     PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
   target_link_options(seqfuse_c_api_fuzzer PRIVATE -fsanitize=fuzzer)

@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
 
-add_executable(seqfuse_mpi_tests sharding_test.cc ../cpp/random_tensors.cc)
+add_executable(seqfuse_mpi_tests sharding_test.cc ../cpp/support/random_tensors.cc)
 target_compile_options(seqfuse_mpi_tests PRIVATE -O1)
 target_include_directories(seqfuse_mpi_tests PRIVATE ../cpp)
 target_link_libraries(seqfuse_mpi_tests PRIVATE seqfuse::mpi seqfuse_internal MPI::MPI_CXX GTest::gtest)

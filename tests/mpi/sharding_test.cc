@@ -1,8 +1,8 @@
 // Each rank solves the whole problem alone, then its shard with the others, and compares.
 #include <gtest/gtest.h>
 
-#include "random_tensors.h"
 #include "seqfuse/mpi.h"
+#include "support/random_tensors.h"
 
 namespace seqfuse::test {
 namespace {

@@ -5,8 +5,8 @@
 #include <map>
 #include <vector>
 
+#include "base/scalar.h"
 #include "c_api/support.h"
-#include "core/scalar.h"
 #include "ops/registry.h"
 
 namespace seqfuse::test {

@@ -2,7 +2,7 @@
 // The tests take up to 14 GB.
 #include <gtest/gtest.h>
 
-#include "../random_tensors.h"
+#include "support/random_tensors.h"
 
 namespace seqfuse::test {
 namespace {

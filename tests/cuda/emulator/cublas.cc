@@ -6,8 +6,8 @@
 #include <map>
 #include <vector>
 
-#include "core/arithmetic.h"
-#include "core/scalar.h"
+#include "base/arithmetic.h"
+#include "base/scalar.h"
 #include "machine.h"
 
 namespace seqfuse::emulator {

@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/arithmetic.h"
+#include "base/arithmetic.h"
 #include "machine.h"
 #include "seqfuse/operator.h"
 

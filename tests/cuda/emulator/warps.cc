@@ -3,7 +3,7 @@
 #include <array>
 #include <cstring>
 
-#include "cuda/primitives.h"
+#include "cuda/runtime/primitives.h"
 
 namespace seqfuse::cuda {
 namespace {

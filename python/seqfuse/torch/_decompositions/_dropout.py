@@ -1,4 +1,4 @@
-"""The kernels' dropout masks, as src/core/dropout.h defines them, in integer tensors."""
+"""The kernels' dropout masks, as src/base/dropout.h defines them, in integer tensors."""
 
 import math
 from collections.abc import Callable

@@ -9,7 +9,7 @@ from seqfuse._native import ArgumentError
 from seqfuse.torch._decompositions._values import widened
 from seqfuse.torch._sharding import _RINGS
 
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # As in src/core/ring.cc.
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # As in src/plan/ring.cc.
 
 
 class _Crossing(torch.autograd.Function):

@@ -1,0 +1,147 @@
+#include "base/copy.h"
+
+#include <cstring>
+#include <numeric>
+
+#include "base/scalar.h"
+#include "platform/huge_pages.h"
+#include "platform/team.h"
+#include "seqfuse/packed_weight.h"
+
+namespace seqfuse {
+namespace {
+
+// Sorts the axes into the destination's order and merges neighbours, to make strips long.
+void Simplify(Tensor& from, Tensor& to) {
+  for (int axis = to.rank() - 1; axis >= 0; --axis) {
+    if (to.shape[axis] == 1) from = from.Select(axis, 0), to = to.Select(axis, 0);
+  }
+  for (int sorted = 1; sorted < to.rank(); ++sorted) {
+    for (int axis = sorted; axis > 0; --axis) {
+      if (std::abs(to.strides[axis - 1]) >= std::abs(to.strides[axis])) break;
+      from = from.Transposed(axis - 1, axis), to = to.Transposed(axis - 1, axis);
+    }
+  }
+  for (int axis = to.rank() - 1; axis > 0; --axis) {
+    const auto adjoins = [&](const Tensor& view) {
+      return view.strides[axis - 1] == view.strides[axis] * view.shape[axis];
+    };
+    if (!adjoins(from) || !adjoins(to)) continue;
+    for (Tensor* view : {&from, &to}) {
+      view->shape[axis] *= view->shape[axis - 1];
+      view->shape.erase(axis - 1);
+      view->strides.erase(axis - 1);
+    }
+  }
+  if (to.rank() == 0) from = from.Unsqueezed(0), to = to.Unsqueezed(0);
+}
+
+// The strip that starts at element `position`, counted in row-major order.
+Strip StripAt(const Tensor& view, int64_t position) {
+  int64_t offset = 0;
+  for (int axis = view.rank() - 1; axis >= 0; --axis) {
+    offset += position % view.shape[axis] * view.strides[axis];
+    position /= view.shape[axis];
+  }
+  return {view.pointer<std::byte>() + offset * SizeOf(view.dtype), view.dtype, view.strides[-1]};
+}
+
+// Calls body(first output, its panel as an [outputs, in] view).
+void ForEachPanel(const Tensor& weight, void* panels,
+                  FunctionRef<void(int64_t, const Tensor&)> body) {
+  const int64_t outputs = weight.shape[0];
+  const int64_t inputs = weight.shape[1];
+  for (int64_t first = 0; first < outputs; first += kPanelWidth) {
+    void* panel = static_cast<std::byte*>(panels) + first * inputs * SizeOf(weight.dtype);
+    body(first, Tensor(panel, weight.dtype, {std::min(kPanelWidth, outputs - first), inputs},
+                       {1, kPanelWidth}));
+  }
+}
+
+}  // namespace
+
+void CopyStrip(Strip from, Strip to, int64_t count, bool add) {
+  if (from.dtype == to.dtype && from.stride == 1 && to.stride == 1 && !add) {
+    std::memmove(to.data, from.data, count * SizeOf(to.dtype));
+    return;
+  }
+  WithElementType(from.dtype, [&]<class From>(From) {
+    WithElementType(to.dtype, [&]<class To>(To) {
+      const From* source = static_cast<const From*>(from.data);
+      To* target = static_cast<To*>(to.data);
+      for (int64_t i = 0; i < count; ++i) {
+        const From value = source[i * from.stride];
+        To& result = target[i * to.stride];
+        result = add ? Convert<To>(Convert<double>(result) + Convert<double>(value))
+                     : Convert<To>(value);
+      }
+    });
+  });
+}
+
+void CopyView(const Tensor& from, const Tensor& to, int threads, StripCopier copy) {
+  if (!to || to.size() == 0) return;
+  if (from.packed) {
+    ForEachPanel(from, from.data, [&](int64_t first, const Tensor& panel) {
+      CopyView(panel, to.Slice(0, first, panel.shape[0]), 1, copy);
+    });
+    return;
+  }
+  Tensor source = from;
+  Tensor target = to;
+  Simplify(source, target);
+  const int64_t length = target.shape[-1];
+  Parallel(ThreadsFor(threads, 0.5 * double(target.size())), [&](const Team& team) {
+    const Range mine = team.Share(target.size(), 64);
+    for (int64_t position = mine.begin; position < mine.end;) {
+      const int64_t count = std::min(length - position % length, mine.end - position);
+      copy(StripAt(source, position), StripAt(target, position), count, to.accumulate);
+      position += count;
+    }
+  });
+}
+
+void ZeroView(const Tensor& view, int threads) {
+  Tensor target = view;
+  target.accumulate = false;
+  CopyView(target, target, threads, [](Strip, Strip to, int64_t count, bool) {
+    int64_t zero = 0;
+    if (to.stride == 1) {
+      std::memset(to.data, 0, count * SizeOf(to.dtype));
+    } else {
+      CopyStrip({&zero, to.dtype, 0}, to, count, false);
+    }
+  });
+}
+
+void PackWeight(const Tensor& weight, void* panels) {
+  ForEachPanel(weight, panels, [&](int64_t first, const Tensor& panel) {
+    if (panel.shape[0] < kPanelWidth) {
+      ZeroView(Tensor(panel.data, panel.dtype, {panel.shape[1], kPanelWidth}));
+    }
+    CopyView(weight.Slice(0, first, panel.shape[0]), panel);
+  });
+}
+
+void Copy(const Tensor& source, const Tensor& destination) {
+  Require(source && destination && source.shape == destination.shape, "copy: cannot copy ", source,
+          " to ", destination);
+  Require(source.device == Device{} && destination.device == Device{},
+          "copy: both tensors must be on the cpu");
+  Require(!destination.read_only && !destination.packed, "copy: the destination is read-only");
+  CopyView(source, destination, ResolveThreads(0));
+}
+
+PackedWeight::PackedWeight(const Tensor& weight) {
+  Require(IsFloat(weight.dtype) && weight.rank() == 2 && weight.device == Device{},
+          "pack: weight must be a floating-point matrix on the cpu, got ", weight, " on ",
+          weight.device);
+  view_ = {nullptr, weight.dtype, {RoundUp(weight.shape[0], kPanelWidth), weight.shape[1]}};
+  storage_ = AllocateOnHugePages(size() * SizeOf(dtype));
+  view_.data = storage_.get();
+  PackWeight(weight, data);
+  view_.shape = weight.shape;
+  view_.packed = view_.read_only = true;
+}
+
+}  // namespace seqfuse

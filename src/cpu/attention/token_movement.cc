@@ -1,0 +1,99 @@
+#include "cpu/kernels.h"
+#include "ops/attention/geometry.h"
+#include "plan/sharding.h"
+#include "platform/team.h"
+
+namespace seqfuse::cpu {
+namespace {
+
+Tensor Rows(const Tensor& tensor, int axis, Range rows) {
+  return tensor.Slice(axis, rows.begin, rows.size());
+}
+
+// Writing zeros to an output that is added to changes nothing.
+void WriteZeros(const Tensor& output) {
+  if (!output.accumulate) ZeroView(output);
+}
+
+bool IsZero(const Tensor& tensor, int64_t sample, int64_t row) {
+  bool zero = true;
+  WithElementType(tensor.dtype, [&]<class T>(T) {
+    for (int64_t i = 0; zero && i < tensor.shape[2]; ++i) {
+      zero = Convert<double>(tensor.at<T>(sample, row, i)) == 0;
+    }
+  });
+  return zero;
+}
+
+void ForEachSample(const Context& context, int64_t samples, int64_t elements,
+                   FunctionRef<void(int64_t)> body) {
+  Parallel(ThreadsFor(context.threads(), 0.5 * double(elements)), [&](const Team& team) {
+    const Range mine = team.Share(samples);
+    for (int64_t sample = mine.begin; sample < mine.end; ++sample) body(sample);
+  });
+}
+
+// A sample's new tokens, or their gradients, as [heads, tokens, width].
+Tensor NewTokens(const Tensor& tokens, const AppendToCacheTensors& t, int64_t sample) {
+  const Segment segment = Sequences{tokens.shape[0], tokens.shape[2], t.lengths, t.offsets}[sample];
+  return Rows(tokens.Select(0, segment.batch), 1, segment.positions);
+}
+
+}  // namespace
+
+void MoveTokens(Context& context, const ClearRowsTensors& t, const NoOptions&) {
+  if (context.planning()) return;
+  ForEachSample(context, t.x.shape[0], t.x.size(), [&](int64_t sample) {
+    const Tensor x = t.x.Select(0, sample), y = t.y.Select(0, sample);
+    const int64_t rows = x.shape[0];
+    const int64_t length = t.lengths ? IndexAt(t.lengths, sample) : rows;
+    const auto kept = [&](int64_t row) {
+      return row < length && !(t.witness && IsZero(t.witness, sample, row));
+    };
+    for (Range run; run.end < rows;) {
+      run = {run.end, run.end + 1};
+      const bool keeps = kept(run.begin);
+      while (run.end < rows && kept(run.end) == keeps) ++run.end;
+      keeps ? CopyView(Rows(x, 0, run), Rows(y, 0, run)) : WriteZeros(Rows(y, 0, run));
+    }
+  });
+}
+
+void MoveTokens(Context& context, const AllReduceTensors& t, const Sharding&) {
+  const SumOverRanks sum(context, t.y);
+  if (context.planning()) return;
+  if (sum.part().data != t.x.data) CopyView(t.x, sum.part(), context.threads());
+  sum.Reduce();
+  sum.Deliver();
+}
+
+void MoveTokens(Context& context, const AppendToCacheTensors& t, const NoOptions&) {
+  if (context.planning()) return;
+  if (t.next_cache.data != t.cache.data) CopyView(t.cache, t.next_cache, context.threads());
+  ForEachSample(context, t.cache.shape[0], t.tokens.size(), [&](int64_t sample) {
+    const Tensor tokens = NewTokens(t.tokens, t, sample);
+    const int64_t cached = IndexAt(t.cache_lengths, sample);
+    CopyView(tokens, t.next_cache.Select(0, sample).Slice(1, cached, tokens.shape[1]));
+    if (t.next_lengths) t.next_lengths.at<int64_t>(sample) = cached + tokens.shape[1];
+  });
+}
+
+// The new tokens replaced part of the cache, so that part's gradient is theirs.
+void MoveTokens(Context& context, const Backward<AppendToCacheTensors>& t, const NoOptions&) {
+  if (context.planning()) return;
+  const AppendToCacheTensors& grad = t.grad;
+  WriteZeros(grad.tokens);
+  ForEachSample(context, grad.next_cache.shape[0], grad.next_cache.size(), [&](int64_t sample) {
+    const Tensor tokens = NewTokens(grad.tokens, t.forward, sample);
+    const Tensor next = grad.next_cache.Select(0, sample), cache = grad.cache.Select(0, sample);
+    const int64_t end = IndexAt(t.forward.next_lengths, sample);
+    const Range replaced = {end - tokens.shape[1], end};
+    CopyView(Rows(next, 1, replaced), tokens);
+    WriteZeros(Rows(cache, 1, replaced));
+    for (const Range others : {Range{0, replaced.begin}, Range{end, next.shape[1]}}) {
+      CopyView(Rows(next, 1, others), Rows(cache, 1, others));
+    }
+  });
+}
+
+}  // namespace seqfuse::cpu

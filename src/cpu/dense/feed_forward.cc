@@ -1,0 +1,178 @@
+// The feed-forward block. A block of rows goes through both products a slice of hidden columns at
+// a time, so that the hidden values go from one product to the other without leaving the cache.
+#include "cpu/targets.h"
+#include "ops/block_dropout.h"
+#include "plan/sharding.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/dense/feed_forward.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/matmul/matmul-inl.h"
+#include "cpu/simd/norm-inl.h"
+#include "cpu/simd/pointwise-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+// The weights are read once a block, so a block has enough rows to make that cost 1 or 2%.
+constexpr int64_t kBlockRows = 128 * kTileRows;
+// With this many rows each, threads take blocks of their own and never wait for each other.
+constexpr int64_t kRowsToWorkAlone = 32 * kTileRows;
+// Otherwise they share each block, and take wide slices so that there are columns for all.
+constexpr int64_t kSharedSlice = 16 * kDepthBlock;
+
+// The tensors that hold a block's rows on their way.
+struct Stations {
+  Matrix normalized;  // The first products' input, with pre-norm.
+  Matrix hidden;      // A slice.
+  Matrix ungated;     // A slice, if there is a gate.
+};
+
+class ForwardPass {
+ public:
+  ForwardPass(const FeedForwardTensors& t, const FeedForwardOptions& options,
+              const Multiplier& multiply, const Tensor& y, int rank)
+      : t_(t),
+        y_(Matrix::Of(y)),
+        options_(options),
+        multiply_(multiply),
+        width_(t.x.shape[1]),
+        pre_norm_(options.norm != Norm::kNone && options.normalize_before),
+        norm_(width_, options.epsilon, options.norm == Norm::kRms, t.norm_scale.pointer<float>(),
+              t.norm_shift.pointer<float>()),
+        hidden_dropout_(HiddenDropout(t, options, rank)),
+        output_dropout_(OutputDropout(t, options)) {}
+
+  // Leaves the second product in y.
+  void Multiply(const Team& team, Range rows, const Stations& stations) const {
+    const Range mine = team.Share(rows.size());
+    Matrix input = Matrix::Of(t_.x).Rows(rows);
+    if (pre_norm_) {
+      for (int64_t i = mine.begin; i < mine.end; ++i) {
+        norm_.Forward(input.At(i), norm_.Measure(input.At(i)), stations.normalized.At(i));
+      }
+      input = stations.normalized.Rows({0, rows.size()});
+      team.Barrier();
+    }
+    const Range all = {0, t_.weight1.shape[0]};
+    int64_t first = 0;
+    do {  // With no hidden columns, one empty slice zeroes the product.
+      const Range slice = all.From(first, stations.hidden.columns);
+      const Matrix hidden = stations.hidden.Block({0, rows.size()}, slice - first);
+      Expand(team, input, rows.begin, slice, hidden,
+             stations.ungated.Block({0, rows.size()}, slice - first));
+      team.Barrier();
+      multiply_(team, {hidden, Matrix::OfWeight(t_.weight2).Rows(slice), y_.Rows(rows), first > 0});
+      team.Barrier();
+      first = slice.end;
+    } while (first < all.end);
+  }
+
+  // Everything after that.
+  void Finish(const Team& team, Range rows) const {
+    const Range mine = team.Share(rows.size()) + rows.begin;
+    for (int64_t row = mine.begin; row < mine.end; ++row) FinishRow(row);
+  }
+
+ private:
+  // hidden = dropout(activation(input · weight1')), or its gated form.
+  void Expand(const Team& team, const Matrix& input, int64_t first_row, Range slice,
+              const Matrix& hidden, const Matrix& ungated) const {
+    const auto product = [&](const Tensor& weight, const Tensor& bias, const Tensor& saved,
+                             const Matrix& out, bool last) {
+      const auto finish = [&](Range rows, Range columns) {
+        const Range global = columns + slice.begin;
+        for (int64_t i = rows.begin; i < rows.end; ++i) {
+          float* values = out.At(i, columns.begin);
+          PrefetchRow(saved.pointer<float>(first_row + i + kTileRows, global.begin),
+                      columns.size());
+          ActivateRow(last ? options_.activation : Activation::kNone, values,
+                      bias.pointer<float>(global.begin),
+                      saved.pointer<float>(first_row + i, global.begin), columns.size());
+          if (!last) continue;
+          if (t_.gate_weight)
+            MultiplyRows(values, ungated.At(i, columns.begin), values, columns.size());
+          if (hidden_dropout_.active())
+            DropRow(hidden_dropout_, {first_row + i}, global, values, values);
+        }
+      };
+      multiply_(team,
+                {.left = input,
+                 .right = Matrix::OfWeight(weight).Columns(slice),
+                 .out = out,
+                 .as_given = !pre_norm_},
+                finish);
+    };
+    product(t_.weight1, t_.bias1, t_.saved_hidden, t_.gate_weight ? ungated : hidden,
+            !t_.gate_weight);
+    if (t_.gate_weight) product(t_.gate_weight, t_.gate_bias, t_.saved_gate, hidden, true);
+  }
+
+  void FinishRow(int64_t row) const {
+    float* y = y_.At(row);
+    if (t_.bias2) AddRow(t_.bias2.pointer<float>(), y, width_);
+    DropRow(output_dropout_, {row}, {0, width_}, y, y);
+    if (options_.add_residual) AddRow(t_.x.pointer<float>(row), y, width_);
+    if (options_.norm == Norm::kNone || options_.normalize_before) return;
+    if (t_.saved_sum) CopyRow(y, t_.saved_sum.pointer<float>(row), width_);
+    norm_.Forward(y, norm_.Measure(y), y);
+  }
+
+  const FeedForwardTensors& t_;
+  Matrix y_;
+  const FeedForwardOptions& options_;
+  const Multiplier& multiply_;
+  int64_t width_;
+  bool pre_norm_;
+  RowNorm norm_;
+  Dropout hidden_dropout_, output_dropout_;
+};
+
+}  // namespace
+
+void FeedForwardKernel(Context& context, const FeedForwardTensors& t,
+                       const FeedForwardOptions& options) {
+  const int64_t rows = t.x.shape[0], width = t.x.shape[1], hidden = t.weight1.shape[0];
+  const int64_t block = std::min(rows, kBlockRows);
+  const int64_t normalized_rows = options.normalize_before ? block : 0;
+  const int64_t ungated_rows = t.gate_weight ? block : 0;
+  const int64_t own_slice = std::min(hidden, kDepthBlock),
+                shared_slice = std::min(hidden, kSharedSlice);
+  const PrivateMatrix own_normalized(context, normalized_rows, width);
+  const PrivateMatrix own_hidden(context, block, own_slice);
+  const PrivateMatrix own_ungated(context, ungated_rows, own_slice);
+  const Stations shared = {SharedMatrix(context, normalized_rows, width),
+                           SharedMatrix(context, block, shared_slice),
+                           SharedMatrix(context, ungated_rows, shared_slice)};
+  const Multiplier multiply(context);
+  const SumOverRanks sum(context, t.y);
+  if (context.planning()) return;
+
+  const ForwardPass pass(t, options, multiply, sum.part(), context.ring().rank());
+  const int threads = ThreadsFor(context.threads(), 2 * ProductCycles(rows, width, hidden));
+  Parallel(threads, [&](const Team& all) {
+    const int thread = all.thread();
+    const bool alone = all.size() == 1 || rows >= kRowsToWorkAlone * all.size();
+    const Team team = alone ? all.Subteam(1) : all;
+    const Range mine = alone ? all.Share(rows) : Range{0, rows};
+    const Stations own = {own_normalized[thread], own_hidden[thread], own_ungated[thread]};
+    for (int64_t i = 0, blocks = DivideUp(mine.size(), kBlockRows); i < blocks; ++i) {
+      const Range some = mine.Part(i, blocks, kTileRows);
+      pass.Multiply(team, some, alone ? own : shared);
+      if (!context.sharded()) pass.Finish(team, some);
+    }
+  });
+  if (!context.sharded()) return;
+  sum.Reduce();
+  Parallel(threads, [&](const Team& team) { pass.Finish(team, {0, rows}); });
+  sum.Deliver();
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+SEQFUSE_EXPORT(seqfuse::FeedForward, FeedForwardKernel)
+#endif

@@ -1,0 +1,198 @@
+// The feed-forward block's gradients. Forward saved only the hidden pre-activations; the epilogue
+// of the first product here recomputes the activation along with its slope.
+#include "cpu/targets.h"
+#include "ops/block_dropout.h"
+#include "plan/sharding.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/dense/feed_forward_backward.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/matmul/matmul-inl.h"
+#include "cpu/simd/norm-inl.h"
+#include "cpu/simd/pointwise-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+// The hidden values and their gradients exist for one block of rows and one slice of columns at a
+// time. Both are whole blocks of depth, so the sums over them split where one long product's would.
+constexpr int64_t kBlockRows = 4 * kDepthBlock;
+constexpr int64_t kSlice = 4 * kDepthBlock;
+
+// The gradients of everything between the two ends of the residual.
+class Branch {
+ public:
+  Branch(Context& context, const Backward<FeedForwardTensors>& t, const FeedForwardOptions& options)
+      : forward_(t.forward),
+        grad_(t.grad),
+        options_(options),
+        rank_(context.ring().rank()),
+        rows_(t.forward.x.shape[0]),
+        width_(t.forward.x.shape[1]),
+        hidden_width_(t.forward.weight1.shape[0]),
+        grad_output_(SharedMatrix(context, std::min(rows_, kBlockRows), width_)),
+        hidden_(SharedMatrix(context, grad_output_.rows, std::min(hidden_width_, kSlice))),
+        grad_hidden_(SharedMatrix(context, grad_output_.rows, hidden_.columns)),
+        grad_gate_(SharedMatrix(context, forward_.gate_weight ? hidden_.rows : 0, hidden_.columns)),
+        multiply_(context) {}
+
+  // `grad_input` may be `grad_sum`, and is added to if it says so.
+  void Run(int threads, const Tensor& input, const Tensor& grad_sum,
+           const Tensor& grad_input) const {
+    const Dropout output_dropout = OutputDropout(forward_, options_);
+    const double cycles = 4 * ProductCycles(rows_, width_, hidden_width_);
+    Parallel(ThreadsFor(threads, cycles), [&](const Team& team) {
+      // Even with no rows or no hidden columns, there is one turn that writes the zeros.
+      for (int64_t first = 0; first < std::max<int64_t>(rows_, 1); first += kBlockRows) {
+        const Range rows = Range{0, rows_}.From(first, kBlockRows);
+        const Range mine = team.Share(rows.size());
+        for (int64_t i = mine.begin; i < mine.end; ++i) {
+          DropRow(output_dropout, {first + i}, {0, width_}, grad_sum.pointer<float>(first + i),
+                  grad_output_.At(i));
+        }
+        team.Barrier();
+        SumRows(team, grad_output_.Rows(rows - first), grad_.bias2.pointer<float>(), first > 0);
+        for (int64_t column = 0; column < std::max<int64_t>(hidden_width_, 1); column += kSlice) {
+          RunSlice(team, rows, Range{0, hidden_width_}.From(column, kSlice), input, grad_input);
+        }
+      }
+    });
+  }
+
+ private:
+  void RunSlice(const Team& team, Range rows, Range slice, const Tensor& input,
+                const Tensor& grad_input) const {
+    const auto corner = [&](const Matrix& scratch) {
+      return scratch.Block({0, rows.size()}, {0, slice.size()});
+    };
+    const Matrix grad_output = grad_output_.Rows({0, rows.size()});
+    const Dropout dropout = HiddenDropout(forward_, options_, rank_);
+    multiply_(team,
+              {grad_output, Matrix::Of(forward_.weight2).Columns(slice), corner(grad_hidden_)},
+              [&](Range some, Range columns) {
+                for (int64_t i = some.begin; i < some.end; ++i) {
+                  ThroughActivation(dropout, i, columns, rows.begin + i, columns + slice.begin);
+                }
+              });
+    team.Barrier();
+
+    const bool later_rows = rows.begin > 0;
+    if (grad_.weight2) {
+      multiply_(team, {grad_output.Transposed(), corner(hidden_),
+                       Matrix::Of(grad_.weight2).Columns(slice), later_rows});
+    }
+    const auto first_product = [&](const Matrix& gradient, const Tensor& weight,
+                                   const Tensor& grad_weight, const Tensor& grad_bias, bool add) {
+      if (grad_weight) {
+        multiply_(team, {gradient.Transposed(), Matrix::Of(input).Rows(rows),
+                         Matrix::Of(grad_weight).Rows(slice), later_rows});
+      }
+      SumRows(team, gradient, grad_bias.pointer<float>(slice.begin), later_rows);
+      if (grad_input) {
+        multiply_(team, {gradient, Matrix::Of(weight).Rows(slice),
+                         Matrix::Of(grad_input).Rows(rows), add});
+      }
+    };
+    first_product(corner(grad_hidden_), forward_.weight1, grad_.weight1, grad_.bias1,
+                  grad_input.accumulate || slice.begin > 0);
+    if (forward_.gate_weight) {
+      first_product(corner(grad_gate_), forward_.gate_weight, grad_.gate_weight, grad_.gate_bias,
+                    true);
+    }
+    team.Barrier();
+  }
+
+  // Turns the gradient of a piece of a hidden row into those of its pre-activations, and recomputes
+  // the piece itself. `i` and `local` place it in scratch; `row` and `columns` in the whole.
+  void ThroughActivation(const Dropout& dropout, int64_t i, Range local, int64_t row,
+                         Range columns) const {
+    float factors[kMostColumns], slopes[kMostColumns];
+    float* hidden = hidden_.At(i, local.begin);
+    float* gradient = grad_hidden_.At(i, local.begin);
+    float* grad_gate = grad_gate_.At(i, local.begin);
+    const float* linear = forward_.saved_hidden.pointer<float>(row, columns.begin);
+    const float* gate = forward_.saved_gate.pointer<float>(row, columns.begin);
+    for (const Tensor* saved : {&forward_.saved_hidden, &forward_.saved_gate}) {
+      PrefetchRow(saved->pointer<float>(row + kTileRows, columns.begin), columns.size());
+    }
+    PrefetchRow(hidden_.At(i + kTileRows, local.begin), columns.size());
+    DropRow(dropout, {row}, columns, nullptr, factors);
+    DifferentiateRow(options_.activation, gate ? gate : linear, hidden, slopes, columns.size());
+    ForEachVector(columns.size(), [&](auto at) {
+      const Vec incoming = at.Load(gradient) * at.Load(factors);
+      const Vec activated = at.Load(hidden);
+      if (gate) {
+        at.Store(gradient, incoming * activated);
+        at.Store(grad_gate, incoming * at.Load(linear) * at.Load(slopes));
+        at.Store(hidden, activated * at.Load(linear) * at.Load(factors));
+      } else {
+        at.Store(gradient, incoming * at.Load(slopes));
+        at.Store(hidden, activated * at.Load(factors));
+      }
+    });
+  }
+
+  const FeedForwardTensors& forward_;
+  const FeedForwardTensors& grad_;
+  const FeedForwardOptions& options_;
+  int rank_;
+  int64_t rows_, width_, hidden_width_;
+  Matrix grad_output_, hidden_, grad_hidden_, grad_gate_;
+  Multiplier multiply_;
+};
+
+}  // namespace
+
+void FeedForwardBackwardKernel(Context& context, const Backward<FeedForwardTensors>& t,
+                               const FeedForwardOptions& options) {
+  const auto& [forward, grad] = t;
+  const Branch branch(context, t, options);
+  const auto run_branch = [&](const Tensor& input, const Tensor& grad_sum,
+                              const Tensor& grad_input) {
+    const SumOverRanks sum(context, grad_input);
+    if (context.planning()) return;
+    branch.Run(context.threads(), input, grad_sum, sum.part());
+    sum.Reduce();
+    sum.Deliver();
+  };
+  const auto through_norm = [&](const Tensor& x, const Tensor& grad_x, const Tensor& grad_y,
+                                const Tensor& grad_around) {
+    LayerNormBackwardKernel(context,
+                            {.forward = {.x = x, .scale = forward.norm_scale},
+                             .grad = {.x = grad_x,
+                                      .scale = grad.norm_scale,
+                                      .shift = grad.norm_shift,
+                                      .y = grad_y,
+                                      .sum = grad_around}},
+                            {.epsilon = options.epsilon, .rms = options.norm == Norm::kRms});
+  };
+  const Tensor onto_residual = options.add_residual ? AddTo(grad.x) : grad.x;
+
+  if (options.norm == Norm::kNone) {
+    if (options.add_residual && !context.planning()) CopyView(grad.y, grad.x, context.threads());
+    run_branch(forward.x, grad.y, onto_residual);
+  } else if (options.normalize_before) {
+    const Tensor normalized = context.Scratch(DType::kFloat32, forward.x.shape);
+    const Tensor grad_normalized = context.OrScratch(grad.x, DType::kFloat32, forward.x.shape);
+    LayerNormKernel(
+        context,
+        {.x = forward.x, .scale = forward.norm_scale, .shift = forward.norm_shift, .y = normalized},
+        {.epsilon = options.epsilon, .rms = options.norm == Norm::kRms});
+    run_branch(normalized, grad.y, grad_normalized);
+    through_norm(forward.x, grad.x, grad_normalized, options.add_residual ? grad.y : Tensor());
+  } else {
+    const Tensor grad_sum = context.OrScratch(grad.x, DType::kFloat32, forward.x.shape);
+    // An empty problem saves nothing.
+    through_norm(forward.saved_sum ? forward.saved_sum : forward.x, grad_sum, grad.y, {});
+    run_branch(forward.x, grad_sum, onto_residual);
+  }
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+SEQFUSE_EXPORT(seqfuse::FeedForwardBackward, FeedForwardBackwardKernel)
+#endif

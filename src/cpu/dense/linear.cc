@@ -1,0 +1,89 @@
+#include "cpu/targets.h"
+#include "ops/block_dropout.h"
+#include "plan/sharding.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/dense/linear.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/matmul/matmul-inl.h"
+#include "cpu/simd/pointwise-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+
+void LinearKernel(Context& context, const LinearTensors& t, const LinearOptions& options) {
+  const Multiplier multiply(context);
+  const SumOverRanks sum(context, t.y);
+  if (context.planning()) return;
+  const Product product = {.left = Matrix::Of(t.x),
+                           .right = Matrix::OfWeight(t.weight),
+                           .out = Matrix::Of(sum.part()),
+                           .as_given = true};
+  const Dropout dropout = OutputDropout(t, options);
+  const auto finish = [&](Range rows, Range columns) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      float* y = product.out.At(row, columns.begin);
+      if (t.bias || options.activation != Activation::kNone) {
+        ActivateRow(options.activation, y, t.bias.pointer<float>(columns.begin),
+                    t.saved_pre_activation.pointer<float>(row, columns.begin), columns.size());
+      }
+      if (dropout.active()) DropRow(dropout, {row}, columns, y, y);
+      if (t.residual) AddRow(t.residual.pointer<float>(row, columns.begin), y, columns.size());
+    }
+  };
+  const double cycles = ProductCycles(t.x.shape[0], t.x.shape[1], t.y.shape[1]);
+  const int threads = ThreadsFor(context.threads(), cycles);
+  Parallel(threads, [&](const Team& team) {
+    multiply(team, product, context.sharded() ? Epilogue() : finish);
+  });
+  if (!context.sharded()) return;
+  sum.Reduce();
+  Parallel(threads, [&](const Team& team) { finish(team.Share(t.y.shape[0]), {0, t.y.shape[1]}); });
+  sum.Deliver();
+}
+
+void LinearBackwardKernel(Context& context, const Backward<LinearTensors>& t,
+                          const LinearOptions& options) {
+  const LinearTensors& forward = t.forward;
+  const LinearTensors& grad = t.grad;
+  const int64_t rows = grad.y.shape[0];
+  const int64_t width = grad.y.shape[1];
+  const bool activates = options.activation != Activation::kNone;
+  const bool plain = !activates && !(options.training && options.dropout > 0);
+  const Matrix grad_product = plain ? Matrix::Of(grad.y) : SharedMatrix(context, rows, width);
+  const PrivateMatrix derivatives(context, activates ? 2 : 0, width);
+  const Multiplier multiply(context);
+  if (context.planning()) return;
+
+  CopyView(grad.y, grad.residual, context.threads(), CopyFloats);
+  const Dropout dropout = OutputDropout(forward, options);
+  const double cycles = 2 * ProductCycles(rows, forward.x.shape[1], width);
+  Parallel(ThreadsFor(context.threads(), cycles), [&](const Team& team) {
+    const Range mine = plain ? Range() : team.Share(rows);
+    for (int64_t row = mine.begin; row < mine.end; ++row) {
+      float* gradient = grad_product.At(row);
+      DropRow(dropout, {row}, {0, width}, grad.y.pointer<float>(row), gradient);
+      if (!activates) continue;
+      const Matrix scratch = derivatives[team.thread()];
+      DifferentiateRow(options.activation, forward.saved_pre_activation.pointer<float>(row),
+                       scratch.At(0), scratch.At(1), width);
+      MultiplyRows(gradient, scratch.At(1), gradient, width);
+    }
+    team.Barrier();
+    multiply(team, {grad_product, Matrix::Of(forward.weight), Matrix::Of(grad.x), grad.x.accumulate,
+                    plain});
+    multiply(team, {grad_product.Transposed(), Matrix::Of(forward.x), Matrix::Of(grad.weight),
+                    grad.weight.accumulate, plain});
+    SumRows(team, grad_product, grad.bias.pointer<float>());
+  });
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+SEQFUSE_EXPORT(seqfuse::Linear, LinearKernel)
+SEQFUSE_EXPORT(seqfuse::LinearBackward, LinearBackwardKernel,
+               .adds_to = "grad.x grad.weight grad.residual")
+#endif

@@ -1,0 +1,78 @@
+// The operands of the CPU's matrix products.
+#pragma once
+
+#include <cstddef>
+
+#include "base/arithmetic.h"
+#include "base/function_ref.h"
+#include "seqfuse/packed_weight.h"
+
+namespace seqfuse::cpu {
+
+// Element (row, column) is at row * row_stride + column * column_stride; or, if it is packed, at
+// row * kPanelWidth + column % kPanelWidth within panel column / kPanelWidth. The last panel is
+// padded with zeros.
+struct Matrix {
+  void* data = nullptr;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 1;
+  DType dtype = DType::kFloat32;
+  bool packed = false;
+  int64_t panel_stride = kPanelWidth;
+
+  static Matrix Panels(void* data, int64_t rows, int64_t columns, DType dtype = DType::kFloat32) {
+    return {data, rows, columns, kPanelWidth, 1, dtype, true, rows * kPanelWidth};
+  }
+  // The last two axes of a tensor, at the given leading indices. Empty if it is left out.
+  template <class... Index>
+  static Matrix Of(const Tensor& tensor, Index... leading) {
+    if (!tensor) return {};
+    return {tensor.pointer(leading...), tensor.shape[-2],   tensor.shape[-1],
+            tensor.strides[-2],         tensor.strides[-1], tensor.dtype};
+  }
+  // An [out, in] weight as the [in, out] right operand of a forward product.
+  static Matrix OfWeight(const Tensor& weight) {
+    return weight.packed ? Panels(weight.data, weight.shape[1], weight.shape[0], weight.dtype)
+                         : Of(weight).Transposed();
+  }
+
+  // These run for every strip and row, and the compiler would not inline them by itself.
+  template <class T = float>
+  [[gnu::always_inline]] T* At(int64_t row, int64_t column = 0) const {
+    const auto at = static_cast<uint64_t>(column);
+    const int64_t across =
+        packed ? int64_t(at / kPanelWidth) * panel_stride + int64_t(at % kPanelWidth)
+               : column * column_stride;
+    int64_t bytes = SizeOf(dtype);
+    if constexpr (!std::is_void_v<T>) bytes = sizeof(T);
+    return reinterpret_cast<T*>(reinterpret_cast<intptr_t>(data) +
+                                (row * row_stride + across) * bytes);
+  }
+  // Of a packed matrix, the columns start at a panel's edge.
+  [[gnu::always_inline]] Matrix Block(Range row_range, Range column_range) const {
+    Matrix block = *this;
+    block.data = At<void>(row_range.begin, column_range.begin);
+    block.rows = row_range.size();
+    block.columns = column_range.size();
+    return block;
+  }
+  [[gnu::always_inline]] Matrix Rows(Range range) const { return Block(range, {0, columns}); }
+  [[gnu::always_inline]] Matrix Columns(Range range) const { return Block({0, rows}, range); }
+  Matrix Transposed() const { return {data, columns, rows, column_stride, row_stride, dtype}; }
+};
+
+// out = left · right, or out += left · right.
+struct Product {
+  Matrix left;   // float32, with either stride 1.
+  Matrix right;  // Any float dtype, with either stride 1, or packed.
+  Matrix out;    // float32, with either stride 1; transposed, it needs a plain float32 `right`.
+  bool add = false;
+  bool as_given = false;  // Both operands hold the caller's values, though they may be widened.
+};
+
+// Called on each finished piece of `out` while it is still in the first-level cache.
+using Epilogue = FunctionRef<void(Range rows, Range columns)>;
+
+}  // namespace seqfuse::cpu

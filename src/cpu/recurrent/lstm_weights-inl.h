@@ -1,0 +1,69 @@
+// The right operands of an LSTM layer's products.
+#if defined(SEQFUSE_CPU_LSTM_WEIGHTS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SEQFUSE_CPU_LSTM_WEIGHTS_INL_H_
+#undef SEQFUSE_CPU_LSTM_WEIGHTS_INL_H_
+#else
+#define SEQFUSE_CPU_LSTM_WEIGHTS_INL_H_
+#endif
+
+#include "cpu/matmul/matmul-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+
+// One list of weights, with room to pack those of one layer when they are used over and over.
+class LayerWeights {
+ public:
+  // Forward multiplies by the transposes, as [in, out]; backward by the weights as they are.
+  enum Use : uint8_t { kForward, kBackward };
+
+  // `rows` is how many each product has at most. Weights that come packed are left so, unless they
+  // are 16-bit and would be widened again for every product.
+  LayerWeights(Context& context, TensorList weights, Use use, int64_t directions, bool reused,
+               int64_t rows)
+      : weights_(weights), use_(use), directions_(directions), reused_(reused), rows_(rows) {
+    for (int64_t unit = 0; unit < std::ssize(weights); ++unit) {
+      const Matrix source = Source(unit);
+      if (Packs(source))
+        room_ = std::max(room_, source.rows * RoundUp(source.columns, kPanelWidth));
+    }
+    panels_ = context.Shared<float>(directions, room_);
+  }
+
+  bool packs() const { return room_ > 0; }
+
+  // If it packs, the team passes a barrier between this and the layer's products.
+  void Prepare(const Team& team, int64_t layer) const {
+    for (int64_t unit = layer * directions_; unit < (layer + 1) * directions_ && packs(); ++unit) {
+      if (Packs(Source(unit))) Pack(team, Source(unit), (*this)[unit]);
+    }
+  }
+
+  Matrix operator[](int64_t unit) const {
+    const Matrix source = Source(unit);
+    if (!Packs(source)) return source;
+    return Matrix::Panels(panels_ + unit % directions_ * room_, source.rows, source.columns);
+  }
+
+ private:
+  Matrix Source(int64_t unit) const {
+    const Tensor& weight = Entry(weights_, unit);
+    return use_ == kForward ? Matrix::OfWeight(weight) : Matrix::Of(weight);
+  }
+  bool Packs(const Matrix& source) const {
+    return reused_ && (!source.packed || (source.dtype != DType::kFloat32 && rows_ > kShortRows));
+  }
+
+  TensorList weights_;
+  Use use_;
+  int64_t directions_;
+  bool reused_;
+  int64_t rows_;
+  int64_t room_ = 0;
+  float* panels_ = nullptr;
+};
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,96 @@
+#include "ops/reference.h"
+#include "ops/block_dropout.h"
+#include "ops/formulas.h"
+#include "plan/sharding.h"
+
+namespace seqfuse::reference {
+namespace {
+
+bool HasNorm(const FeedForwardOptions& options, bool before) {
+  return options.norm != Norm::kNone && options.normalize_before == before;
+}
+Normalization NormOf(const Row& row, const FeedForwardOptions& options) {
+  return {row, options.epsilon, options.norm == Norm::kRms};
+}
+Row OutputMask(const FeedForwardTensors& t, const FeedForwardOptions& options, int64_t row) {
+  return DropoutFactors(OutputDropout(t, options), {row}, t.x.shape[1]);
+}
+
+// One row, up to the second product. Backward computes it again.
+struct Hidden {
+  Hidden(const FeedForwardTensors& t, const FeedForwardOptions& options, int rank, int64_t row)
+      : mask(DropoutFactors(HiddenDropout(t, options, rank), {row}, t.weight1.shape[0])),
+        u(Read(t.x, {row})) {
+    if (HasNorm(options, true)) u = NormOf(u, options).Forward(t.norm_scale, t.norm_shift);
+    a = Affine(u, t.weight1, t.bias1);
+    if (t.gate_weight) {
+      gate = Affine(u, t.gate_weight, t.gate_bias);
+      h = mask * Activate(options.activation, gate) * a;
+    } else {
+      h = mask * Activate(options.activation, a);
+    }
+  }
+
+  Row mask, u, a, gate, h;
+};
+
+}  // namespace
+
+void Run(Context& context, const FeedForwardTensors& t, const FeedForwardOptions& options) {
+  const SumOverRanks product(context, t.y);
+  if (context.planning()) return;
+  for (int64_t row = 0; row < t.x.shape[0]; ++row) {
+    const Hidden hidden(t, options, context.ring().rank(), row);
+    Write(t.saved_hidden, {row}, hidden.a);
+    Write(t.saved_gate, {row}, hidden.gate);
+    Write(product.part(), {row}, Affine(hidden.h, t.weight2));
+  }
+  product.Reduce();
+  for (int64_t row = 0; row < t.x.shape[0]; ++row) {
+    Row r = OutputMask(t, options, row) *
+            (Read(product.part(), {row}) + Read(t.bias2, {}, t.x.shape[1]));
+    if (options.add_residual) r += Read(t.x, {row});
+    Write(t.saved_sum, {row}, r);
+    Write(t.y, {row},
+          HasNorm(options, false) ? NormOf(r, options).Forward(t.norm_scale, t.norm_shift) : r);
+  }
+}
+
+void Run(Context& context, const Backward<FeedForwardTensors>& t,
+         const FeedForwardOptions& options) {
+  const FeedForwardTensors& forward = t.forward;
+  const FeedForwardTensors& grad = t.grad;
+  const SumOverRanks grad_u(context, context.Scratch(DType::kFloat64, forward.x.shape));
+  if (context.planning()) return;
+  Zero({grad.weight1, grad.bias1, grad.gate_weight, grad.gate_bias, grad.weight2, grad.bias2,
+        grad.norm_scale, grad.norm_shift, grad.x});
+  const auto through_norm = [&](bool before, int64_t row, const Row& gradient) {
+    if (!HasNorm(options, before)) return gradient;
+    return NormOf(Read(before ? forward.x : forward.saved_sum, {row}), options)
+        .Backward(forward.norm_scale, gradient, grad.norm_scale, grad.norm_shift);
+  };
+  for (int64_t row = 0; row < forward.x.shape[0]; ++row) {
+    const Hidden hidden(forward, options, context.ring().rank(), row);
+    const Row grad_r = through_norm(false, row, Read(grad.y, {row}));
+    const Row grad_h = hidden.mask * AffineBackward(hidden.h, forward.weight2,
+                                                    OutputMask(forward, options, row) * grad_r,
+                                                    grad.weight2, grad.bias2);
+    const Row grad_a =
+        grad_h * (forward.gate_weight ? Activate(options.activation, hidden.gate)
+                                      : ActivationSlope(options.activation, hidden.a));
+    Write(grad_u.part(), {row},
+          AffineBackward(hidden.u, forward.weight1, grad_a, grad.weight1, grad.bias1));
+    if (forward.gate_weight) {
+      const Row grad_gate = grad_h * hidden.a * ActivationSlope(options.activation, hidden.gate);
+      Add(grad_u.part(), {row},
+          AffineBackward(hidden.u, forward.gate_weight, grad_gate, grad.gate_weight,
+                         grad.gate_bias));
+    }
+    if (options.add_residual) Add(grad.x, {row}, grad_r);
+  }
+  grad_u.Reduce();
+  for (int64_t row = 0; row < forward.x.shape[0]; ++row)
+    Add(grad.x, {row}, through_norm(true, row, Read(grad_u.part(), {row})));
+}
+
+}  // namespace seqfuse::reference

@@ -1,0 +1,138 @@
+#include "ops/formulas.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "base/copy.h"
+
+namespace seqfuse::reference {
+namespace {
+
+double* Start(const Tensor& tensor, std::initializer_list<int64_t> at) {
+  int64_t offset = 0;
+  int axis = 0;
+  for (const int64_t index : at) offset += index * tensor.strides[axis++];
+  return tensor.pointer<double>() + offset;
+}
+
+constexpr double kCubicCoefficient = 0.044715;
+constexpr double kSqrtTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+
+Row NormalCdf(const Row& x) {
+  return x.apply([](double value) { return 0.5 * std::erfc(-value / std::numbers::sqrt2); });
+}
+Row GeluTanhArgument(const Row& x) { return kSqrtTwoOverPi * (x + kCubicCoefficient * x * x * x); }
+
+}  // namespace
+
+Row Read(const Tensor& tensor, std::initializer_list<int64_t> at, int64_t size, double otherwise) {
+  if (!tensor) return Filled(size, otherwise);
+  Row row(tensor.shape[-1]);
+  for (int64_t i = 0; i < std::ssize(row); ++i) row[i] = Start(tensor, at)[i * tensor.strides[-1]];
+  return row;
+}
+
+void Write(const Tensor& tensor, std::initializer_list<int64_t> at, const Row& row) {
+  if (!tensor) return;
+  for (int64_t i = 0; i < std::ssize(row); ++i) Start(tensor, at)[i * tensor.strides[-1]] = row[i];
+}
+
+void Add(const Tensor& tensor, std::initializer_list<int64_t> at, const Row& row) {
+  if (tensor) Write(tensor, at, Read(tensor, at) + row);
+}
+
+void Zero(std::initializer_list<TensorList> lists) {
+  for (const TensorList list : lists) {
+    for (const Tensor& tensor : list) ZeroView(tensor);
+  }
+}
+
+void Zero(std::initializer_list<Tensor> tensors) { Zero({TensorList(tensors)}); }
+
+Row Affine(const Row& x, const Tensor& weight, const Tensor& bias) {
+  Row y = Read(bias, {}, weight.shape[0]);
+  for (int64_t out = 0; out < std::ssize(y); ++out) y[out] += Sum(x * Read(weight, {out}));
+  return y;
+}
+
+Row AffineBackward(const Row& x, const Tensor& weight, const Row& grad_y, const Tensor& grad_weight,
+                   const Tensor& grad_bias) {
+  Row grad_x(x.size());
+  for (int64_t out = 0; out < std::ssize(grad_y); ++out) {
+    grad_x += grad_y[out] * Read(weight, {out});
+    Add(grad_weight, {out}, grad_y[out] * x);
+  }
+  Add(grad_bias, {}, grad_y);
+  return grad_x;
+}
+
+Row Sigmoid(const Row& x) { return 1.0 / (1.0 + std::exp(-x)); }
+
+Row Activate(Activation activation, const Row& x) {
+  switch (activation) {
+    case Activation::kRelu:
+      return x.apply([](double value) { return value < 0 ? 0 : value; });
+    case Activation::kGelu:
+      return x * NormalCdf(x);
+    case Activation::kGeluTanh:
+      return 0.5 * x * (1.0 + std::tanh(GeluTanhArgument(x)));
+    case Activation::kSilu:
+      return x * Sigmoid(x);
+    case Activation::kNone:
+      break;
+  }
+  return x;
+}
+
+Row ActivationSlope(Activation activation, const Row& x) {
+  switch (activation) {
+    case Activation::kRelu:
+      return x.apply([](double value) { return value <= 0 ? 0.0 : 1.0; });
+    case Activation::kGelu:
+      return NormalCdf(x) + x * (0.5 * kSqrtTwoOverPi) * std::exp(-0.5 * x * x);
+    case Activation::kGeluTanh: {
+      const Row tanh = std::tanh(GeluTanhArgument(x));
+      return 0.5 * (1.0 + tanh) +
+             0.5 * x * (1.0 - tanh * tanh) * kSqrtTwoOverPi * (1.0 + 3 * kCubicCoefficient * x * x);
+    }
+    case Activation::kSilu:
+      return Sigmoid(x) * (1.0 + x * (1.0 - Sigmoid(x)));
+    case Activation::kNone:
+      break;
+  }
+  return Filled(std::ssize(x), 1);
+}
+
+Row DropoutFactors(const Dropout& dropout, MaskRow at, int64_t size) {
+  Row factors(size);
+  for (int64_t column = 0; column < size; ++column) factors[column] = dropout.Factor(at, column);
+  return factors;
+}
+
+Normalization::Normalization(const Row& row, double epsilon, bool rms)
+    : x(row), epsilon(epsilon), rms(rms) {
+  const auto width = static_cast<double>(std::max<size_t>(x.size(), 1));
+  mean = rms ? 0 : Sum(x) / width;
+  variance = Sum((x - mean) * (x - mean)) / width;
+}
+
+Row Normalization::Forward(const Tensor& scale, const Tensor& shift) const {
+  return (x - mean) / std::sqrt(variance + epsilon) * Read(scale, {}, std::ssize(x), 1) +
+         Read(shift, {}, std::ssize(x));
+}
+
+Row Normalization::Backward(const Tensor& scale, const Row& grad_y, const Tensor& grad_scale,
+                            const Tensor& grad_shift) const {
+  const Row normalized = Forward({}, {});
+  Add(grad_scale, {}, grad_y * normalized);
+  Add(grad_shift, {}, grad_y);
+  const Row scaled = grad_y * Read(scale, {}, std::ssize(x), 1);
+  Row grad_x = scaled;
+  if (!constant_statistics) {
+    const auto width = static_cast<double>(x.size());
+    grad_x -= normalized * (Sum(scaled * normalized) / width) + (rms ? 0 : Sum(scaled) / width);
+  }
+  return grad_x / std::sqrt(variance + epsilon);
+}
+
+}  // namespace seqfuse::reference

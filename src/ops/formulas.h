@@ -1,0 +1,56 @@
+// Rows of doubles, and the formulas on them that the reference operators share.
+#pragma once
+
+#include <initializer_list>
+#include <valarray>
+
+#include "base/dropout.h"
+#include "seqfuse/options.h"
+#include "seqfuse/tensor.h"
+
+namespace seqfuse::reference {
+
+using Row = std::valarray<double>;
+
+inline Row Filled(int64_t size, double value = 0) { return Row(value, size); }
+inline double Sum(const Row& row) { return row.size() > 0 ? row.sum() : 0; }
+
+// The last axis of `tensor` at the given leading indices. Where it is left out, reading gives
+// `size` times `otherwise`, and writing does nothing.
+Row Read(const Tensor& tensor, std::initializer_list<int64_t> at, int64_t size = 0,
+         double otherwise = 0);
+void Write(const Tensor& tensor, std::initializer_list<int64_t> at, const Row& row);
+void Add(const Tensor& tensor, std::initializer_list<int64_t> at, const Row& row);
+void Zero(std::initializer_list<TensorList> lists);
+void Zero(std::initializer_list<Tensor> tensors);
+
+// x · weight' + bias
+Row Affine(const Row& x, const Tensor& weight, const Tensor& bias = {});
+// Returns the gradient of x, and adds to those of the parameters.
+Row AffineBackward(const Row& x, const Tensor& weight, const Row& grad_y, const Tensor& grad_weight,
+                   const Tensor& grad_bias = {});
+
+Row Sigmoid(const Row& x);
+Row Activate(Activation activation, const Row& x);
+Row ActivationSlope(Activation activation, const Row& x);
+
+Row DropoutFactors(const Dropout& dropout, MaskRow at, int64_t size);
+
+// The layer norm or RMS norm of one row.
+struct Normalization {
+  Normalization(const Row& row, double epsilon, bool rms = false);
+
+  Row Forward(const Tensor& scale, const Tensor& shift) const;
+  // Returns the gradient of x, and adds to those of the parameters.
+  Row Backward(const Tensor& scale, const Row& grad_y, const Tensor& grad_scale,
+               const Tensor& grad_shift) const;
+
+  Row x;
+  double epsilon;
+  bool rms;
+  double mean;
+  double variance;
+  bool constant_statistics = false;
+};
+
+}  // namespace seqfuse::reference

@@ -1,0 +1,39 @@
+#include "ops/reference.h"
+#include "ops/block_dropout.h"
+#include "ops/formulas.h"
+#include "plan/sharding.h"
+
+namespace seqfuse::reference {
+
+void Run(Context& context, const LinearTensors& t, const LinearOptions& options) {
+  const SumOverRanks product(context, t.y);
+  if (context.planning()) return;
+  const int64_t width = t.weight.shape[0];
+  for (int64_t row = 0; row < t.x.shape[0]; ++row)
+    Write(product.part(), {row}, Affine(Read(t.x, {row}), t.weight));
+  product.Reduce();
+  for (int64_t row = 0; row < t.x.shape[0]; ++row) {
+    const Row a = Read(product.part(), {row}) + Read(t.bias, {}, width);
+    const Row mask = DropoutFactors(OutputDropout(t, options), {row}, width);
+    Write(t.saved_pre_activation, {row}, a);
+    Write(t.y, {row}, Read(t.residual, {row}, width) + mask * Activate(options.activation, a));
+  }
+}
+
+void Run(Context& context, const Backward<LinearTensors>& t, const LinearOptions& options) {
+  if (context.planning()) return;
+  const auto& [forward, grad] = t;
+  const int64_t width = forward.weight.shape[0];
+  Zero({grad.weight, grad.bias});
+  for (int64_t row = 0; row < forward.x.shape[0]; ++row) {
+    const Row grad_y = Read(grad.y, {row});
+    const Row grad_a =
+        grad_y * DropoutFactors(OutputDropout(forward, options), {row}, width) *
+        ActivationSlope(options.activation, Read(forward.saved_pre_activation, {row}, width));
+    Write(grad.residual, {row}, grad_y);
+    Write(grad.x, {row},
+          AffineBackward(Read(forward.x, {row}), forward.weight, grad_a, grad.weight, grad.bias));
+  }
+}
+
+}  // namespace seqfuse::reference

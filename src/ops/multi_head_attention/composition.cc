@@ -1,0 +1,325 @@
+// MultiHeadAttention as norms and projections around the attention core.
+#include <array>
+#include <utility>
+
+#include "ops/compositions.h"
+#include "ops/token_movement/operators.h"
+#include "seqfuse/attention.h"
+#include "seqfuse/layer_norm.h"
+#include "seqfuse/linear.h"
+
+namespace seqfuse::detail {
+namespace {
+
+using Tensors = MultiHeadAttentionTensors;
+using Options = MultiHeadAttentionOptions;
+
+// Things that come in threes: for the query, the key and the value.
+using Triple = std::array<Tensor, 3>;
+
+// Returns a gradient for its first writer, and leaves it to be added to by the later ones.
+Tensor TakeTurn(Tensor& gradient) { return std::exchange(gradient, AddTo(gradient)); }
+
+// What forward and backward both need.
+class Block {
+ public:
+  Block(Context& context, const Tensors& t, const Options& options)
+      : sizes(options),
+        pre_norm(options.norm != Norm::kNone && options.normalize_before),
+        post_norm(options.norm != Norm::kNone && !options.normalize_before),
+        cached(t.next_key_cache),
+        key_lengths(t.key ? t.key_lengths : t.query_lengths),
+        key_offsets(t.key ? t.key_offsets : t.query_offsets),
+        context_(context),
+        t_(t),
+        options_(options) {
+    const Tensor& keys = t.key ? t.key : t.query;
+    projected = {Rows(t.query, sizes.query_width(), t.saved_queries),
+                 Rows(keys, sizes.key_width(), t.saved_keys),
+                 Rows(keys, sizes.value_width(), t.saved_values)};
+    attended = Rows(t.query, sizes.context_width(), t.saved_context);
+  }
+
+  // `given`, or else scratch with a row of `width` for each row of `like`.
+  Tensor Rows(const Tensor& like, int64_t width, const Tensor& given = {}) const {
+    return context_.OrScratch(given, like.dtype, {like.shape[0], like.shape[1], width});
+  }
+  Tensor Like(const Tensor& like) const { return context_.Scratch(like.dtype, like.shape); }
+
+  Tensor Cleared(const Tensor& x, const Tensor& lengths, const Tensor& witness = {}) const {
+    const Tensor y = Like(x);
+    context_.Run<ClearRows>({.x = x, .lengths = lengths, .witness = witness, .y = y});
+    return y;
+  }
+
+  // The inputs of the three projections.
+  Triple Inputs(const Tensor& query) const {
+    Tensor u = query;
+    if (pre_norm) {
+      u = Like(query);
+      context_.Run<LayerNorm>({.x = query, .scale = t_.norm_scale, .shift = t_.norm_shift, .y = u},
+                              NormOptions());
+    }
+    const Tensor& key = t_.key ? t_.key : u;
+    return {u, key, t_.value ? t_.value : key};
+  }
+
+  // Of parameters or of their gradients.
+  Triple Weights(const Tensors& t) const {
+    return t.qkv_weight ? Unstack(t.qkv_weight)
+                        : Triple{t.query_weight, t.key_weight, t.value_weight};
+  }
+  Triple Biases(const Tensors& t) const {
+    return t.qkv_bias ? Unstack(t.qkv_bias) : Triple{t.query_bias, t.key_bias, t.value_bias};
+  }
+
+  // [batch, tokens, heads * width] as [batch, heads, tokens, width].
+  static Tensor Heads(const Tensor& rows, int64_t heads) {
+    return rows.Unflattened(2, heads, rows.shape[2] / heads).Transposed(1, 2);
+  }
+
+  AttentionTensors Core() const {
+    return {.query = Heads(projected[0], sizes.heads),
+            .key = cached ? t_.next_key_cache : Heads(projected[1], sizes.key_heads),
+            .value = cached ? t_.next_value_cache : Heads(projected[2], sizes.key_heads),
+            .hide_keys = t_.hide_keys,
+            .key_bias = t_.key_score_bias,
+            .hide_pairs = t_.hide_pairs,
+            .keep_pairs = t_.keep_pairs,
+            .bias = t_.score_bias,
+            .query_lengths = t_.query_lengths,
+            .key_lengths = cached ? t_.next_cache_lengths : key_lengths,
+            .query_offsets = t_.query_offsets,
+            .key_offsets = cached ? Tensor() : key_offsets,
+            .seed = t_.seed,
+            .y = Heads(attended, sizes.heads),
+            .weights = t_.weights,
+            .mean_weights = t_.mean_weights,
+            .saved_softmax = t_.saved_softmax};
+  }
+
+  AttentionOptions CoreOptions() const {
+    return {.scale = options_.scale,
+            .causal = options_.causal,
+            .alignment = cached ? Alignment::kEnd : options_.alignment,
+            .window_left = options_.window_left,
+            .window_right = options_.window_right,
+            .quiet_softmax = options_.quiet_softmax,
+            .dropout = options_.dropout,
+            .training = options_.training,
+            .dropout_layer = options_.dropout_layer,
+            .nranks = options_.nranks,
+            .ring_id = options_.ring_id};
+  }
+  LinearTensors Output() const {
+    return {.x = attended, .weight = t_.output_weight, .bias = t_.output_bias, .seed = t_.seed};
+  }
+  LinearOptions OutputOptions() const {
+    return {.dropout = options_.output_dropout,
+            .training = options_.training,
+            .dropout_layer = options_.dropout_layer,
+            .nranks = options_.nranks,
+            .ring_id = options_.ring_id};
+  }
+  LayerNormOptions NormOptions() const {
+    return {.epsilon = options_.epsilon, .rms = options_.norm == Norm::kRms};
+  }
+
+  HeadSizes sizes;
+  bool pre_norm, post_norm, cached;
+  const Tensor& key_lengths;  // Of the new keys.
+  const Tensor& key_offsets;
+  Triple projected;
+  Tensor attended;  // The heads' outputs, side by side.
+
+ private:
+  Triple Unstack(const Tensor& stacked) const {
+    return {stacked.Slice(0, 0, sizes.query_width()),
+            stacked.Slice(0, sizes.query_width(), sizes.key_width()),
+            stacked.Slice(0, sizes.query_width() + sizes.key_width(), sizes.value_width())};
+  }
+
+  Context& context_;
+  const Tensors& t_;
+  const Options& options_;
+};
+
+// The gradients of the three inputs. Over a ring each rank has a part of them, and the parts lie
+// side by side so that one all-reduce sums them all.
+class InputGradients {
+ public:
+  InputGradients(Context& context, const Triple& totals)
+      : context_(context), totals_(totals), parts_(totals) {
+    if (!context.sharded()) return;
+    int64_t size = 0;
+    DType dtype = DType::kNone;
+    for (const Tensor& total : totals) {
+      if (total) size += total.size(), dtype = total.dtype;
+    }
+    if (dtype != DType::kNone) flat_ = context.Scratch(dtype, {size});
+    for (int64_t i = 0, first = 0; i < 3; ++i) {
+      if (!totals[i]) continue;
+      parts_[i] = Tensor(flat_.pointer(first), dtype, totals[i].shape, {}, flat_.device);
+      first += totals[i].size();
+    }
+  }
+
+  const Triple& parts() const { return parts_; }
+
+  void Reduce(Sharding sharding) const {
+    if (!flat_) return;
+    context_.Run<AllReduce>({flat_, flat_}, sharding);
+    for (int i = 0; i < 3; ++i) {
+      if (totals_[i]) context_.Run<ClearRows>({.x = parts_[i], .y = totals_[i]});
+    }
+  }
+
+ private:
+  Context& context_;
+  Triple totals_, parts_;
+  Tensor flat_;
+};
+
+// Runs the core's backward pass, and returns the gradients of the three projections.
+Triple AttendBackward(Context& context, const Block& block, const Backward<Tensors>& t,
+                      const Tensor& grad_attended) {
+  const auto& [forward, grad] = t;
+  const AttentionTensors core = block.Core();
+  Triple gradients;
+  for (int i = 0; i < 3; ++i) gradients[i] = block.Like(block.projected[i]);
+  const std::array<Tensor, 2> of_new = {Block::Heads(gradients[1], block.sizes.key_heads),
+                                        Block::Heads(gradients[2], block.sizes.key_heads)};
+  const std::array<Tensor, 2> of_all =
+      block.cached ? std::array{block.Like(core.key), block.Like(core.value)} : of_new;
+  context.Run<AttentionBackward>({.forward = core,
+                                  .grad = {.query = Block::Heads(gradients[0], block.sizes.heads),
+                                           .key = of_all[0],
+                                           .value = of_all[1],
+                                           .bias = grad.score_bias,
+                                           .y = Block::Heads(grad_attended, block.sizes.heads),
+                                           .weights = grad.weights,
+                                           .mean_weights = grad.mean_weights}},
+                                 block.CoreOptions());
+  if (!block.cached) return gradients;
+
+  // The cache has two readers, this call and the later ones. Each gradient parts into old and new.
+  for (int i = 0; i < 2; ++i) {
+    Tensor tokens = of_new[i];
+    Tensor cache = i == 0 ? grad.key_cache : grad.value_cache;
+    for (const Tensor& next : {of_all[i], i == 0 ? grad.next_key_cache : grad.next_value_cache}) {
+      if (!next) continue;
+      context.Run<AppendToCacheBackward>(
+          {.forward = {.lengths = block.key_lengths,
+                       .offsets = block.key_offsets,
+                       .next_lengths = forward.next_cache_lengths},
+           .grad = {.tokens = TakeTurn(tokens), .cache = TakeTurn(cache), .next_cache = next}});
+    }
+  }
+  return gradients;
+}
+
+}  // namespace
+
+void Compose(Context& context, const Tensors& t, const Options& options) {
+  const Block block(context, t, options);
+  const Triple inputs = block.Inputs(t.query);
+  const Triple weights = block.Weights(t);
+  const Triple biases = block.Biases(t);
+  for (int i = 0; i < 3; ++i) {
+    context.Run<Linear>(
+        {.x = inputs[i], .weight = weights[i], .bias = biases[i], .y = block.projected[i]});
+  }
+  AttentionTensors core = block.Core();
+  // The caller's lengths may be updated in place, so only the second call writes them. The core
+  // gets lengths of its own, which on a GPU also tell it of a cache that is full.
+  if (block.cached) core.key_lengths = block.Like(t.next_cache_lengths);
+  for (int i = 1; block.cached && i < 3; ++i) {
+    context.Run<AppendToCache>({.tokens = Block::Heads(block.projected[i], block.sizes.key_heads),
+                                .lengths = block.key_lengths,
+                                .offsets = block.key_offsets,
+                                .cache = i == 1 ? t.key_cache : t.value_cache,
+                                .cache_lengths = t.cache_lengths,
+                                .next_cache = i == 1 ? t.next_key_cache : t.next_value_cache,
+                                .next_lengths = i == 1 ? core.key_lengths : t.next_cache_lengths});
+  }
+  context.Run<Attention>(core, block.CoreOptions());
+
+  const Tensor residual = options.add_residual ? t.query : Tensor();
+  const Tensor y = t.query_lengths ? block.Like(t.query) : t.y;
+  LinearTensors output = block.Output();
+  output.residual = block.post_norm ? Tensor() : residual;
+  output.y = block.post_norm ? block.Rows(t.query, options.d_model, t.saved_output) : y;
+  context.Run<Linear>(output, block.OutputOptions());
+  if (block.post_norm) {
+    context.Run<LayerNorm>(
+        {.x = output.y, .residual = residual, .scale = t.norm_scale, .shift = t.norm_shift, .y = y},
+        block.NormOptions());
+  }
+  if (t.query_lengths) context.Run<ClearRows>({.x = y, .lengths = t.query_lengths, .y = t.y});
+}
+
+void Compose(Context& context, const Backward<Tensors>& t, const Options& options) {
+  const auto& [forward, grad] = t;
+  const Block block(context, forward, options);
+  const Tensor& lengths = forward.query_lengths;
+  const Tensor query = lengths ? block.Cleared(forward.query, lengths) : forward.query;
+  const Tensor grad_y = lengths ? block.Cleared(grad.y, lengths) : grad.y;
+
+  // Of the three inputs. The residual takes the first turn at the query's, unless a norm is
+  // between.
+  Triple grad_inputs = {block.pre_norm ? block.Like(query) : grad.query, grad.key, grad.value};
+  const Tensor grad_residual =
+      options.add_residual && !block.pre_norm ? TakeTurn(grad_inputs[0]) : Tensor();
+  LayerNormTensors norm = {.scale = forward.norm_scale, .shift = forward.norm_shift};
+  LayerNormTensors grad_norm = {.scale = grad.norm_scale, .shift = grad.norm_shift};
+
+  LinearTensors grad_output = {.x = block.Like(block.attended),
+                               .weight = grad.output_weight,
+                               .bias = grad.output_bias,
+                               .residual = block.post_norm ? Tensor() : grad_residual,
+                               .y = grad_y};
+  if (block.post_norm) {
+    norm.x = block.Rows(query, options.d_model, forward.saved_output);
+    norm.residual = options.add_residual ? query : Tensor();
+    grad_norm.x = grad_output.y = block.Like(query);
+    grad_norm.residual = grad_residual;
+    grad_norm.y = grad_y;
+    context.Run<LayerNormBackward>({norm, grad_norm}, block.NormOptions());
+  }
+  context.Run<LinearBackward>({block.Output(), grad_output}, block.OutputOptions());
+
+  const Triple grad_projected = AttendBackward(context, block, t, grad_output.x);
+
+  const Triple inputs = block.Inputs(query);
+  const Triple weights = block.Weights(forward), grad_weights = block.Weights(grad);
+  const Triple biases = block.Biases(forward), grad_biases = block.Biases(grad);
+  const bool hides_keys = forward.hide_keys || forward.key_score_bias || forward.hide_pairs ||
+                          forward.keep_pairs || forward.score_bias || forward.key_lengths;
+  const InputGradients partial(context, grad_inputs);
+  Triple turns = partial.parts();
+  for (int i = 0; i < 3; ++i) {
+    const int source = i == 2 && forward.value ? 2 : i > 0 && forward.key ? 1 : 0;
+    const bool clears = source > 0 && hides_keys && grad_weights[i];
+    context.Run<LinearBackward>(
+        {.forward = {.x = clears ? block.Cleared(inputs[i], {}, grad_projected[i]) : inputs[i],
+                     .weight = weights[i],
+                     .bias = biases[i]},
+         .grad = {.x = TakeTurn(turns[source]),
+                  .weight = grad_weights[i],
+                  .bias = grad_biases[i],
+                  .y = grad_projected[i]}});
+  }
+
+  partial.Reduce({options.nranks, options.ring_id});
+
+  if (block.pre_norm) {
+    norm.x = query;
+    grad_norm.x = grad.query;
+    grad_norm.y = grad_inputs[0];
+
+    grad_norm.sum = options.add_residual ? grad_y : Tensor();
+    context.Run<LayerNormBackward>({norm, grad_norm}, block.NormOptions());
+  }
+}
+
+}  // namespace seqfuse::detail

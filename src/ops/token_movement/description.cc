@@ -1,0 +1,56 @@
+#include "ops/token_movement/operators.h"
+
+#include "ops/describe.h"
+
+namespace seqfuse::detail {
+
+template <>
+const Description& Describe<ClearRowsTensors>() {
+  using T = ClearRowsTensors;
+  static const Description description = Build<ClearRows>({
+      .name = "clear_rows",
+      .slots = {Input("x", &T::x, kData, "batch rows width"),
+                Input("lengths", &T::lengths, kIndex, "batch", kOptional),
+                Input("witness", &T::witness, kData, "batch rows _", kOptional),
+                Output("y", &T::y, kData, "batch rows width")},
+      .implementations = OnEveryCpuBackend<ClearRows>(cpu::MoveTokens),
+  });
+  return description;
+}
+
+template <>
+const Description& Describe<AllReduceTensors>() {
+  using T = AllReduceTensors;
+  static const Description description = Build<AllReduce>({
+      .name = "all_reduce",
+      .slots = {Input("x", &T::x, kData, "size"), Output("y", &T::y, kData, "size")},
+      .implementations = OnEveryCpuBackend<AllReduce>(cpu::MoveTokens),
+  });
+  return description;
+}
+
+template <>
+const Description& Describe<AppendToCacheTensors>() {
+  using T = AppendToCacheTensors;
+  static const Description description = Build<AppendToCache>({
+      .name = "append_to_cache",
+      .slots = {Input("tokens", &T::tokens, kData, "batch heads tokens width", kForwardOnly),
+                Input("lengths", &T::lengths, kIndex, "samples", kOptional),
+                Input("offsets", &T::offsets, kIndex, "_", kOptional),
+                Input("cache", &T::cache, kData, "samples heads capacity width", kForwardOnly),
+                Input("cache_lengths", &T::cache_lengths, kIndex, "samples", kForwardOnly),
+                Output("next_cache", &T::next_cache, kData, "samples heads capacity width"),
+                Output("next_lengths", &T::next_lengths, kInt64, "samples", kOptional | kKept)},
+      .implementations = OnEveryCpuBackend<AppendToCache>(cpu::MoveTokens),
+  });
+  return description;
+}
+
+template <>
+const Description& Describe<Backward<AppendToCacheTensors>>() {
+  static const Description description = BuildBackward<AppendToCacheBackward>(
+      OnEveryCpuBackend<AppendToCacheBackward>(cpu::MoveTokens));
+  return description;
+}
+
+}  // namespace seqfuse::detail

@@ -1,0 +1,67 @@
+// The entry points behind Operator<>.
+#include "seqfuse/operator.h"
+
+#include <utility>
+
+#include "plan/gpu.h"
+#include "plan/plan_cache.h"
+#include "plan/signature.h"
+
+namespace seqfuse::detail {
+
+std::shared_ptr<const Plan> MakePlan(const Description& description, const Config& config,
+                                     const void* tensors, const void* options) {
+  return NamingErrors(description.name, [&] {
+    return std::make_shared<const Plan>(description, config.implementation_index, tensors, options);
+  });
+}
+
+void RunPlan(const Plan& plan, const Handle& handle, const void* tensors) {
+  NamingErrors(plan.description().name, [&] {
+    plan.CheckLayout(tensors);
+    plan.Run(handle, tensors);
+  });
+}
+
+size_t WorkspaceSize(const Plan& plan, int threads) { return plan.WorkspaceSize(threads); }
+int ImplementationIndex(const Plan& plan) { return plan.implementation_index(); }
+
+void AllocateAndCall(const Description& description, const Handle& handle, const Config& config,
+                     void* tensors, const void* options, Storage& storage) {
+  NamingErrors(description.name, [&] {
+    if (config.save_for_backward) AllocateStamp(description, tensors, storage);
+    const Slot* open_slot = nullptr;
+    std::span<Tensor> entries;
+    for (const Allocation& wanted :
+         MissingOutputs(description, tensors, options, config.save_for_backward)) {
+      if (std::exchange(open_slot, wanted.slot) != wanted.slot) {
+        const TensorList given = open_slot->In(tensors);
+        if (open_slot->is_list) entries = storage.lists.emplace_back(given.begin(), given.end());
+        entries = open_slot->Writable(tensors, entries);
+      }
+      Tensor& output = entries[wanted.entry] =
+          LayoutAfter(*wanted.model, wanted.dtype, wanted.shape);
+      output.device = description.slots[0].In(tensors)[0].device;
+      output.data = storage.arrays.emplace_back(wanted.dtype, wanted.shape, output.device).data;
+    }
+    CachedPlan(description, config.implementation_index, tensors, options)
+        ->Run(handle, tensors, config.save_for_backward);
+  });
+}
+
+std::vector<int> ActiveImplementations(const Description& description, DeviceType device) {
+  std::vector<int> active;
+  for (int index = 0; index < std::ssize(description.implementations); ++index) {
+    const Backend& backend = description.implementations[index].backend;
+    if (backend.device == device && WhyUnavailable(backend).empty()) active.push_back(index);
+  }
+  return active;
+}
+
+std::string_view ImplementationName(const Description& description, int index) {
+  Require(0 <= index && index < std::ssize(description.implementations), description.name,
+          ": there is no implementation ", index);
+  return description.implementations[index].backend.name;
+}
+
+}  // namespace seqfuse::detail

@@ -1,0 +1,64 @@
+#include "platform/huge_pages.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <new>
+
+#include "base/arithmetic.h"
+
+namespace seqfuse {
+namespace {
+
+constexpr int64_t kHugePage = int64_t{2} << 20;
+
+void Unmap(Range addresses) {
+  if (!addresses.empty()) munmap(reinterpret_cast<void*>(addresses.begin), addresses.size());
+}
+
+// Addresses that are mapped but not yet given out. At most one huge page of them is resident.
+class Reserve {
+ public:
+  Reserve() = default;
+  Reserve(const Reserve&) = delete;
+  ~Reserve() { Unmap(free_); }
+
+  Range Take(int64_t bytes) {
+    if (free_.size() < bytes) Refill(std::max(RoundUp(bytes, kHugePage), 8 * kHugePage));
+    free_.begin += bytes;
+    return {free_.begin - bytes, free_.begin};
+  }
+
+ private:
+  void Refill(int64_t bytes) {
+    void* mapped = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED) throw std::bad_alloc();
+    const Range whole = Range{0, bytes + kHugePage} + reinterpret_cast<intptr_t>(mapped);
+    Unmap(free_);
+    free_ = Range{0, bytes} + RoundUp(whole.begin, kHugePage);
+    Unmap({whole.begin, free_.begin});
+    Unmap({free_.end, whole.end});
+    AskForHugePages(reinterpret_cast<void*>(free_.begin), bytes);
+  }
+
+  Range free_;
+};
+
+}  // namespace
+
+void AskForHugePages(void* data, int64_t bytes) {
+  if (bytes < 2 * kHugePage) return;
+  const auto address = reinterpret_cast<intptr_t>(data);
+  const int64_t start = RoundUp(address, kHugePage);
+  madvise(reinterpret_cast<void*>(start), RoundDown(address + bytes, kHugePage) - start,
+          MADV_HUGEPAGE);
+}
+
+std::shared_ptr<void> AllocateOnHugePages(int64_t bytes) {
+  thread_local Reserve reserve;
+  const Range block = reserve.Take(RoundUp(std::max<int64_t>(bytes, 1), getpagesize()));
+  return {reinterpret_cast<void*>(block.begin), [block](void*) { Unmap(block); }};
+}
+
+}  // namespace seqfuse

@@ -1,0 +1,494 @@
+#include "support/problems.h"
+
+#include <cmath>
+#include <limits>
+
+#include "base/scalar.h"
+
+namespace seqfuse::test {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+template <class Op>
+struct Problem {
+  typename Op::Tensors tensors;
+  typename Op::Options options;
+  Conditioning conditioning;
+};
+
+template <class Op>
+std::function<ErasedProblem(Random&)> Erase(Problem<Op> (*draw)(Random&)) {
+  return [draw](Random& random) {
+    const Problem<Op> problem = draw(random);
+    const detail::Description& forward = Op::description();
+    return ErasedProblem{&forward, &detail::Describe<Backward<typename Op::Tensors>>(),
+                         forward.new_tensors(&problem.tensors),
+                         forward.new_options(&problem.options), problem.conditioning};
+  };
+}
+
+// Finite differences take two passes of the reference for each input.
+int64_t Most(const Random& random, int64_t usual) {
+  return random.data() == DType::kFloat64 ? std::min<int64_t>(usual, 12) : usual;
+}
+// One extent of a problem is long, to cross the edges of blocks; the others keep it quick.
+struct Budget {
+  Budget(Random& random, int extents) : random(random), until_long(random.Between(0, extents)) {}
+  int64_t operator()(int64_t usual, int64_t longest) {
+    return Most(random, until_long-- == 0 ? longest : usual);
+  }
+  Random& random;
+  int64_t until_long;
+};
+
+double Rate(Random& random) { return random.Pick({0.0, 0.0, 0.1, 0.1, 0.5, 0.5, 0.3, 1.0}); }
+Norm AnyNorm(Random& random) {
+  return random.Pick({Norm::kNone, Norm::kLayer, Norm::kLayer, Norm::kRms});
+}
+Activation Smooth(Random& random) {
+  return random.Pick(
+      {Activation::kGelu, Activation::kGeluTanh, Activation::kSilu, Activation::kNone});
+}
+Activation AnyActivation(Random& random) {
+  return random.Chance(0.25) ? Activation::kRelu : Smooth(random);
+}
+// A norm magnifies errors by 1 / sqrt(variance + epsilon), and a narrow row's variance may be 0.
+constexpr double kEpsilon = 0.25;
+
+Problem<Embedding> DrawEmbedding(Random& random) {
+  const int64_t vocabulary = random.Size(Most(random, 300), 1),
+                width = random.Size(Most(random, 130));
+  const Shape leading = random.Leading(Most(random, 1500));
+  Problem<Embedding> problem = {
+      {.indices = random.Integers(leading, 0, random.Chance() ? vocabulary - 1 : 0),
+       .weight = random.Normal({vocabulary, width})},
+      {.num_embeddings = vocabulary}};
+  problem.conditioning.longest_sum = problem.tensors.indices.size() + width;
+  if (random.data() == DType::kFloat64)
+    return problem;  // The rest make gradients that are not slopes.
+  problem.options.padding_idx = random.Maybe(random.Between(-vocabulary, vocabulary - 1));
+  problem.options.max_norm = random.Maybe(random.Pick({0.01, 1.5, 8.5}));
+  problem.options.norm_type = random.Pick({2.0, 2.0, 1.0, 0.0, 3.5, -1.0, kInfinity, -kInfinity});
+  problem.options.keep_table = random.Chance();
+  problem.options.scale_grad_by_freq = random.Chance();
+  return problem;
+}
+
+Problem<LayerNorm> DrawLayerNorm(Random& random) {
+  Budget most(random, 2);
+  const Shape leading = random.Leading(most(100, 1100));
+  const int64_t width = random.Size(most(130, 2100));
+  const Shape shape = Append(leading, width);
+  const DType statistics = AccumulatorOf(random.data());
+  LayerNormTensors t = {.x = random.Data(shape),
+                        .residual = random.Maybe(random.Data(shape)),
+                        .scale = random.Maybe(random.Parameter({width})),
+                        .shift = random.Maybe(random.Parameter({width})),
+                        .sum = random.Maybe(kAllocate)};
+  if (random.Chance(0.2)) {
+    t.given_mean = random.Normal(leading, 1, statistics);
+    t.given_variance =
+        random.With(leading, statistics, [&] { return double(random.Between(1, 8)) / 4; });
+  } else {
+    t.mean = random.Maybe(kAllocate, 0.7);
+    t.variance = random.Maybe(kAllocate, 0.7);
+  }
+  return {t,
+          {.epsilon = kEpsilon, .rms = random.Chance(0.3)},
+          {.longest_sum = width + t.x.size() / (width + 1), .spreads_nan = bool(t.given_variance)}};
+}
+
+Problem<Linear> LinearOf(Random& random, const Shape& leading, int64_t in, int64_t out) {
+  return {{.x = random.Data(Append(leading, in)),
+           .weight = random.Weight(out, in),
+           .bias = random.Maybe(random.Parameter({out})),
+           .residual = random.Maybe(random.Data(Append(leading, out))),
+           .seed = random.Seed()},
+          {.activation = AnyActivation(random),
+           .dropout = Rate(random),
+           .training = random.Chance(),
+           .dropout_layer = random.Between(0, 3)},
+          {std::max({in, out, CheckedProduct(leading)})}};
+}
+
+Problem<Linear> DrawLinear(Random& random) {
+  Budget most(random, 3);
+  const Shape leading = random.Leading(most(70, 1700));
+  const int64_t in = random.Size(most(70, 600)), out = random.Size(most(70, 600));
+  return LinearOf(random, leading, in, out);
+}
+
+// Streaming and pairing take products that are deep and wide at once, with few or many rows.
+Problem<Linear> DrawDeepLinear(Random& random) {
+  if (random.data() == DType::kFloat64) return DrawLinear(random);
+  const int64_t rows = random.Pick({4, 5, 12, 13, 24, 25, 48, 49, 96, 97});
+  const int64_t in = random.Pick({96, 97, 256, 257, 383, 512, 530});
+  return LinearOf(random, {rows}, in, random.Between(31, 81));
+}
+
+Problem<FeedForward> DrawFeedForward(Random& random) {
+  Budget most(random, 3);
+  const Shape leading = random.Leading(most(50, 1700));
+  const int64_t width = random.Size(most(40, 300)), hidden = random.Size(most(70, 4300));
+  const FeedForwardOptions options = {
+      .activation = AnyActivation(random),
+      .dropout_rate = Rate(random),
+      .act_dropout_rate = random.Maybe(Rate(random)),
+      .mode = random.Pick({DropoutMode::kUpscaleInTrain, DropoutMode::kDownscaleInInfer}),
+      .norm = AnyNorm(random),
+      .epsilon = kEpsilon,
+      .normalize_before = random.Chance(),
+      .add_residual = random.Chance(0.8),
+      .training = random.Chance(0.7)};
+  const double has_norm = options.norm == Norm::kNone ? 0 : 0.7;
+  FeedForwardTensors t = {.x = random.Data(Append(leading, width)),
+                          .weight1 = random.Weight(hidden, width),
+                          .bias1 = random.Maybe(random.Parameter({hidden})),
+                          .gate_weight = random.Maybe(random.Weight(hidden, width), 0.4),
+                          .weight2 = random.Weight(width, hidden),
+                          .bias2 = random.Maybe(random.Parameter({width})),
+                          .norm_scale = random.Maybe(random.Parameter({width}), has_norm),
+                          .norm_shift = random.Maybe(random.Parameter({width}), has_norm),
+                          .seed = random.Seed()};
+  if (t.gate_weight) t.gate_bias = random.Maybe(random.Parameter({hidden}));
+  return {t,
+          options,
+          {.longest_sum = std::max({width, hidden, CheckedProduct(leading)}),
+           .multiplies_data = bool(t.gate_weight)}};
+}
+
+// The queries or the keys of a problem: dense, padded or packed.
+struct Side {
+  Side(Random& random, int64_t samples, int64_t most)
+      : batch(samples), positions(random.Size(most)) {
+    if (samples > 0 && random.Chance(0.25)) {
+      batch = 1;
+      offsets = random.Offsets(samples, positions);
+    } else if (random.Chance(0.3)) {
+      lengths = random.Integers({samples}, 0, positions);
+    }
+  }
+  int64_t batch, positions;
+  Tensor lengths, offsets;
+};
+
+// True in a few places, or in a long run at either end of each row.
+Tensor Hiding(Random& random, const Shape& full, bool inverted = false) {
+  const Shape shape = random.Broadcast(full);
+  const int64_t style = random.Between(0, 2), keys = std::max<int64_t>(shape[-1], 1);
+  int64_t index = 0, cut = 0;
+  return random.With(shape, DType::kBool, [&] {
+    if (index % keys == 0) cut = random.Between(0, keys);
+    const bool before_cut = index++ % keys < cut;
+    return (style == 0 ? random.Chance(0.2) : before_cut == (style == 1)) != inverted ? 1.0 : 0.0;
+  });
+}
+
+Tensor Bias(Random& random, const Shape& full) {
+  const Tensor hidden = Hiding(random, full);
+  const Tensor bias = random.Parameter(hidden.shape);
+  std::vector<double> values = Values(bias);
+  const std::vector<double> flags = random.Chance() ? Values(hidden) : std::vector<double>();
+  for (size_t i = 0; i < flags.size(); ++i) values[i] = flags[i] != 0 ? -kInfinity : values[i];
+  Assign(bias, values);
+  return bias;
+}
+
+template <class Options>
+void DrawCoreOptions(Random& random, int64_t keys, Options& options) {
+  options.scale = random.Maybe(0.25, 0.2);
+  options.causal = random.Chance(0.3);
+  options.alignment = random.Pick({Alignment::kStart, Alignment::kEnd});
+  options.window_left = random.Maybe(random.Between(0, keys), 0.25);
+  options.window_right = random.Maybe(random.Between(0, keys), 0.25);
+  options.quiet_softmax = random.Chance(0.25);
+  options.dropout = Rate(random);
+  options.training = random.Chance();
+}
+
+Problem<Attention> DrawAttention(Random& random) {
+  const bool lengthy = random.Chance(0.3);
+  const int64_t samples = random.Size(lengthy ? 2 : 5);
+  const int64_t key_heads = random.Between(1, 2),
+                heads = key_heads * random.Between(1, lengthy ? 2 : 3);
+  const int64_t head_dim = random.Size(Most(random, lengthy ? 20 : 300));
+  const int64_t value_dim =
+      random.Chance() ? head_dim : random.Size(Most(random, lengthy ? 20 : 300));
+  const Side queries(random, samples, Most(random, lengthy ? 600 : 40));
+  const Side keys(random, samples, Most(random, lengthy ? 600 : 40));
+  const Shape pairs = {queries.batch, heads, queries.positions, keys.positions};
+  Problem<Attention> problem = {
+      {.query = random.Data({queries.batch, heads, queries.positions, head_dim}),
+       .key = random.Data({keys.batch, key_heads, keys.positions, head_dim}),
+       .value = random.Data({keys.batch, key_heads, keys.positions, value_dim}),
+       .hide_keys = random.Maybe(Hiding(random, {keys.batch, keys.positions}), 0.25),
+       .key_bias = random.Maybe(Bias(random, {keys.batch, keys.positions}), 0.15),
+       .hide_pairs = random.Maybe(Hiding(random, pairs), 0.15),
+       .keep_pairs = random.Maybe(Hiding(random, pairs, true), 0.15),
+       .bias = random.Maybe(Bias(random, pairs), 0.35),
+       .query_lengths = queries.lengths,
+       .key_lengths = keys.lengths,
+       .query_offsets = queries.offsets,
+       .key_offsets = keys.offsets,
+       .seed = random.Seed(),
+       .weights = random.Maybe(kAllocate, 0.25),
+       .mean_weights = random.Maybe(kAllocate, 0.25)},
+      {},
+      {.longest_sum =
+           std::max({head_dim, value_dim, keys.positions, samples * heads * queries.positions}),
+       .stages = 2,  // Backward reads the rounded y.
+       .degree = 1,
+       .spreads_nan = true}};
+  DrawCoreOptions(random, keys.positions, problem.options);
+  return problem;
+}
+
+Problem<MultiHeadAttention> DrawMultiHeadAttention(Random& random) {
+  const int64_t samples = random.Size(4), key_heads = random.Between(1, 2);
+  const int64_t heads = key_heads * random.Between(1, 2),
+                head_dim = random.Size(Most(random, 20), 1);
+  const int64_t value_dim = random.Size(Most(random, 20), 1),
+                width = random.Size(Most(random, 40), 1);
+  const bool cross = random.Chance(), stacked = random.Chance(),
+             own_value = cross && random.Chance();
+  const Side queries(random, samples, Most(random, 40));
+  const Side keys = cross ? Side(random, samples, Most(random, 40)) : queries;
+  const int64_t key_input = cross && !stacked ? random.Size(Most(random, 30)) : width;
+  const int64_t value_input = own_value && !stacked ? random.Size(Most(random, 30)) : key_input;
+  const std::array widths = {heads * head_dim, key_heads * head_dim, key_heads * value_dim};
+
+  Problem<MultiHeadAttention> problem = {
+      .conditioning = {.longest_sum = 160, .stages = 4, .degree = 3, .spreads_nan = true}};
+  auto& [t, options, conditioning] = problem;
+  options = {.d_model = width,
+             .n_heads = heads,
+             .n_key_heads = key_heads,
+             .head_dim = head_dim,
+             .value_dim = value_dim,
+             .output_dropout = Rate(random),
+             .add_residual = random.Chance(),
+             .norm = AnyNorm(random),
+             .epsilon = kEpsilon,
+             .normalize_before = random.Chance()};
+  DrawCoreOptions(random, keys.positions, options);
+  t.query = random.Data({queries.batch, queries.positions, width});
+  if (queries.batch == 1 && random.Chance()) t.query = t.query.Select(0, 0);
+  t.query_lengths = queries.lengths, t.query_offsets = queries.offsets;
+  if (cross) {
+    t.key = random.Data({keys.batch, keys.positions, key_input});
+    t.key_lengths = keys.lengths, t.key_offsets = keys.offsets;
+  }
+  if (own_value) t.value = random.Data({keys.batch, keys.positions, value_input});
+  if (stacked) {
+    t.qkv_weight = random.Weight(widths[0] + widths[1] + widths[2], width);
+    t.qkv_bias = random.Maybe(random.Parameter({t.qkv_weight.shape[0]}));
+  } else {
+    t.query_weight = random.Weight(widths[0], width);
+    t.key_weight = random.Weight(widths[1], key_input);
+    t.value_weight = random.Weight(widths[2], value_input);
+    t.query_bias = random.Maybe(random.Parameter({widths[0]}));
+    t.value_bias = random.Maybe(random.Parameter({widths[2]}));
+    // Its gradient mostly cancels to 0, which leaves 16-bit data nothing to compare errors with.
+    if (SizeOf(random.data()) > 2) t.key_bias = random.Maybe(random.Parameter({widths[1]}));
+  }
+  t.output_weight = random.Weight(width, heads * value_dim);
+  t.output_bias = random.Maybe(random.Parameter({width}));
+  if (options.norm != Norm::kNone) {
+    t.norm_scale = random.Maybe(random.Parameter({width}));
+    t.norm_shift = random.Maybe(random.Parameter({width}));
+  }
+  Shape per_key = {keys.batch, keys.positions};
+  if (random.Chance(0.35)) {
+    const int64_t cached = random.Size(Most(random, 30));
+    per_key = {samples, keys.positions + cached};
+    t.key_cache = random.Normal({samples, key_heads, per_key[1], head_dim});
+    t.value_cache = random.Normal({samples, key_heads, per_key[1], value_dim});
+    t.cache_lengths = random.Integers({samples}, 0, cached);
+    t.next_key_cache = t.next_value_cache = t.next_cache_lengths = kAllocate;
+  }
+  const Shape pairs = {queries.batch, heads, queries.positions, per_key[1]};
+  t.hide_keys = random.Maybe(Hiding(random, per_key), 0.25);
+  t.key_score_bias = random.Maybe(Bias(random, per_key), 0.15);
+  t.hide_pairs = random.Maybe(Hiding(random, pairs), 0.2);
+  t.keep_pairs = random.Maybe(Hiding(random, pairs, true), 0.1);
+  t.score_bias = random.Maybe(Bias(random, pairs), 0.25);
+  t.seed = random.Seed();
+  t.weights = random.Maybe(kAllocate, 0.2);
+  t.mean_weights = random.Maybe(kAllocate, 0.2);
+  return problem;
+}
+
+Problem<Lstm> DrawLstm(Random& random) {
+  Budget most(random, 3);
+  const int64_t steps = random.Size(most(9, 130)), batch = random.Size(most(10, 130));
+  const int64_t hidden = random.Size(most(20, 270), 1), input = random.Size(most(20, 270));
+  LstmOptions options = {
+      .state_size = hidden,
+      .num_layers = hidden > 100 ? 1 : random.Pick<int64_t>({1, 1, 2, 3, 4}),
+      .bidirectional = random.Chance(),
+      .projection_size = random.Maybe(random.Size(hidden, 1), 0.3),
+      .p = Rate(random),
+      .recurrent_dropout = random.Pick({0.0, 0.0, 0.2}),
+      .training = random.Chance(0.7),
+      .norm = random.Pick(
+          {LstmNorm::kNone, LstmNorm::kNone, LstmNorm::kEachProduct, LstmNorm::kSummedGates}),
+      .epsilon = 1,  // Errors come round again at every step, so no norm may magnify them.
+      .low_memory = random.Chance(0.3)};
+  options.reverse = !options.bidirectional && random.Chance(0.3);
+  if (random.Chance(0.3)) options.lstm_state_clip_min = -0.375, options.lstm_state_clip_max = 0.625;
+  const int64_t units = options.num_layers * options.directions(), output = options.output_size();
+  const auto vectors = [&](bool used, int64_t size) {
+    return used ? random.MaybeList(units, [&](int64_t) { return random.Normal({size}, 0.5); })
+                : TensorList();
+  };
+  const bool normed = options.norm != LstmNorm::kNone,
+             each = options.norm == LstmNorm::kEachProduct;
+  return {
+      {.x = random.Data({steps, batch, input}),
+       .hx = random.Maybe(random.Parameter({units, batch, output})),
+       .cx = random.Maybe(random.Parameter({units, batch, hidden})),
+       .weight_ih = random.List(
+           units,
+           [&](int64_t unit) {
+             return random.Weight(
+                 4 * hidden, unit < options.directions() ? input : options.directions() * output);
+           }),
+       .weight_hh = random.List(units, [&](int64_t) { return random.Weight(4 * hidden, output); }),
+       .weight_hr = random.List(options.projection_size ? units : 0,
+                                [&](int64_t) { return random.Weight(output, hidden); }),
+       .bias_ih = vectors(true, 4 * hidden),
+       .bias_hh = vectors(true, 4 * hidden),
+       .gate_norm_scale = vectors(normed, 4 * hidden),
+       .gate_norm_shift = vectors(normed, 4 * hidden),
+       .recurrent_norm_scale = vectors(each, 4 * hidden),
+       .recurrent_norm_shift = vectors(each, 4 * hidden),
+       .cell_norm_scale = vectors(normed, hidden),
+       .cell_norm_shift = vectors(normed, hidden),
+       .lengths = random.Maybe(random.Integers({batch}, 0, steps)),
+       .resets = random.Maybe(
+           random.Flags({steps, batch}, 0.2, random.Pick({DType::kBool, random.data()})), 0.4),
+       .seed = random.Seed(),
+       .hy = random.Maybe(kAllocate, 0.7),
+       .cy = random.Maybe(kAllocate, 0.7),
+       .cells = random.Maybe(kAllocate, 0.3)},
+      options,
+      {.longest_sum = std::max({4 * hidden, input, steps * batch}), .degree = 1}};
+}
+
+Problem<Encoder> DrawEncoder(Random& random) {
+  const int64_t layers = random.Between(1, 2), key_heads = random.Between(1, 2);
+  const int64_t heads = key_heads * random.Between(1, 2), head_dim = random.Between(2, 9);
+  const int64_t width = heads * head_dim, hidden = random.Size(Most(random, 40)), vocabulary = 11;
+  const int64_t samples = random.Between(1, 4), tokens = random.Size(Most(random, 30));
+  const bool packed = random.Chance();
+  const Shape ids = packed ? Shape{tokens} : Shape{samples, tokens};
+  EncoderOptions options = {.num_layers = layers,
+                            .d_model = width,
+                            .n_heads = heads,
+                            .n_key_heads = key_heads,
+                            .causal = random.Chance(0.3),
+                            .window_left = random.Maybe<int64_t>(3, 0.3),
+                            .window_right = random.Maybe<int64_t>(2, 0.3),
+                            .activation = Smooth(random),
+                            .norm = random.Pick({Norm::kLayer, Norm::kRms}),
+                            .epsilon = 1,
+                            .normalize_before = random.Chance(),
+                            .stack_norm = random.Chance(),
+                            .dropout = random.Pick({0.0, 0.2}),
+                            .attention_dropout = random.Pick({0.0, 0.2}),
+                            .act_dropout = random.Pick({0.0, 0.2}),
+                            .training = random.Chance()};
+  const auto weights = [&](int64_t out, int64_t in) {
+    return random.List(layers, [&](int64_t) { return random.Weight(out, in); });
+  };
+  const auto vectors = [&](int64_t size) {
+    return random.MaybeList(layers, [&](int64_t) { return random.Normal({size}, 0.5); });
+  };
+  const int64_t embeddings = random.Between(1, 3);
+  EncoderTensors t = {
+      .ids =
+          random.List(embeddings, [&](int64_t) { return random.Integers(ids, 0, vocabulary - 1); }),
+      .tables =
+          random.List(embeddings, [&](int64_t) { return random.Normal({vocabulary, width}, 0.5); }),
+      .token_offsets = packed ? random.Offsets(samples, tokens) : Tensor(),
+      .hide_keys = random.Maybe(random.Flags(ids, 0.2), 0.3),
+      .stack_norm_scale = random.Maybe(random.Parameter({width}), options.stack_norm ? 0.7 : 0),
+      .stack_norm_shift = random.Maybe(random.Parameter({width}), options.stack_norm ? 0.7 : 0),
+      .query_weight = weights(width, width),
+      .key_weight = weights(key_heads * head_dim, width),
+      .value_weight = weights(key_heads * head_dim, width),
+      .output_weight = weights(width, width),
+      .query_bias = vectors(width),
+      .key_bias = SizeOf(random.data()) > 2 ? vectors(key_heads * head_dim) : TensorList(),
+      .value_bias = vectors(key_heads * head_dim),
+      .output_bias = vectors(width),
+      .attention_norm_scale = vectors(width),
+      .attention_norm_shift = vectors(width),
+      .weight1 = weights(hidden, width),
+      .bias1 = vectors(hidden),
+      .weight2 = weights(width, hidden),
+      .bias2 = vectors(width),
+      .feed_forward_norm_scale = vectors(width),
+      .feed_forward_norm_shift = vectors(width),
+      .seed = random.Seed()};
+  if (random.Chance()) t.gate_weight = weights(hidden, width), t.gate_bias = vectors(hidden);
+  return {t,
+          options,
+          {.longest_sum = 120,
+           .stages = static_cast<int>(1 + 5 * layers),
+           .degree = 3,
+           .spreads_nan = true}};
+}
+
+}  // namespace
+
+std::vector<Subject> Subjects() {
+  return {{"Embedding", Erase(DrawEmbedding), 200},
+          {"LayerNorm", Erase(DrawLayerNorm), 300},
+          {"Linear", Erase(DrawLinear), 400},
+          {"DeepLinear", Erase(DrawDeepLinear), 60},
+          {"FeedForward", Erase(DrawFeedForward), 300},
+          {"Attention", Erase(DrawAttention), 400},
+          {"MultiHeadAttention", Erase(DrawMultiHeadAttention), 400},
+          {"Lstm", Erase(DrawLstm), 400},
+          {"Encoder", Erase(DrawEncoder), 100}};
+}
+
+DType DTypeFor(int seed) {
+  constexpr std::array kDTypes = {DType::kFloat32, DType::kBFloat16, DType::kFloat32,
+                                  DType::kFloat16};
+  return kDTypes[seed % kDTypes.size()];
+}
+
+std::string Summary(const ErasedProblem& problem, uint64_t seed) {
+  std::string text = Concat("seed ", seed, problem.hostility, ":");
+  for (const Argument& argument : Arguments(*problem.forward, problem.tensors.get())) {
+    if (argument.entry > 0) continue;
+    text += Concat(' ', argument.slot->name, '=', argument.tensor);
+    const Shape stored = Stored(argument.tensor).shape;
+    if (stored != argument.tensor.shape) text += Concat(" from ", stored);
+  }
+  for (const detail::Option& option : problem.forward->options) {
+    std::visit(
+        [&]<class Value>(Value value) {
+          if constexpr (std::is_arithmetic_v<Value>) text += Concat(' ', option.name, '=', value);
+        },
+        option.get(problem.options.get()));
+  }
+  return text;
+}
+
+std::vector<Argument> Arguments(const detail::Description& description, const void* tensors) {
+  std::vector<Argument> arguments;
+  for (const detail::Slot& slot : description.slots) {
+    const TensorList entries = slot.In(tensors);
+    for (size_t entry = 0; entry < entries.size(); ++entry) {
+      if (entries[entry])
+        arguments.push_back({&slot, entry, entries[entry], slot.EntryName(entry)});
+    }
+  }
+  return arguments;
+}
+
+}  // namespace seqfuse::test
