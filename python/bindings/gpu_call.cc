@@ -3,16 +3,16 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
+#include "ops/registry.h"
 #include "plan/gpu.h"
 
 namespace seqfuse::python {
 namespace {
 
-// Backward is given the indices that forward has checked.
 bool MayHoldFault(const detail::Description& description, const void* tensors) {
-  if (description.name.ends_with("_backward")) return false;
   return std::ranges::any_of(description.slots, [&](const detail::Slot& slot) {
     return (slot.kind == detail::Kind::kIndex || slot.kind == detail::Kind::kFlag) &&
+           !slot.has(detail::kChecked) &&
            std::ranges::any_of(slot.In(tensors), [](const Tensor& entry) {
              return entry && entry.dtype != DType::kBool;
            });
@@ -39,7 +39,11 @@ void RunOnGpu(const detail::Plan& plan, const void* tensors, nb::handle resource
 }
 
 void BindGpu(nb::module_& module) {
-  module.def("runs_on_gpu_by_default", Gpu::RunsByDefault);
+  module.def("runs_on_gpu_by_default", [](std::string_view name) {
+    const detail::Description* description = detail::FindOperator(name);
+    Require(description != nullptr, "there is no operator named ", name);
+    return description->gpu_kernels.front().RunByDefault();
+  });
   module.def("why_no_gpu", Gpu::Unavailable);
   module.def(
       "check_gpu",

@@ -10,12 +10,6 @@ namespace {
 using detail::Description;
 using detail::Option;
 
-const Description* FindOperator(std::string_view name) {
-  const auto operators = detail::PublicOperators();
-  const auto found = std::ranges::find(operators, name, &Description::name);
-  return found == operators.end() ? nullptr : *found;
-}
-
 void SetKind(seqfuse_op_desc& desc, seqfuse_prop_kind_t prop_kind) {
   Require(Range{0, seqfuse_backward_data + 1}.contains(prop_kind), "there is no propagation kind ",
           prop_kind);
@@ -41,10 +35,10 @@ const Option& FindOption(seqfuse_op_desc_t desc, const char* name) {
 }  // namespace
 
 std::unique_ptr<seqfuse_op_desc> NewDescriptor(std::string_view op, seqfuse_prop_kind_t prop_kind) {
-  const Description* forward = FindOperator(op);
+  const Description* forward = detail::FindOperator(op);
   Require(forward != nullptr && !forward->is_backward(), "there is no operator named ", op);
   auto desc = std::make_unique<seqfuse_op_desc>();
-  *desc = {{forward, FindOperator(forward->name + "_backward")}, {}, forward->new_options(nullptr)};
+  *desc = {{forward, detail::BackwardOf(*forward)}, {}, forward->new_options(nullptr)};
   SetKind(*desc, prop_kind);
   return desc;
 }
@@ -98,7 +92,7 @@ seqfuse_status_t seqfuse_op_desc_set_number(seqfuse_op_desc_t desc, const char* 
     field.set(desc->options.get(), is_real   ? Value(value)
                                    : is_flag ? Value(value == 1)
                                              : Value(static_cast<int64_t>(value)));
-    desc->training_is_set |= field.name == "training";
+    desc->training_is_set |= field.is_training;
   });
 }
 

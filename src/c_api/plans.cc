@@ -90,7 +90,7 @@ seqfuse_status_t seqfuse_plan_create(seqfuse_plan_t* plan, seqfuse_op_desc_t des
     const bool trains = desc->prop_kind != seqfuse_forward_inference;
     const std::shared_ptr<void> options = forward.new_options(desc->options.get());
     for (const detail::Option& option : forward.options) {
-      if (option.name == "training" && !desc->training_is_set) option.set(options.get(), trains);
+      if (option.is_training && !desc->training_is_set) option.set(options.get(), trains);
     }
     Layouts layouts = desc->tensors;
     if (trains && forward.Find(detail::kStampName) >= 0) {

@@ -13,42 +13,48 @@
 namespace seqfuse::cuda {
 namespace {
 
-template <class Op, Kernel<Op> kRun = Run>
+struct ListedKernel {
+  const std::type_info& tensors;
+  GpuVariant variant;
+  Gpu::Kernel kernel;
+};
+
+template <class Op, Kernel<Op> kRun>
 void Erased(Context& context, const void* tensors, const void* options) {
   kRun(context, *static_cast<const typename Op::Tensors*>(tensors),
        *static_cast<const typename Op::Options*>(options));
 }
 
-struct NamedKernel {
-  std::string_view name;
-  Gpu::Kernel kernel;
-};
+template <class Op, Kernel<Op> kRun = Run>
+constexpr ListedKernel Listed(GpuVariant variant = GpuVariant::kPlain) {
+  return {typeid(typename Op::Tensors), variant, Erased<Op, kRun>};
+}
 
-constexpr NamedKernel kKernels[] = {
-    {"embedding", Erased<Embedding>},
-    {"embedding_backward", Erased<EmbeddingBackward>},
-    {"sparse_embedding_backward", Erased<SparseEmbeddingBackward>},
-    {"embedding_renorm", Erased<EmbeddingRenorm>},
-    {"layer_norm", Erased<LayerNorm>},
-    {"layer_norm_backward", Erased<LayerNormBackward>},
-    {"linear", Erased<Linear>},
-    {"linear_backward", Erased<LinearBackward>},
-    {"feed_forward", Erased<FeedForward>},
-    {"feed_forward_backward", Erased<FeedForwardBackward>},
-    {"attention", Erased<Attention>},
-    {"attention_backward", Erased<AttentionBackward>},
-    {"lstm", Erased<Lstm>},
-    {"lstm_backward", Erased<LstmBackward>},
-    {"persistent_lstm", Erased<Lstm, RunPersistent>},
-    {"persistent_lstm_backward", Erased<LstmBackward, RunPersistent>},
+constexpr ListedKernel kKernels[] = {
+    Listed<Embedding>(),
+    Listed<EmbeddingBackward>(),
+    Listed<SparseEmbeddingBackward>(),
+    Listed<EmbeddingRenorm>(),
+    Listed<LayerNorm>(),
+    Listed<LayerNormBackward>(),
+    Listed<Linear>(),
+    Listed<LinearBackward>(),
+    Listed<FeedForward>(),
+    Listed<FeedForwardBackward>(),
+    Listed<Attention>(),
+    Listed<AttentionBackward>(),
+    Listed<Lstm>(),
+    Listed<LstmBackward>(),
+    Listed<Lstm, RunPersistent>(GpuVariant::kPersistent),
+    Listed<LstmBackward, RunPersistent>(GpuVariant::kPersistent),
 #ifdef SEQFUSE_HAS_CUDNN
-    {"cudnn_attention", Erased<Attention, RunCudnn>},
-    {"cudnn_attention_backward", Erased<AttentionBackward, RunCudnn>},
+    Listed<Attention, RunCudnn>(GpuVariant::kCudnn),
+    Listed<AttentionBackward, RunCudnn>(GpuVariant::kCudnn),
 #endif
-    {"clear_rows", Erased<ClearRows>},
-    {"all_reduce", Erased<AllReduce>},
-    {"append_to_cache", Erased<AppendToCache>},
-    {"append_to_cache_backward", Erased<AppendToCacheBackward>},
+    Listed<ClearRows>(),
+    Listed<AllReduce>(),
+    Listed<AppendToCache>(),
+    Listed<AppendToCacheBackward>(),
 };
 
 // Our own, because the default pool gives its memory back at every synchronisation.
@@ -87,9 +93,9 @@ struct SeedKernel {
 
 class Cuda final : public Gpu {
  public:
-  Kernel Find(std::string_view operator_name) const override {
-    for (const NamedKernel& entry : kKernels) {
-      if (entry.name == operator_name) return entry.kernel;
+  Kernel Find(const std::type_info& tensors, GpuVariant variant) const override {
+    for (const ListedKernel& entry : kKernels) {
+      if (entry.variant == variant && entry.tensors == tensors) return entry.kernel;
     }
     return nullptr;
   }

@@ -47,11 +47,16 @@ Slot Saved(const char* name, auto member, Kind kind, std::string_view pattern,
            unsigned traits = 0) {
   return MakeSlot(Role::kSaved, name, member, kind, pattern, traits);
 }
-// A bias, or a norm's scale or shift.
-Slot Parameter(const char* name, auto member, std::string_view pattern) {
+Slot Bias(const char* name, auto member, std::string_view pattern) {
   return Input(name, member, kDataOrFloat32, pattern, kOptional | kLearned);
 }
-Slot Seed(auto member) { return Input("seed", member, kInt64, "", kOptional); }
+Slot NormParameter(const char* name, auto member, std::string_view pattern) {
+  return Input(name, member, kDataOrFloat32, pattern, kOptional | kLearned | kOfNorm);
+}
+Slot Lengths(const char* name, auto member, std::string_view pattern, unsigned traits = 0) {
+  return Input(name, member, kIndex, pattern, kOptional | kLengths | traits);
+}
+Slot Seed(auto member) { return Input("seed", member, kInt64, "", kOptional | kSeed); }
 
 // Options.
 
@@ -93,6 +98,11 @@ Option ActivationChoice(auto member) {
 }
 Option NormChoice(auto member) { return Choice("norm", member, {"none", "layer", "rms"}); }
 Option Epsilon(auto member) { return Field("epsilon", member, 0, kMaxFloat); }
+Option Training(auto member) {
+  Option option = Field("training", member);
+  option.is_training = true;
+  return option;
+}
 Option DropoutLayer(auto member) {
   return Field("dropout_layer", member, 0, Dropout::kMaxLayers - 1);
 }
@@ -143,6 +153,7 @@ struct Table {
   Check<Op> check = nullptr;
   Check<Op> check_data = nullptr;
   std::vector<Implementation> implementations = TunedThenReference<Op>();
+  std::vector<GpuKernels> gpu_kernels = {{name}};
 };
 
 template <class Struct>
@@ -163,7 +174,8 @@ Description Completed(Description description, std::vector<Implementation> imple
   if (check) description.check = erase(check);
   if (check_data) description.check_data = erase(check_data);
   description.implementations = std::move(implementations);
-  CompleteGpuImplementation(description);
+  description.tensors_type = &typeid(typename Op::Tensors);
+  AddGpuImplementations(description);
   description.new_tensors = NewStruct<typename Op::Tensors>;
   description.new_options = NewStruct<typename Op::Options>;
   description.tensors_size = sizeof(typename Op::Tensors);
@@ -178,9 +190,10 @@ Description Build(Table<Op> table) {
   description.name = table.name;
   description.slots = std::move(table.slots);
   description.options = std::move(table.options);
+  description.gpu_kernels = std::move(table.gpu_kernels);
   if constexpr (requires { &Op::Tensors::saved_plan; }) {
     description.slots.push_back(
-        Output("saved_plan", &Op::Tensors::saved_plan, kInt64, "", kOptional | kKept));
+        Output(kStampName, &Op::Tensors::saved_plan, kInt64, "", kOptional | kKept | kStamp));
   }
   if constexpr (requires { Options::ring_id; }) {
     description.options.push_back(Field("nranks", &Options::nranks, 1, Dropout::kMaxHeads));

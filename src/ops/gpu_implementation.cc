@@ -16,37 +16,46 @@ std::string_view Refusal(DType data, bool forced) {
                                               "when forced (SEQFUSE_FORCE_CUDA=1)";
 }
 
-auto RefusalOf(const std::string& kernel) {
-  return Gpu::RunsByDefault(kernel) ? Refusal<Standing::kDefault> : Refusal<Standing::kUnproven>;
+auto RefusalOf(const GpuKernels& kernels) {
+  return kernels.RunByDefault() ? Refusal<Standing::kDefault> : Refusal<Standing::kUnproven>;
 }
 
-Implementation InLibrary(std::string_view name, const std::string& kernel) {
-  return {.backend = {.name = name,
+std::string_view BackendName(GpuVariant variant) {
+  return std::array{"cuda", "cuda_persistent", "cudnn"}[static_cast<size_t>(variant)];
+}
+
+Implementation InLibrary(const std::type_info& tensors_type, const GpuKernels& kernels) {
+  const auto find = [&tensors_type, variant = kernels.variant] {
+    return Gpu::Get().Find(tensors_type, variant);
+  };
+  return {.backend = {.name = BackendName(kernels.variant),
                       .device = DeviceType::kCuda,
                       .staging = Staging::kGpu,
-                      .refusal = RefusalOf(kernel)},
-          .run = [kernel](Context& context, const void* tensors, const void* options) {
-            Gpu::Get().Find(kernel)(context, tensors, options);
+                      .refusal = RefusalOf(kernels)},
+          .run = [find](Context& context, const void* tensors,
+                        const void* options) { find()(context, tensors, options); },
+          .unavailable = [find]() -> std::string_view {
+            if (!Gpu::Unavailable().empty()) return Gpu::Unavailable();
+            return find() != nullptr ? "" : "the CUDA back end was built without it";
           }};
 }
 
 }  // namespace
 
-void CompleteGpuImplementation(Description& description) {
+void AddGpuImplementations(Description& description) {
   std::vector<Implementation>& implementations = description.implementations;
-  if (Backend& composed = implementations.back().backend; composed.device == DeviceType::kCuda) {
-    composed.name = "cuda";
-    composed.refusal = RefusalOf(description.name);
+  if (Implementation& composed = implementations.back();
+      composed.backend.device == DeviceType::kCuda) {
+    composed.backend.name = BackendName(GpuVariant::kPlain);
+    composed.backend.refusal = RefusalOf(description.gpu_kernels.front());
+    composed.unavailable = Gpu::Unavailable;
     return;
   }
-  implementations.push_back(InLibrary("cuda", description.name));
-  // These pass the problems that they do not take to the kernels of "cuda".
-  const bool is_lstm = description.name.starts_with("lstm");
-  if (!is_lstm && !description.name.starts_with("attention")) return;
-  const std::string kernel = (is_lstm ? "persistent_" : "cudnn_") + description.name;
-  if (Gpu::RunsByDefault(kernel))
-    implementations.back().backend.refusal = Refusal<Standing::kSuperseded>;
-  implementations.push_back(InLibrary(is_lstm ? "cuda_persistent" : "cudnn", kernel));
+  for (const GpuKernels& kernels : description.gpu_kernels) {
+    if (kernels.variant != GpuVariant::kPlain && kernels.RunByDefault())
+      implementations.back().backend.refusal = Refusal<Standing::kSuperseded>;
+    implementations.push_back(InLibrary(*description.tensors_type, kernels));
+  }
 }
 
 }  // namespace seqfuse::detail

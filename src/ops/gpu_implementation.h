@@ -4,9 +4,8 @@
 
 namespace seqfuse::detail {
 
-// Ends the operator's implementations with "cuda": the composition that is there already, or else
-// the kernel of this name in libseqfuse_cuda. After that, the LSTM has "cuda_persistent" and
-// attention has "cudnn".
-void CompleteGpuImplementation(Description& description);
+// Ends the operator's implementations with one for each of its gpu_kernels, in libseqfuse_cuda. A
+// composition has its own there already, which this completes.
+void AddGpuImplementations(Description& description);
 
 }  // namespace seqfuse::detail

@@ -1,10 +1,20 @@
 #include "ops/registry.h"
 
+#include <algorithm>
 #include <array>
 
 #include "seqfuse/seqfuse.h"
 
 namespace seqfuse::detail {
+namespace {
+
+const Description* FindBy(auto member, auto value) {
+  const auto operators = PublicOperators();
+  const auto found = std::ranges::find(operators, value, member);
+  return found == operators.end() ? nullptr : *found;
+}
+
+}  // namespace
 
 std::span<const Description* const> PublicOperators() {
   static const std::array kOperators = {
@@ -28,6 +38,12 @@ std::span<const Description* const> PublicOperators() {
       &LstmBackward::description(),
   };
   return kOperators;
+}
+
+const Description* FindOperator(std::string_view name) { return FindBy(&Description::name, name); }
+
+const Description* BackwardOf(const Description& forward) {
+  return FindBy(&Description::forward, &forward);
 }
 
 }  // namespace seqfuse::detail

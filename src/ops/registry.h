@@ -9,4 +9,8 @@ namespace seqfuse::detail {
 
 std::span<const Description* const> PublicOperators();
 
+// Each gives null if there is none.
+const Description* FindOperator(std::string_view name);
+const Description* BackwardOf(const Description& forward);
+
 }  // namespace seqfuse::detail

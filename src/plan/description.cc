@@ -60,6 +60,11 @@ std::vector<Description::Overwrite> FindOverwrites(const std::vector<Slot>& slot
   return overwrites;
 }
 
+void CheckSlotNames(const Description& description, std::string_view list) {
+  for (const std::string& name : Split(list, ' '))
+    Require(description.Find(name) >= 0, description.name, " has no slot named ", name);
+}
+
 }  // namespace
 
 Slot Slot::Like(std::string_view slot) && {
@@ -86,6 +91,15 @@ void Description::Finish() {
     ParsePattern(slot, extent_names);
     if (slot.has(kWeight)) slot.traits |= kLearned;
     slot.like = Find(slot.like_name);
+    if (is_backward())
+      continue;  // Its names are derived, and some are of slots that it leaves out.
+    CheckSlotNames(*this, slot.like_name);
+    CheckSlotNames(*this, slot.in_place);
+  }
+  for (const Implementation& implementation : implementations) {
+    const Abilities& can = implementation.abilities;
+    for (const std::string_view list : {can.any_dtype, can.any_strides, can.adds_to})
+      CheckSlotNames(*this, list);
   }
   if (!is_backward()) overwrites = FindOverwrites(slots);
   no_tensors = new_tensors(nullptr);
@@ -128,11 +142,13 @@ bool Mentions(std::string_view list, std::string_view word) {
 Description DeriveBackward(const Description& forward) {
   Description backward = forward;
   backward.name += "_backward";
+  backward.forward = &forward;
   backward.updates = nullptr;
   backward.slots.clear();
   for (Slot slot : forward.slots) {
     if (slot.role == Role::kOutput ? !slot.has(kKept) : slot.has(kForwardOnly)) continue;
     if (slot.role == Role::kOutput) slot.role = Role::kInput;
+    slot.traits |= kChecked;
     slot.like_name.clear();
     backward.slots.push_back(slot);
   }

@@ -9,9 +9,11 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <typeinfo>
 #include <variant>
 #include <vector>
 
+#include "plan/gpu.h"
 #include "plan/implementation.h"
 #include "seqfuse/operator.h"
 
@@ -34,7 +36,7 @@ enum class Kind : uint8_t {
   kFlag,  // Any dtype; non-zero is true.
 };
 
-enum Trait : uint8_t {
+enum Trait : uint16_t {
   kOptional = 1 << 0,
   kConstant = 1 << 1,     // Has no gradient.
   kBroadcast = 1 << 2,    // Any axis may have extent 1.
@@ -43,6 +45,12 @@ enum Trait : uint8_t {
   kKept = 1 << 5,         // An output that backward reads.
   kUpdated = 1 << 6,      // An input that is written to, if Description::updates says so.
   kLearned = 1 << 7,      // A parameter, as opposed to data.
+  kSeed = 1 << 8,         // Dropout's.
+  kStamp = 1 << 9,        // See Stamp.
+  kLengths = 1 << 10,     // The lengths of sequences, or their offsets.
+  kCache = 1 << 11,       // State that one call hands to the next, perhaps in place.
+  kOfNorm = 1 << 12,      // A norm's scale or shift.
+  kChecked = 1 << 13,     // A forward call has checked its values.
 };
 
 // One axis of a shape pattern: the first of `choices` that is known. See Slot::pattern.
@@ -108,6 +116,7 @@ struct Option {
   double low = 0;  // The range that it lies in, ends included.
   double high = 1;
   std::vector<std::string_view> choices;  // For an enum, the names of its values.
+  bool is_training = false;               // The switch that turns dropout on.
 
   std::string Expectation() const;  // "an integer", for messages.
 };
@@ -139,6 +148,8 @@ struct Description {
   std::vector<Slot> slots;
   std::vector<Option> options;
   std::vector<Implementation> implementations;  // In order of preference.
+  std::vector<GpuKernels> gpu_kernels;          // The plain ones, and then any variant.
+  const Description* forward = nullptr;         // Of a backward operator.
 
   // Each hook may be empty. The backward operator shares them, so they allow for absent outputs.
   std::function<void(const void* options, Extents&)> bind_options;
@@ -152,6 +163,7 @@ struct Description {
   std::shared_ptr<void> (*new_tensors)(const void* from) = nullptr;
   std::shared_ptr<const void> no_tensors;  // With everything left out.
   size_t tensors_size = 0;
+  const std::type_info* tensors_type = nullptr;
 
   std::vector<std::string> extent_names;
 
@@ -161,11 +173,11 @@ struct Description {
   };
   std::vector<Overwrite> overwrites;
 
-  // Parses the patterns and resolves the names.
+  // Parses the patterns and resolves the names. Throws if one of them is not a slot's.
   void Finish();
   int Find(std::string_view slot) const;          // -1 if there is none.
   Place FindEntry(std::string_view entry) const;  // By Slot::EntryName(). Throws if there is none.
-  bool is_backward() const { return slots.back().is_gradient; }
+  bool is_backward() const { return forward != nullptr; }
 };
 
 // Whether `word` is in a list that is separated by spaces.

@@ -4,10 +4,24 @@
 
 #include <cstddef>
 #include <string_view>
+#include <typeinfo>
 
 #include "plan/implementation.h"
 
 namespace seqfuse {
+
+// The others pass the problems that they do not take to the plain kernels.
+enum class GpuVariant : uint8_t { kPlain, kPersistent, kCudnn };
+
+// Kernels that are proven on a GPU, or forced, together.
+struct GpuKernels {
+  std::string_view name;  // As in SEQFUSE_FORCE_CUDA.
+  GpuVariant variant = GpuVariant::kPlain;
+
+  // Whether they run with no implementation_index: they have been proven, or SEQFUSE_FORCE_CUDA
+  // names them or is 1, which covers all but cuDNN's. Loads nothing.
+  bool RunByDefault() const;
+};
 
 // A failed call throws. Whatever takes a stream is only enqueued on it, on the current device.
 class Gpu {
@@ -18,12 +32,9 @@ class Gpu {
   static const Gpu& Get();
   // Why Get() throws, or nothing if it does not.
   static std::string_view Unavailable();
-  // Whether this operator runs on a GPU with no implementation_index: it has been proven there, or
-  // SEQFUSE_FORCE_CUDA names it or is 1, which covers all but cudnn_attention. Loads nothing.
-  static bool RunsByDefault(std::string_view operator_name);
 
-  // Null if the library was built without it.
-  virtual Kernel Find(std::string_view operator_name) const = 0;
+  // The kernel of the operator that has these Tensors. Null if the library was built without it.
+  virtual Kernel Find(const std::type_info& tensors, GpuVariant variant) const = 0;
 
   // Makes a device the calling thread's current one, and returns the one that was.
   virtual int Select(int device) const = 0;
@@ -66,13 +77,6 @@ class OnDevice {
   const Gpu* gpu_ = nullptr;  // If the device has been changed.
   int previous_ = 0;
 };
-
-// Why this machine cannot run a back end, or nothing if it can.
-inline std::string_view WhyUnavailable(const Backend& backend) {
-  if (backend.device == DeviceType::kCpu) return backend.unavailable;
-  if (!Gpu::Unavailable().empty() || backend.name != "cudnn") return Gpu::Unavailable();
-  return Gpu::Get().Find("cudnn_attention") != nullptr ? "" : "it was built without cuDNN";
-}
 
 }  // namespace seqfuse
 

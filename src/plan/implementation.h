@@ -118,7 +118,8 @@ enum class Staging : uint8_t {
   kGpu,
 };
 
-// Slots that a kFloat32 implementation takes in more forms, as lists of names.
+// Slots that a kFloat32 implementation takes in more forms, as lists of names. A description
+// refuses a name that it does not have.
 struct Abilities {
   std::string_view any_dtype;
   std::string_view any_strides;
@@ -140,6 +141,13 @@ struct Implementation {
   Backend backend;
   Abilities abilities;
   std::function<void(Context&, const void* tensors, const void* options)> run;
+  // Like Backend::unavailable, for code in a library that has to be loaded before it can be asked.
+  std::function<std::string_view()> unavailable = nullptr;
+
+  // Why this machine cannot run it, or nothing if it can.
+  std::string_view WhyUnavailable() const {
+    return unavailable ? unavailable() : backend.unavailable;
+  }
 };
 
 template <class Op>

@@ -52,8 +52,9 @@ void AllocateAndCall(const Description& description, const Handle& handle, const
 std::vector<int> ActiveImplementations(const Description& description, DeviceType device) {
   std::vector<int> active;
   for (int index = 0; index < std::ssize(description.implementations); ++index) {
-    const Backend& backend = description.implementations[index].backend;
-    if (backend.device == device && WhyUnavailable(backend).empty()) active.push_back(index);
+    const Implementation& implementation = description.implementations[index];
+    if (implementation.backend.device == device && implementation.WhyUnavailable().empty())
+      active.push_back(index);
   }
   return active;
 }

@@ -107,7 +107,7 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
   }
   PlanStages(signature);
   for (const Argument& argument : arguments_) {
-    if (argument.slot->name == "seed") seed_ = &argument;
+    if (argument.slot->has(kSeed)) seed_ = &argument;
     trains_ |= argument.slot->role == Role::kSaved || argument.slot->has(kKept);
   }
 
@@ -137,10 +137,11 @@ void Plan::Choose(const Signature& signature, std::optional<int> forced) {
             ", got ", *forced);
   }
   for (int index = forced.value_or(0); index < (forced ? *forced + 1 : count); ++index) {
-    const Backend& backend = description_.implementations[index].backend;
+    const Implementation& implementation = description_.implementations[index];
+    const Backend& backend = implementation.backend;
     if (backend.device != signature.device().type) continue;
     std::string_view refusal = backend.refusal(signature.data(), forced.has_value());
-    if (refusal.empty()) refusal = WhyUnavailable(backend);
+    if (refusal.empty()) refusal = implementation.WhyUnavailable();
     if (refusal.empty()) {
       implementation_index_ = index;
       return;

@@ -5,7 +5,6 @@
 
 #include "base/overlap.h"
 #include "base/scalar.h"
-#include "plan/stamp.h"
 
 namespace seqfuse::detail {
 namespace {
@@ -220,7 +219,7 @@ void Signature::CheckMemory(const Slot& slot, size_t entry, const Tensor& tensor
   const auto require = [&](bool condition, const auto&... parts) {
     if (!condition) Fail(slot.EntryName(entry), parts...);
   };
-  if (slot.name == kStampName) {
+  if (slot.has(kStamp)) {
     require(tensor.device == Device(), " must be on the cpu, got ", tensor.device);
   } else {
     require(tensor.device == device_, " must be on ", device_, " like ", first_->name, ", got ",

@@ -33,10 +33,10 @@ Stamp::Stamp(const Description& description, const void* tensors, const void* op
         value);
   }
   for (const Slot& slot : description.slots) {
-    if (slot.kind == Kind::kInt64 && slot.has(kKept) && &slot != slot_) lengths_ = &slot;
+    if (slot.has(kLengths) && slot.has(kKept)) lengths_ = &slot;
     // What both directions read. The seed may be left out wherever no dropout is active.
     if (slot.role != Role::kInput || slot.is_gradient || slot.has(kForwardOnly) ||
-        slot.has(kKept) || slot.name == "seed") {
+        slot.has(kKept) || slot.has(kSeed)) {
       continue;
     }
     for (const Tensor& tensor : slot.In(tensors)) {
@@ -78,7 +78,7 @@ void Stamp::Check(const void* tensors) const {
 
 void AllocateStamp(const Description& description, void* tensors, Storage& storage) {
   const Slot& last = description.slots.back();
-  if (last.name != kStampName || last.In(tensors)[0]) return;
+  if (!last.has(kStamp) || last.In(tensors)[0]) return;
   last.Writable(tensors, {})[0] = storage.arrays.emplace_back(DType::kInt64, Shape());
 }
 

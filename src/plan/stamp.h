@@ -1,14 +1,12 @@
 // Tying saved state to the plan that saved it.
 #pragma once
 
-#include <string_view>
-
 #include "plan/description.h"
 
 namespace seqfuse::detail {
 
 // An int64 scalar in host memory, whatever the device, so that checking it waits for nothing.
-inline constexpr std::string_view kStampName = "saved_plan";
+inline constexpr const char* kStampName = "saved_plan";
 
 // A hash of what a forward plan and its backward plan must agree on: the operator, the options, and
 // the inputs' presence, dtypes and shapes. Strides, threads and the implementation may differ.

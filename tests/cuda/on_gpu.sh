@@ -26,7 +26,7 @@ build() {
     -Ccmake.define.SEQFUSE_BUILD_{CUDA,TESTS}=ON -Ccmake.define.CMAKE_CUDA_ARCHITECTURES="${CUDAARCHS:-90}" \
     -Ccmake.define.SEQFUSE_GTEST_SOURCE=/usr/src/googletest
   cp "$work"/cmake/tests/{cpp/seqfuse_tests,cuda/libseqfuse_cuda_emulated.so} "$built"
-  grep --quiet cudnn_attention "$built/seqfuse/libseqfuse_cuda.so" ||
+  grep --quiet libcudnn.so "$built/seqfuse/libseqfuse_cuda.so" ||
     { echo "CMake found no cudnn.h: install cuDNN's headers" >&2 && exit 1; }
   du --summarize --human-readable "$built"
 }

@@ -148,6 +148,7 @@ void SumIntoBias(Context& context, Tensor matrix, const Tensor& grad_bias) {
 
 }  // namespace
 
+template <>
 void Run(Context& context, const AttentionTensors& t, const AttentionOptions& options) {
   const AttentionProblem problem(context, t, options);
   if (!t.weights && !t.mean_weights) return Attend(context, problem, {t.y, t.saved_softmax});
@@ -160,6 +161,7 @@ void Run(Context& context, const AttentionTensors& t, const AttentionOptions& op
   WriteWeights(context, problem, results, t.weights, t.mean_weights);
 }
 
+template <>
 void Run(Context& context, const Backward<AttentionTensors>& t, const AttentionOptions& options) {
   const auto& [forward, grad] = t;
   const AttentionProblem problem(context, forward, options);

@@ -93,6 +93,7 @@ void ConvertSoftmax(Queue queue, const Tensor& log_sum, const View& softmax, flo
 
 }  // namespace
 
+template <>
 void RunCudnn(Context& context, const AttentionTensors& t, const AttentionOptions& options) {
   const CudnnCall call(context, t, nullptr, options);
   if (!call.runs()) return Run(context, t, options);
@@ -100,6 +101,7 @@ void RunCudnn(Context& context, const AttentionTensors& t, const AttentionOption
   ConvertSoftmax(context, call.tensors.log_sum, t.saved_softmax, call.scale, true);
 }
 
+template <>
 void RunCudnn(Context& context, const Backward<AttentionTensors>& t,
               const AttentionOptions& options) {
   const CudnnCall call(context, t.forward, &t.grad, options);

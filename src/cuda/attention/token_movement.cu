@@ -65,6 +65,7 @@ int64_t RowsOf(const Tensor& tensor) {
 }  // namespace
 
 // The lengths are only compared with. The attention that has the same ones checks them.
+template <>
 void Run(Context& context, const ClearRowsTensors& t, const NoOptions&) {
   const int64_t tokens = t.x.shape[1], rows = t.x.shape[0] * tokens;
   const View x = t.x, lengths = t.lengths, witness = t.witness, y = t.y;
@@ -86,12 +87,14 @@ void Run(Context& context, const ClearRowsTensors& t, const NoOptions&) {
   });
 }
 
+template <>
 void Run(Context& context, const AllReduceTensors& t, const Sharding&) {
   const RankSum sum(context, t.y);
   Copy(context, t.x, sum.part());
   sum.Deliver();
 }
 
+template <>
 void Run(Context& context, const AppendToCacheTensors& t, const NoOptions&) {
   const Appendix appendix = CheckedAppendix(context, t, t.tokens, t.cache, t.cache_lengths, false);
   if (appendix.segments.count == 0) return;
@@ -115,6 +118,7 @@ void Run(Context& context, const AppendToCacheTensors& t, const NoOptions&) {
 }
 
 // The new tokens replaced part of the cache, so that part's gradient is theirs.
+template <>
 void Run(Context& context, const Backward<AppendToCacheTensors>& t, const NoOptions&) {
   const AppendToCacheTensors& grad = t.grad;
   const Appendix appendix = CheckedAppendix(context, t.forward, grad.tokens, grad.next_cache,

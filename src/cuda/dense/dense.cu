@@ -128,10 +128,12 @@ void Project(Context& context, const Multiplier& multiply, const LinearTensors& 
   Nonlinearity{sum, {}, activation, dropout}.Forward(context, t.residual, t.y);
 }
 
+template <>
 void Run(Context& context, const LinearTensors& t, const LinearOptions& options) {
   Project(context, {context, t.y.size()}, t, options.activation, OutputDropout(t, options));
 }
 
+template <>
 void Run(Context& context, const Backward<LinearTensors>& t, const LinearOptions& options) {
   const LinearTensors& forward = t.forward;
   const LinearTensors& grad = t.grad;

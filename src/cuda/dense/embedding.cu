@@ -166,10 +166,12 @@ SEQFUSE_DEVICE Pack AddRows(Pack sum, const View& matrix, Range range, int64_t c
 
 }  // namespace
 
+template <>
 void Run(Context& context, const EmbeddingRenormTensors& t, const EmbeddingOptions& options) {
   Limit(context, {context, t.indices, t.weight.shape[0], options}, t.weight, {}, options);
 }
 
+template <>
 void Run(Context& context, const EmbeddingTensors& t, const EmbeddingOptions& options) {
   const Lookup lookup(context, t.indices, t.weight.shape[0], options);
   const RankSum sum(context, t.y);
@@ -189,6 +191,7 @@ void Run(Context& context, const EmbeddingTensors& t, const EmbeddingOptions& op
 // Each row of the gradient is summed in the order of its positions and written once: no atomics,
 // and always the same bits. A frequent token would keep one thread busy for long, so runs of sorted
 // positions that lie within one row are summed first.
+template <>
 void Run(Context& context, const Backward<EmbeddingTensors>& t, const EmbeddingOptions& options) {
   if (!t.grad.weight) return;
   constexpr int64_t kRun = 64;
@@ -223,6 +226,7 @@ void Run(Context& context, const Backward<EmbeddingTensors>& t, const EmbeddingO
   });
 }
 
+template <>
 void Run(Context& context, const SparseEmbeddingGradient& t, const EmbeddingOptions& options) {
   const Lookup lookup(context, t.indices, options.num_embeddings.value_or(0), options);
   const Groups sorted = SortPositions(context, lookup, 1, false);

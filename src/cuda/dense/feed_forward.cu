@@ -46,6 +46,7 @@ struct Block {
 
 }  // namespace
 
+template <>
 void Run(Context& context, const FeedForwardTensors& t, const FeedForwardOptions& options) {
   const Block block(context, t, options);
   const Tensor hidden = block.Hidden(context, bool(t.saved_hidden));
@@ -71,6 +72,7 @@ void Run(Context& context, const FeedForwardTensors& t, const FeedForwardOptions
             block.norm_options, OutputDropout(t, options));
 }
 
+template <>
 void Run(Context& context, const Backward<FeedForwardTensors>& t,
          const FeedForwardOptions& options) {
   const auto& [forward, grad] = t;

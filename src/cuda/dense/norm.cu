@@ -395,10 +395,12 @@ void NormalizeBackward(Context& context, const Backward<LayerNormTensors>& t,
               });
 }
 
+template <>
 void Run(Context& context, const LayerNormTensors& t, const LayerNormOptions& options) {
   Normalize(context, t, options);
 }
 
+template <>
 void Run(Context& context, const Backward<LayerNormTensors>& t, const LayerNormOptions& options) {
   NormalizeBackward(context, t, options);
 }

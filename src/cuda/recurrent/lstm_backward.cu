@@ -347,10 +347,12 @@ void RunLayers(Context& context, const Backward<LstmTensors>& t, const LstmOptio
 
 }  // namespace
 
+template <>
 void Run(Context& context, const Backward<LstmTensors>& t, const LstmOptions& options) {
   RunLayers(context, t, options, false);
 }
 
+template <>
 void RunPersistent(Context& context, const Backward<LstmTensors>& t, const LstmOptions& options) {
   RunLayers(context, t, options, true);
 }

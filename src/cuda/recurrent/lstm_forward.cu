@@ -143,10 +143,12 @@ void RunLayers(Context& context, const LstmTensors& t, const LstmOptions& option
 
 }  // namespace
 
+template <>
 void Run(Context& context, const LstmTensors& t, const LstmOptions& options) {
   RunLayers(context, t, options, false);
 }
 
+template <>
 void RunPersistent(Context& context, const LstmTensors& t, const LstmOptions& options) {
   RunLayers(context, t, options, true);
 }

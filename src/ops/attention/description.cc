@@ -46,10 +46,10 @@ const Description& Describe<T>() {
                 Input("keep_pairs", &T::keep_pairs, kBool, "batch heads queries keys", kMask),
                 Input("bias", &T::bias, kDataOrFloat32, "batch heads queries keys",
                       kMask | kLearned),
-                Input("query_lengths", &T::query_lengths, kIndex, "_", kOptional),
-                Input("key_lengths", &T::key_lengths, kIndex, "_", kOptional),
-                Input("query_offsets", &T::query_offsets, kIndex, "_", kOptional),
-                Input("key_offsets", &T::key_offsets, kIndex, "_", kOptional), Seed(&T::seed),
+                Lengths("query_lengths", &T::query_lengths, "_"),
+                Lengths("key_lengths", &T::key_lengths, "_"),
+                Lengths("query_offsets", &T::query_offsets, "_"),
+                Lengths("key_offsets", &T::key_offsets, "_"), Seed(&T::seed),
                 Output("y", &T::y, kData, "batch heads queries value_dim", kKept).Like("query"),
                 Output("weights", &T::weights, kData, "batch heads queries keys", kOptional),
                 Output("mean_weights", &T::mean_weights, kData, "batch queries keys", kOptional),
@@ -57,6 +57,7 @@ const Description& Describe<T>() {
       .options = WithCoreOptions<Options>({}),
       .check = CheckProblem,
       .check_data = CheckData,
+      .gpu_kernels = {{"attention"}, {"cudnn_attention", GpuVariant::kCudnn}},
   });
   return description;
 }

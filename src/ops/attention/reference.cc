@@ -5,6 +5,7 @@
 #include "ops/attention/geometry.h"
 #include "ops/formulas.h"
 #include "ops/reference.h"
+#include "seqfuse/attention.h"
 
 namespace seqfuse::reference {
 namespace {
@@ -76,6 +77,7 @@ void ForEachQuery(const AttentionTensors& t, const AttentionOptions& options, in
 
 }  // namespace
 
+template <>
 void Run(Context& context, const AttentionTensors& t, const AttentionOptions& options) {
   if (context.planning()) return;
   const auto heads = static_cast<double>(t.query.shape[1]);
@@ -93,6 +95,7 @@ void Run(Context& context, const AttentionTensors& t, const AttentionOptions& op
   });
 }
 
+template <>
 void Run(Context& context, const Backward<AttentionTensors>& t, const AttentionOptions& options) {
   if (context.planning()) return;
   const AttentionTensors& forward = t.forward;

@@ -81,7 +81,7 @@ const Description& Describe<SparseEmbeddingGradient>() {
   using T = SparseEmbeddingGradient;
   static const Description description = Build<SparseEmbeddingBackward>({
       .name = "sparse_embedding_backward",
-      .slots = {Input("indices", &T::indices, kIndex, "..."),
+      .slots = {Input("indices", &T::indices, kIndex, "...", kChecked),
                 Input("grad_y", &T::grad_y, kData, "... width", kConstant),
                 Output("rows", &T::rows, kInt64, "..."),
                 Output("values", &T::values, kData, "... width", kConstant),
@@ -94,6 +94,7 @@ const Description& Describe<SparseEmbeddingGradient>() {
             Require(options.ring_id == -1, "a sharded table needs a dense gradient");
           },
       .check_data = [](const T& t, const Options& o) { CheckIndices(t.indices, {}, o); },
+      .gpu_kernels = Embedding::description().gpu_kernels,
   });
   return description;
 }
@@ -114,6 +115,7 @@ const Description& Describe<EmbeddingRenormTensors>() {
             Require(UpdatesTable(options), "max_norm must be set, and keep_table false");
           },
       .check_data = [](const T& t, const Options& o) { CheckIndices(t.indices, t.weight, o); },
+      .gpu_kernels = Embedding::description().gpu_kernels,
   });
   return description;
 }

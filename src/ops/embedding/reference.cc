@@ -5,6 +5,7 @@
 #include "ops/formulas.h"
 #include "ops/reference.h"
 #include "plan/sharding.h"
+#include "seqfuse/embedding.h"
 
 namespace seqfuse::reference {
 namespace {
@@ -27,6 +28,7 @@ Row Limited(const Row& row, const EmbeddingOptions& options) {
 
 }  // namespace
 
+template <>
 void Run(Context& context, const EmbeddingRenormTensors& t, const EmbeddingOptions& options) {
   if (context.planning()) return;
   const TableShard shard(context, t.weight.shape[0], options);
@@ -37,6 +39,7 @@ void Run(Context& context, const EmbeddingRenormTensors& t, const EmbeddingOptio
   }
 }
 
+template <>
 void Run(Context& context, const EmbeddingTensors& t, const EmbeddingOptions& options) {
   const SumOverRanks y(context, t.y);
   if (context.planning()) return;
@@ -52,6 +55,7 @@ void Run(Context& context, const EmbeddingTensors& t, const EmbeddingOptions& op
   y.Deliver();
 }
 
+template <>
 void Run(Context& context, const Backward<EmbeddingTensors>& t, const EmbeddingOptions& options) {
   if (context.planning() || !t.grad.weight) return;
   const TableShard shard(context, t.grad.weight.shape[0], options);
@@ -66,6 +70,7 @@ void Run(Context& context, const Backward<EmbeddingTensors>& t, const EmbeddingO
   }
 }
 
+template <>
 void Run(Context& context, const SparseEmbeddingGradient& t, const EmbeddingOptions& options) {
   if (context.planning()) return;
   Zero({t.rows, t.values, t.count});

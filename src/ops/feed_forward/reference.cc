@@ -2,6 +2,7 @@
 #include "ops/block_dropout.h"
 #include "ops/formulas.h"
 #include "plan/sharding.h"
+#include "seqfuse/feed_forward.h"
 
 namespace seqfuse::reference {
 namespace {
@@ -36,6 +37,7 @@ struct Hidden {
 
 }  // namespace
 
+template <>
 void Run(Context& context, const FeedForwardTensors& t, const FeedForwardOptions& options) {
   const SumOverRanks product(context, t.y);
   if (context.planning()) return;
@@ -56,6 +58,7 @@ void Run(Context& context, const FeedForwardTensors& t, const FeedForwardOptions
   }
 }
 
+template <>
 void Run(Context& context, const Backward<FeedForwardTensors>& t,
          const FeedForwardOptions& options) {
   const FeedForwardTensors& forward = t.forward;

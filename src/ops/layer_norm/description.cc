@@ -25,7 +25,7 @@ const Description& Describe<T>() {
       .slots =
           {Input("x", &T::x, kData, "... width"),
            Input("residual", &T::residual, kData, "... width", kOptional),
-           Parameter("scale", &T::scale, "width"), Parameter("shift", &T::shift, "width"),
+           NormParameter("scale", &T::scale, "width"), NormParameter("shift", &T::shift, "width"),
            Input("given_mean", &T::given_mean, kAccumulator, "...", kOptional | kConstant),
            Input("given_variance", &T::given_variance, kAccumulator, "...", kOptional | kConstant),
            Output("y", &T::y, kData, "... width").Like("x").InPlace("x residual"),

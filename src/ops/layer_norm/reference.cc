@@ -1,5 +1,6 @@
 #include "ops/reference.h"
 #include "ops/formulas.h"
+#include "seqfuse/layer_norm.h"
 
 namespace seqfuse::reference {
 namespace {
@@ -17,6 +18,7 @@ Normalization NormOfRow(const LayerNormTensors& t, const LayerNormOptions& optio
 
 }  // namespace
 
+template <>
 void Run(Context& context, const LayerNormTensors& t, const LayerNormOptions& options) {
   if (context.planning()) return;
   for (int64_t row = 0; row < t.x.shape[0]; ++row) {
@@ -28,6 +30,7 @@ void Run(Context& context, const LayerNormTensors& t, const LayerNormOptions& op
   }
 }
 
+template <>
 void Run(Context& context, const Backward<LayerNormTensors>& t, const LayerNormOptions& options) {
   if (context.planning()) return;
   const auto& [forward, grad] = t;

@@ -13,13 +13,13 @@ const Description& Describe<LinearTensors>() {
       .name = "linear",
       .slots = {Input("x", &T::x, kData, "... in"),
                 Input("weight", &T::weight, kData, "out in", kWeight),
-                Parameter("bias", &T::bias, "out"),
+                Bias("bias", &T::bias, "out"),
                 Input("residual", &T::residual, kData, "... out", kOptional | kForwardOnly),
                 Seed(&T::seed), Output("y", &T::y, kData, "... out"),
                 Saved("saved_pre_activation", &T::saved_pre_activation, kAccumulator,
                       "... unused|out")},
       .options = {ActivationChoice(&Options::activation), Field("dropout", &Options::dropout),
-                  Field("training", &Options::training), DropoutLayer(&Options::dropout_layer)},
+                  Training(&Options::training), DropoutLayer(&Options::dropout_layer)},
       .bind_options =
           [](const Options& options, Extents& extents) {
             if (options.activation == Activation::kNone) extents.Set("unused", 0);

@@ -2,9 +2,11 @@
 #include "ops/block_dropout.h"
 #include "ops/formulas.h"
 #include "plan/sharding.h"
+#include "seqfuse/linear.h"
 
 namespace seqfuse::reference {
 
+template <>
 void Run(Context& context, const LinearTensors& t, const LinearOptions& options) {
   const SumOverRanks product(context, t.y);
   if (context.planning()) return;
@@ -20,6 +22,7 @@ void Run(Context& context, const LinearTensors& t, const LinearOptions& options)
   }
 }
 
+template <>
 void Run(Context& context, const Backward<LinearTensors>& t, const LinearOptions& options) {
   if (context.planning()) return;
   const auto& [forward, grad] = t;

@@ -5,6 +5,7 @@
 #include "ops/formulas.h"
 #include "ops/lstm/geometry.h"
 #include "ops/reference.h"
+#include "seqfuse/lstm.h"
 
 namespace seqfuse::reference {
 namespace {
@@ -228,6 +229,7 @@ class SamplePass {
 
 }  // namespace
 
+template <>
 void Run(Context& context, const LstmTensors& t, const LstmOptions& options) {
   if (context.planning()) return;
   Zero({t.y, t.cells, t.saved_products, t.saved_cells, t.saved_outputs});
@@ -235,6 +237,7 @@ void Run(Context& context, const LstmTensors& t, const LstmOptions& options) {
     SamplePass(t, options, sample).Forward(t);
 }
 
+template <>
 void Run(Context& context, const Backward<LstmTensors>& t, const LstmOptions& options) {
   if (context.planning()) return;
   const auto& [forward, grad] = t;

@@ -77,6 +77,7 @@ void CheckData(const T& t, const Tensor& lengths, bool after) {
 std::vector<Slot> Slots() {
   constexpr unsigned kMask = kOptional | kBroadcast;
   constexpr unsigned kProjection = kOptional | kWeight;
+  constexpr unsigned kNextCache = kOptional | kCache | kKept;
   constexpr std::string_view kPerKey = "samples|key_batch|batch capacity|keys|queries";
   constexpr std::string_view kPerPair = "batch heads queries capacity|keys|queries";
   constexpr std::string_view kKeyCache = "samples key_heads capacity head_dim";
@@ -91,36 +92,36 @@ std::vector<Slot> Slots() {
             kProjection),
       Input("qkv_weight", &T::qkv_weight, kData, "qkv_width d_model", kOptional | kLearned),
       Input("output_weight", &T::output_weight, kData, "d_model context_width", kWeight),
-      Parameter("query_bias", &T::query_bias, "query_width"),
-      Parameter("key_bias", &T::key_bias, "key_width"),
-      Parameter("value_bias", &T::value_bias, "value_width"),
-      Parameter("qkv_bias", &T::qkv_bias, "qkv_width"),
-      Parameter("output_bias", &T::output_bias, "d_model"),
-      Parameter("norm_scale", &T::norm_scale, "d_model"),
-      Parameter("norm_shift", &T::norm_shift, "d_model"),
+      Bias("query_bias", &T::query_bias, "query_width"),
+      Bias("key_bias", &T::key_bias, "key_width"),
+      Bias("value_bias", &T::value_bias, "value_width"),
+      Bias("qkv_bias", &T::qkv_bias, "qkv_width"),
+      Bias("output_bias", &T::output_bias, "d_model"),
+      NormParameter("norm_scale", &T::norm_scale, "d_model"),
+      NormParameter("norm_shift", &T::norm_shift, "d_model"),
       Input("hide_keys", &T::hide_keys, kBool, kPerKey, kMask),
       Input("key_score_bias", &T::key_score_bias, kDataOrFloat32, kPerKey, kMask | kConstant),
       Input("hide_pairs", &T::hide_pairs, kBool, kPerPair, kMask),
       Input("keep_pairs", &T::keep_pairs, kBool, kPerPair, kMask),
       Input("score_bias", &T::score_bias, kDataOrFloat32, kPerPair, kMask | kLearned),
-      Input("query_lengths", &T::query_lengths, kIndex, "_", kOptional),
-      Input("key_lengths", &T::key_lengths, kIndex, "_", kOptional),
-      Input("query_offsets", &T::query_offsets, kIndex, "_", kOptional),
-      Input("key_offsets", &T::key_offsets, kIndex, "_", kOptional),
-      Input("key_cache", &T::key_cache, kData, kKeyCache, kOptional | kForwardOnly),
-      Input("value_cache", &T::value_cache, kData, kValueCache, kOptional | kForwardOnly),
-      Input("cache_lengths", &T::cache_lengths, kIndex, "samples", kOptional | kForwardOnly),
+      Lengths("query_lengths", &T::query_lengths, "_"),
+      Lengths("key_lengths", &T::key_lengths, "_"),
+      Lengths("query_offsets", &T::query_offsets, "_"),
+      Lengths("key_offsets", &T::key_offsets, "_"),
+      Input("key_cache", &T::key_cache, kData, kKeyCache, kOptional | kCache | kForwardOnly),
+      Input("value_cache", &T::value_cache, kData, kValueCache, kOptional | kCache | kForwardOnly),
+      Lengths("cache_lengths", &T::cache_lengths, "samples", kCache | kForwardOnly),
       Seed(&T::seed),
       Output("y", &T::y, kData, "batch? queries d_model").Like("query"),
       Output("weights", &T::weights, kData, "batch? heads queries capacity|keys|queries",
              kOptional),
       Output("mean_weights", &T::mean_weights, kData, "batch? queries capacity|keys|queries",
              kOptional),
-      Output("next_key_cache", &T::next_key_cache, kData, kKeyCache, kOptional | kKept)
+      Output("next_key_cache", &T::next_key_cache, kData, kKeyCache, kNextCache)
           .InPlace("key_cache"),
-      Output("next_value_cache", &T::next_value_cache, kData, kValueCache, kOptional | kKept)
+      Output("next_value_cache", &T::next_value_cache, kData, kValueCache, kNextCache)
           .InPlace("value_cache"),
-      Output("next_cache_lengths", &T::next_cache_lengths, kInt64, "samples", kOptional | kKept)
+      Output("next_cache_lengths", &T::next_cache_lengths, kInt64, "samples", kNextCache | kLengths)
           .InPlace("cache_lengths"),
       Saved("saved_queries", &T::saved_queries, kData, "batch queries query_width"),
       Saved("saved_keys", &T::saved_keys, kData, "key_batch|batch keys|queries key_width"),

@@ -10,7 +10,7 @@ const Description& Describe<ClearRowsTensors>() {
   static const Description description = Build<ClearRows>({
       .name = "clear_rows",
       .slots = {Input("x", &T::x, kData, "batch rows width"),
-                Input("lengths", &T::lengths, kIndex, "batch", kOptional),
+                Lengths("lengths", &T::lengths, "batch"),
                 Input("witness", &T::witness, kData, "batch rows _", kOptional),
                 Output("y", &T::y, kData, "batch rows width")},
       .implementations = OnEveryCpuBackend<ClearRows>(cpu::MoveTokens),
@@ -35,12 +35,13 @@ const Description& Describe<AppendToCacheTensors>() {
   static const Description description = Build<AppendToCache>({
       .name = "append_to_cache",
       .slots = {Input("tokens", &T::tokens, kData, "batch heads tokens width", kForwardOnly),
-                Input("lengths", &T::lengths, kIndex, "samples", kOptional),
-                Input("offsets", &T::offsets, kIndex, "_", kOptional),
+                Lengths("lengths", &T::lengths, "samples"), Lengths("offsets", &T::offsets, "_"),
                 Input("cache", &T::cache, kData, "samples heads capacity width", kForwardOnly),
-                Input("cache_lengths", &T::cache_lengths, kIndex, "samples", kForwardOnly),
+                Input("cache_lengths", &T::cache_lengths, kIndex, "samples",
+                      kLengths | kForwardOnly),
                 Output("next_cache", &T::next_cache, kData, "samples heads capacity width"),
-                Output("next_lengths", &T::next_lengths, kInt64, "samples", kOptional | kKept)},
+                Output("next_lengths", &T::next_lengths, kInt64, "samples",
+                       kOptional | kLengths | kKept)},
       .implementations = OnEveryCpuBackend<AppendToCache>(cpu::MoveTokens),
   });
   return description;

@@ -74,7 +74,7 @@ class CApi : public testing::TestWithParam<Case> {
   void ExpectSameFromCpp(const seqfuse_op_desc& from, const std::vector<std::string>& names) {
     const detail::Description& description = from.is_backward() ? *from.backward : *from.forward;
     for (const detail::Option& option : description.options) {
-      if (option.name == "training")
+      if (option.is_training)
         option.set(from.options.get(), from.prop_kind != seqfuse_forward_inference);
     }
     std::vector<detail::Place> places;

@@ -62,7 +62,8 @@ class OnGpu : public testing::Test {
 
 // Needs no GPU: nothing is loaded.
 TEST(Unproven, RunsOnlyWhenForced) {
-  if (Gpu::RunsByDefault("layer_norm")) GTEST_SKIP() << "it is proven or forced";
+  if (LayerNorm::description().gpu_kernels.front().RunByDefault())
+    GTEST_SKIP() << "it is proven or forced";
   const Tensor x(nullptr, DType::kFloat32, {2, 2}, {}, kGpu);
   ExpectError([&] { LayerNorm::Make({.x = x, .y = x}); },
               "cuda refused: it has not been tested on a GPU", ErrorCode::kUnimplemented);

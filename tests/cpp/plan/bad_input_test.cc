@@ -230,7 +230,7 @@ TEST_P(BadInput, SavedStateFromAnotherPlan) {
     }
     for (const Argument& input : call.arguments) {
       if (input.slot->role != detail::Role::kInput || input.slot->is_gradient ||
-          input.slot->has(detail::kKept) || input.name == "seed") {
+          input.slot->has(detail::kKept) || input.slot->has(detail::kSeed)) {
         continue;
       }
       expect([&] { call.Run(input, Tensor()); });

@@ -18,6 +18,19 @@ class Framework : public testing::Test {
   LayerNormOptions exact = {.epsilon = 0};
 };
 
+TEST_F(Framework, ADescriptionRefusesAMisspeltSlot) {
+  const auto expect_refused = [](const auto& misspell) {
+    detail::Description description = LayerNorm::description();
+    misspell(description.implementations[0].abilities, description.slots.back());
+    ExpectError([&] { description.Finish(); }, "layer_norm has no slot named residue");
+  };
+  expect_refused([](Abilities& can, auto&) { can.any_dtype = "x residue"; });
+  expect_refused([](Abilities& can, auto&) { can.any_strides = "residue"; });
+  expect_refused([](Abilities& can, auto&) { can.adds_to = "residue y"; });
+  expect_refused([](auto&, detail::Slot& slot) { slot.like_name = "residue"; });
+  expect_refused([](auto&, detail::Slot& slot) { slot.in_place = "x residue"; });
+}
+
 TEST_F(Framework, APlanIsMadeFromLayoutsAndRunsOnAnyMemory) {
   const Tensor layout(nullptr, DType::kFloat32, {2, 2});
   const LayerNorm plan = LayerNorm::Make({.x = layout, .y = layout}, exact);

@@ -80,7 +80,7 @@ void RunOnGpu(const detail::Description& description, const void* tensors, const
   std::list<std::vector<Tensor>> lists;
   std::list<Mirror> mirrors;
   for (const detail::Slot& slot : description.slots) {
-    if (slot.name == "saved_plan") continue;
+    if (slot.has(detail::kStamp)) continue;
     const TensorList given = slot.In(tensors);
     for (Tensor& entry :
          slot.Writable(moved.get(), lists.emplace_back(given.begin(), given.end()))) {
