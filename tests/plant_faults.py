@@ -150,7 +150,7 @@ FAULTS = [
     ),
     (
         "bfloat16 ties rounded up",
-        "simd/simd-inl.h",
+        "simd/highway_gaps-inl.h",
         "hn::Set(words, 0x8000), hn::Set(words, «0x7FFF»))",
         "0x8000",
         "Cases.*",

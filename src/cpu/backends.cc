@@ -2,6 +2,7 @@
 
 #include "cpu/targets.h"
 #include "platform/caches.h"
+#include "platform/instruction_sets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/backends.cc"
@@ -61,38 +62,23 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace seqfuse::cpu {
 
+namespace {
+
+Backend Tuned(std::string_view name, bool present, StripCopier copy) {
+  return {.name = name,
+          .unavailable = present ? "" : "this CPU lacks it",
+          .staging = Staging::kFloat32,
+          .copy = copy,
+          .refusal = [](DType data, bool) -> std::string_view {
+            return data == DType::kFloat64 ? "it computes in float32" : "";
+          }};
+}
+
+}  // namespace
+
 const std::vector<Backend>& Backends() {
-  static const std::vector<Backend> backends = [] {
-#if defined(SEQFUSE_ONE_TARGET)
-    const std::array targets = {std::pair{"native", true}};
-#elif defined(__x86_64__)
-    // What Highway compiles each target with. Asking Highway itself would mean linking its library.
-    __builtin_cpu_init();
-    const bool sse4 = __builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul") &&
-                      __builtin_cpu_supports("aes");
-    const bool avx2 = sse4 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                      __builtin_cpu_supports("bmi2");
-    const bool avx512 = avx2 && __builtin_cpu_supports("avx512vl") &&
-                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
-    const std::array targets = {std::pair{"avx512", avx512}, std::pair{"avx2", avx2},
-                                std::pair{"sse4", sse4}};
-#else
-    const std::array targets = {std::pair{"neon", true}};
-#endif
-    const std::array copiers = {SEQFUSE_ON_EACH_TARGET(CopyFloats)};
-    std::vector<Backend> list;
-    list.reserve(targets.size());
-    for (const auto& [name, present] : targets) {
-      list.push_back({.name = name,
-                      .unavailable = present ? "" : "this CPU lacks it",
-                      .staging = Staging::kFloat32,
-                      .copy = copiers[list.size()],
-                      .refusal = [](DType data, bool) -> std::string_view {
-                        return data == DType::kFloat64 ? "it computes in float32" : "";
-                      }});
-    }
-    return list;
-  }();
+#define SEQFUSE_BACKEND(target, copy, name, present) Tuned(name, present, copy),
+  static const std::vector<Backend> backends = {SEQFUSE_TARGETS(SEQFUSE_BACKEND, CopyFloats)};
   return backends;
 }
 

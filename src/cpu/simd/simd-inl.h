@@ -6,8 +6,6 @@
 #define SEQFUSE_CPU_SIMD_INL_H_
 #endif
 
-#include <hwy/highway.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -15,12 +13,11 @@
 
 #include "base/copy.h"
 #include "base/scalar.h"
+#include "cpu/simd/highway_gaps-inl.h"
 #include "platform/team.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
-
-namespace hn = hwy::HWY_NAMESPACE;
 
 using FloatTag = hn::ScalableTag<float>;
 using Vec = hn::Vec<FloatTag>;
@@ -38,8 +35,7 @@ HWY_INLINE float MaxOfLanes(Vec v) { return hn::GetLane(hn::MaxOfLanes(kFloats, 
 // all the sets of a cache.
 constexpr int64_t Pitch(int64_t width) { return RoundUp(width, 16) | 16; }
 
-// Loads and stores that convert. We round to bfloat16 ourselves, since Highway truncates before
-// 1.2, and convert float16 ourselves on SSE4, where Highway's emulation has no infinities.
+// Loads and stores that convert.
 
 template <class Tag, class T>
 HWY_INLINE hn::Vec<Tag> LoadAs(Tag tag, const T* from) {
@@ -57,12 +53,8 @@ HWY_INLINE hn::Vec<Tag> LoadAs(Tag tag, const T* from) {
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     const auto bits = hn::LoadU(hn::Rebind<uint16_t, Tag>(), &from->bits);
     return hn::BitCast(tag, hn::ShiftLeft<16>(hn::PromoteTo(hn::Rebind<uint32_t, Tag>(), bits)));
-  } else if constexpr (std::is_same_v<T, Float16> && HWY_TARGET == HWY_SSE4) {
-    const float lanes[] = {Widen(from[0]), Widen(from[1]), Widen(from[2]), Widen(from[3])};
-    return hn::LoadU(tag, lanes);
   } else if constexpr (std::is_same_v<T, Float16>) {
-    const hn::Rebind<hwy::float16_t, Tag> halves;
-    return hn::PromoteTo(tag, hn::LoadU(halves, reinterpret_cast<const hwy::float16_t*>(from)));
+    return LoadFloat16(tag, from);
   } else {  // Flags and random draws: unsigned integers, as floats.
     using Unsigned = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
     const auto narrow =
@@ -88,22 +80,9 @@ HWY_INLINE void Store(T* to, Vec v) {
   } else if constexpr (std::is_same_v<T, Streamed>) {
     hn::Stream(v, kFloats, &to->value);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    const hn::Rebind<uint32_t, FloatTag> words;
-    const hn::Repartition<uint16_t, FloatTag> halves;
-    const auto bits = hn::BitCast(words, v);
-    const auto odd = hn::TestBit(bits, hn::Set(words, 0x10000));
-    const auto rounded = bits + hn::IfThenElse(odd, hn::Set(words, 0x8000), hn::Set(words, 0x7FFF));
-    const auto both = hn::BitCast(
-        halves, hn::IfThenElse(hn::RebindMask(words, v == v), rounded, hn::Set(words, 0x7FC00000)));
-    hn::StoreU(hn::LowerHalf(hn::ConcatOdd(halves, both, both)), hn::Half<decltype(halves)>(),
-               &to->bits);
-  } else if constexpr (HWY_TARGET == HWY_SSE4) {
-    float lanes[kLanes];
-    Store(lanes, v);
-    for (int lane = 0; lane < kLanes; ++lane) to[lane] = ToFloat16(lanes[lane]);
+    StoreBFloat16(kFloats, to, v);
   } else {
-    const hn::Rebind<hwy::float16_t, FloatTag> halves;
-    hn::StoreU(hn::DemoteTo(halves, v), halves, reinterpret_cast<hwy::float16_t*>(to));
+    StoreFloat16(kFloats, to, v);
   }
 }
 
@@ -146,45 +125,29 @@ struct Tail {
   int64_t index;
   int64_t count;  // Fewer than kLanes.
 
-  // Highway's masked load may touch the other lanes' memory, so we name the instructions.
   template <class T>
   HWY_INLINE Vec Load(const T* row) const {
-    if constexpr (std::is_same_v<T, float>) {
-#if HWY_TARGET == HWY_AVX3
-      return Vec{_mm512_maskz_loadu_ps(hn::FirstN(kFloats, count).raw, row + index)};
-#elif HWY_TARGET == HWY_AVX2
-      return Vec{
-          _mm256_maskload_ps(row + index, _mm256_castps_si256(hn::FirstN(kFloats, count).raw))};
-#endif
-    }
-#if HWY_TARGET == HWY_AVX3
-    if constexpr (sizeof(T) <= 2) {
+    if constexpr (std::is_same_v<T, float> && kMasksFloats) {
+      return LoadFirst(kFloats, row + index, count);
+    } else if constexpr (sizeof(T) <= 2 && kMasksNarrowLanes) {
       T lanes[32 / sizeof(T)];
-      _mm256_storeu_epi8(lanes,
-                         _mm256_maskz_loadu_epi8((1U << count * sizeof(T)) - 1, row + index));
+      LoadFirstNarrow(row + index, count, lanes);
       return LoadAs(kFloats, lanes);
+    } else {
+      return LoadByLane(row + index, count);
     }
-#endif
-    return LoadByLane(row + index, count);
   }
   template <class T>
   HWY_INLINE void Store(T* row, Vec v) const {
-    if constexpr (std::is_same_v<T, float>) {
-#if HWY_TARGET == HWY_AVX3
-      return _mm512_mask_storeu_ps(row + index, hn::FirstN(kFloats, count).raw, v.raw);
-#elif HWY_TARGET == HWY_AVX2
-      return _mm256_maskstore_ps(row + index, _mm256_castps_si256(hn::FirstN(kFloats, count).raw),
-                                 v.raw);
-#endif
-    }
-#if HWY_TARGET == HWY_AVX3
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (std::is_same_v<T, float> && kMasksFloats) {
+      StoreFirst(kFloats, row + index, count, v);
+    } else if constexpr (sizeof(T) == 2 && kMasksNarrowLanes) {
       T lanes[kLanes];
       HWY_NAMESPACE::Store(lanes, v);
-      return _mm256_mask_storeu_epi16(row + index, (1U << count) - 1, _mm256_loadu_epi16(lanes));
+      StoreFirstNarrow(lanes, count, row + index);
+    } else {
+      StoreByLane(row + index, count, v);
     }
-#endif
-    StoreByLane(row + index, count, v);
   }
   HWY_INLINE void Store(Streamed* row, Vec v) const { Store(&row->value, v); }
   HWY_INLINE Vec Within(Vec v, float outside = 0) const {
