@@ -9,8 +9,8 @@
 // rows take it as grad y · y, which saves a pass over the blocks but has roundings of its own.
 //
 // One thread takes a key head and all its query heads, so every sum has one order. If there are too
-// few of those, it takes one block of their keys, and the blocks add to grad Q in a relay.
-#include "cpu/attention/relay.h"
+// few of those, it takes one block of their keys, and the blocks add to grad Q one after another.
+#include "cpu/attention/ordered_accumulation.h"
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -48,8 +48,8 @@ class BackwardPass {
         sums_expectations_(grad_.weights || grad_.mean_weights ||
                            (grad_.bias && context.data() != DType::kFloat32)),
         key_blocks_(DivideUp(t_.key.shape[2], kKeyBlock)),
-        progress_(context.Shared<Relay::Progress>(MaySplit(kMaxThreads) ? key_blocks_ : 0, lanes_,
-                                                  key_heads_)),
+        progress_(context.Shared<OrderedAccumulation::Progress>(
+            MaySplit(kMaxThreads) ? key_blocks_ : 0, lanes_, key_heads_)),
         problem_(context, t_, options, kQueryBlock),
         keys_(context, kKeyBlock, t_.key.shape[3]),
         values_(context, t_.value.shape[3], kKeyBlock),
@@ -75,7 +75,7 @@ class BackwardPass {
     if (group_ == 0) ZeroView(grad_.key), ZeroView(grad_.value);
     const int64_t groups = group_ > 0 ? lanes_ * key_heads_ : 0;
     const bool split = threads > 1 && MaySplit(threads);
-    if (split) std::fill_n(progress_, key_blocks_ * groups, Relay::Progress());
+    if (split) std::fill_n(progress_, key_blocks_ * groups, OrderedAccumulation::Progress());
     TaskQueue tasks(split ? key_blocks_ * groups : groups);
     Parallel(threads, [&](const Team& team) {
       problem_.masks.Scan(team);
@@ -132,7 +132,7 @@ class BackwardPass {
   }
 
   // Takes the keys in `mine`, for the query heads from `first` on that share them.
-  void RunGroup(int thread, const Head& first, Range mine, Relay::Progress* progress,
+  void RunGroup(int thread, const Head& first, Range mine, OrderedAccumulation::Progress* progress,
                 Prefetcher& upcoming) const {
     Range seen;
     for (int64_t i = 0; i < group_; ++i)
@@ -143,15 +143,16 @@ class BackwardPass {
     if (leads) ZeroGradients(first, seen);
     seen = Intersect(seen, mine);
     if (seen.empty()) return;
-    Relay relay =
-        progress ? Relay(leads ? nullptr : progress - lanes_ * key_heads_, progress) : Relay();
+    OrderedAccumulation order =
+        progress ? OrderedAccumulation(leads ? nullptr : progress - lanes_ * key_heads_, progress)
+                 : OrderedAccumulation();
 
     ScoreTiles tiles(problem_, thread);
     for (int64_t i = 0; !whole_rows && i < group_; ++i)
       StartExpectations(thread, {t_, first.sample, first.index + i});
     if (!whole_rows && sums_expectations_) {
       ForEachKeyBlock(seen, [&](Range block) {
-        ForEachTile(thread, tiles, first, block, relay,
+        ForEachTile(thread, tiles, first, block, order,
                     [&](const Tile& tile) { AddToExpectations(tiles, tile); });
       });
     }
@@ -162,7 +163,7 @@ class BackwardPass {
       ZeroRows(grad_values);
       Matrix keys;
       int64_t keys_for = -1;
-      ForEachTile(thread, tiles, first, block, relay, [&](const Tile& tile) {
+      ForEachTile(thread, tiles, first, block, order, [&](const Tile& tile) {
         // Each head may have its own padding.
         if (grad_.query && std::exchange(keys_for, tile.head.index) != tile.head.index) {
           keys = ScaledKeys(tile);
@@ -212,8 +213,8 @@ class BackwardPass {
     });
   }
 
-  void ForEachTile(int thread, ScoreTiles& tiles, const Head& first, Range block, Relay& relay,
-                   FunctionRef<void(const Tile&)> body) const {
+  void ForEachTile(int thread, ScoreTiles& tiles, const Head& first, Range block,
+                   OrderedAccumulation& order, FunctionRef<void(const Tile&)> body) const {
     tiles.LoadKeys(first, block);
     const Matrix values = values_.Packed(thread, KeyRows(t_.value, first).Rows(block).Transposed());
     for (int64_t i = 0; i < group_; ++i) {
@@ -222,7 +223,7 @@ class BackwardPass {
       const Range band = WindowBand(problem_.options, head.rows(), head.columns());
       for (int64_t part = 0; part < blocks; ++part) {
         const Range rows = Range{0, head.rows()}.Part(part, blocks, kStripRows);
-        relay.Enter();
+        order.Enter();
         // Asking each row would make a narrow window cost the square of the length.
         if (Intersect(block, {band.begin + rows.begin, band.end + rows.end - 1}).empty()) continue;
         tiles.SelectRows(head, rows);
@@ -233,7 +234,7 @@ class BackwardPass {
         body({thread, head, rows, block, columns, tiles.LoadQueries(head), grad_y, values});
       }
     }
-    relay.Leave();
+    order.Leave();
   }
 
   Matrix ScaledKeys(const Tile& tile) const {
@@ -415,7 +416,7 @@ class BackwardPass {
   // of a 16-bit y, which would add up over all the rows that share a bias.
   bool sums_expectations_;
   int64_t key_blocks_;
-  Relay::Progress* progress_;  // [key blocks, lanes, key heads]
+  OrderedAccumulation::Progress* progress_;  // [key blocks, lanes, key heads]
   ScoreProblem problem_;
   PrivatePanels keys_, values_, query_panels_, grad_y_panels_;
   PrivateMatrix grad_y_, weights_, grad_scores_, grad_keys_, grad_values_, expectations_;

@@ -48,7 +48,7 @@ void MoveTokens(Context& context, const ClearRowsTensors& t, const NoOptions&) {
     const int64_t rows = x.shape[0];
     const int64_t length = t.lengths ? IndexAt(t.lengths, sample) : rows;
     const auto kept = [&](int64_t row) {
-      return row < length && !(t.witness && IsZero(t.witness, sample, row));
+      return row < length && !(t.gradient && IsZero(t.gradient, sample, row));
     };
     for (Range run; run.end < rows;) {
       run = {run.end, run.end + 1};

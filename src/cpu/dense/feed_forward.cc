@@ -23,8 +23,8 @@ constexpr int64_t kRowsToWorkAlone = 32 * kTileRows;
 // Otherwise they share each block, and take wide slices so that there are columns for all.
 constexpr int64_t kSharedSlice = 16 * kDepthBlock;
 
-// The tensors that hold a block's rows on their way.
-struct Stations {
+// Scratch for one block of rows.
+struct Intermediates {
   Matrix normalized;  // The first products' input, with pre-norm.
   Matrix hidden;      // A slice.
   Matrix ungated;     // A slice, if there is a gate.
@@ -46,23 +46,23 @@ class ForwardPass {
         output_dropout_(OutputDropout(t, options)) {}
 
   // Leaves the second product in y.
-  void Multiply(const Team& team, Range rows, const Stations& stations) const {
+  void Multiply(const Team& team, Range rows, const Intermediates& buffers) const {
     const Range mine = team.Share(rows.size());
     Matrix input = Matrix::Of(t_.x).Rows(rows);
     if (pre_norm_) {
       for (int64_t i = mine.begin; i < mine.end; ++i) {
-        norm_.Forward(input.At(i), norm_.Measure(input.At(i)), stations.normalized.At(i));
+        norm_.Forward(input.At(i), norm_.Measure(input.At(i)), buffers.normalized.At(i));
       }
-      input = stations.normalized.Rows({0, rows.size()});
+      input = buffers.normalized.Rows({0, rows.size()});
       team.Barrier();
     }
     const Range all = {0, t_.weight1.shape[0]};
     int64_t first = 0;
     do {  // With no hidden columns, one empty slice zeroes the product.
-      const Range slice = all.From(first, stations.hidden.columns);
-      const Matrix hidden = stations.hidden.Block({0, rows.size()}, slice - first);
+      const Range slice = all.From(first, buffers.hidden.columns);
+      const Matrix hidden = buffers.hidden.Block({0, rows.size()}, slice - first);
       Expand(team, input, rows.begin, slice, hidden,
-             stations.ungated.Block({0, rows.size()}, slice - first));
+             buffers.ungated.Block({0, rows.size()}, slice - first));
       team.Barrier();
       multiply_(team, {hidden, Matrix::OfWeight(t_.weight2).Rows(slice), y_.Rows(rows), first > 0});
       team.Barrier();
@@ -143,9 +143,9 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& t,
   const PrivateMatrix own_normalized(context, normalized_rows, width);
   const PrivateMatrix own_hidden(context, block, own_slice);
   const PrivateMatrix own_ungated(context, ungated_rows, own_slice);
-  const Stations shared = {SharedMatrix(context, normalized_rows, width),
-                           SharedMatrix(context, block, shared_slice),
-                           SharedMatrix(context, ungated_rows, shared_slice)};
+  const Intermediates shared = {SharedMatrix(context, normalized_rows, width),
+                                SharedMatrix(context, block, shared_slice),
+                                SharedMatrix(context, ungated_rows, shared_slice)};
   const Multiplier multiply(context);
   const SumOverRanks sum(context, t.y);
   if (context.planning()) return;
@@ -157,7 +157,7 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& t,
     const bool alone = all.size() == 1 || rows >= kRowsToWorkAlone * all.size();
     const Team team = alone ? all.Subteam(1) : all;
     const Range mine = alone ? all.Share(rows) : Range{0, rows};
-    const Stations own = {own_normalized[thread], own_hidden[thread], own_ungated[thread]};
+    const Intermediates own = {own_normalized[thread], own_hidden[thread], own_ungated[thread]};
     for (int64_t i = 0, blocks = DivideUp(mine.size(), kBlockRows); i < blocks; ++i) {
       const Range some = mine.Part(i, blocks, kTileRows);
       pass.Multiply(team, some, alone ? own : shared);

@@ -68,20 +68,20 @@ int64_t RowsOf(const Tensor& tensor) {
 template <>
 void Run(Context& context, const ClearRowsTensors& t, const NoOptions&) {
   const int64_t tokens = t.x.shape[1], rows = t.x.shape[0] * tokens;
-  const View x = t.x, lengths = t.lengths, witness = t.witness, y = t.y;
-  auto* witnessed = context.Shared<bool>(witness ? rows : 0);
-  ForEachIndex(context, witness ? rows * kWarp : 0, [=] __device__(int64_t thread) {
+  const View x = t.x, lengths = t.lengths, gradient = t.gradient, y = t.y;
+  auto* has_gradient = context.Shared<bool>(gradient ? rows : 0);
+  ForEachIndex(context, gradient ? rows * kWarp : 0, [=] __device__(int64_t thread) {
     const int64_t row = thread / kWarp;
     bool any = false;
-    for (int64_t column = Lane(); !any && column < witness.width; column += kWarp)
-      any = witness.Get(row / tokens, row % tokens, column) != 0;
+    for (int64_t column = Lane(); !any && column < gradient.width; column += kWarp)
+      any = gradient.Get(row / tokens, row % tokens, column) != 0;
     any = AnyInWarp(any);
-    if (Lane() == 0) witnessed[row] = any;
+    if (Lane() == 0) has_gradient[row] = any;
   });
   ForEachPack(context, rows, x.width, [=] __device__(int64_t row, int64_t column) {
     const int64_t sample = row / tokens, token = row % tokens;
     const int64_t length = lengths ? lengths.Integer(sample) : tokens;
-    const bool kept = (token < length || length < 0) && (!witness || witnessed[row]);
+    const bool kept = (token < length || length < 0) && (!gradient || has_gradient[row]);
     const Pack pack = kept ? x.From(sample, 0, 0).Load(token, column) : Pack{};
     y.From(sample, 0, 0).Store(pack, token, column);
   });

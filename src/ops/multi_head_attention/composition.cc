@@ -46,9 +46,9 @@ class Block {
   }
   Tensor Like(const Tensor& like) const { return context_.Scratch(like.dtype, like.shape); }
 
-  Tensor Cleared(const Tensor& x, const Tensor& lengths, const Tensor& witness = {}) const {
+  Tensor Cleared(const Tensor& x, const Tensor& lengths, const Tensor& gradient = {}) const {
     const Tensor y = Like(x);
-    context_.Run<ClearRows>({.x = x, .lengths = lengths, .witness = witness, .y = y});
+    context_.Run<ClearRows>({.x = x, .lengths = lengths, .gradient = gradient, .y = y});
     return y;
   }
 

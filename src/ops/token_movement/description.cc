@@ -11,7 +11,7 @@ const Description& Describe<ClearRowsTensors>() {
       .name = "clear_rows",
       .slots = {Input("x", &T::x, kData, "batch rows width"),
                 Lengths("lengths", &T::lengths, "batch"),
-                Input("witness", &T::witness, kData, "batch rows _", kOptional),
+                Input("gradient", &T::gradient, kData, "batch rows _", kOptional),
                 Output("y", &T::y, kData, "batch rows width")},
       .implementations = OnEveryCpuBackend<ClearRows>(cpu::MoveTokens),
   });

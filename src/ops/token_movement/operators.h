@@ -11,10 +11,10 @@ struct NoOptions {};
 // y = x with some rows zeroed. In a weight's gradient, a NaN in a padded row would otherwise
 // survive being multiplied by that row's zero gradient.
 struct ClearRowsTensors {
-  Tensor x;        // [batch, rows, width]
-  Tensor lengths;  // [batch], optional: clears the rows past them
-  Tensor witness;  // [batch, rows, any], optional: clears the rows in which it is all zero
-  Tensor y;        // [batch, rows, width]
+  Tensor x;         // [batch, rows, width]
+  Tensor lengths;   // [batch], optional: clears the rows past them
+  Tensor gradient;  // [batch, rows, any], optional: clears the rows in which it is all zero
+  Tensor y;         // [batch, rows, width]
 };
 
 // Puts each sample's new tokens after its cached ones.

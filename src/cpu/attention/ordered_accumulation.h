@@ -7,15 +7,15 @@ namespace seqfuse::cpu {
 
 // One of several tasks that add to the same pieces of a result. They all go through the pieces in
 // one order, each behind the one before it, so the sums have the bits that one thread would give.
-class Relay {
+class OrderedAccumulation {
  public:
   struct alignas(64) Progress {
     int pieces;
   };
 
-  Relay() = default;  // A task that is alone.
+  OrderedAccumulation() = default;  // A task that is alone.
   // `ahead` is null for the first task. It has been started before this one.
-  Relay(Progress* ahead, Progress* own) : ahead_(ahead), own_(own) {}
+  OrderedAccumulation(Progress* ahead, Progress* own) : ahead_(ahead), own_(own) {}
 
   // Leaves the current piece, if there is one, and waits until the next is free.
   void Enter() {
