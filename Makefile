@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 ONEDNN := $(CURDIR)/.venv/onednn
 export PATH := $(BIN):$(PATH)
 
-CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.c' '*.cc' '*.cu' '*.cuh' ':!third_party')
+CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.c' '*.cc' '*.cu' '*.cuh')
 SYSTEM_PACKAGES := g++ libdnnl-dev libgtest-dev libhwy-dev libopenmpi-dev pkg-config python3-dev python3-venv
 CLANG_PACKAGES := clang-19 libclang-rt-19-dev libomp-19-dev llvm-19
 

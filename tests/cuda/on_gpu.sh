@@ -18,7 +18,7 @@ build() {
   [ -d "$work/python" ] ||
     micromamba create --yes --quiet --prefix "$work/python" --channel conda-forge "python=$1" pip
   export PATH=$work/python/bin:$PATH CXX=${CXX:-g++} CC=${CC:-gcc}
-  pip install --quiet cmake nanobind ninja nvidia-cudnn-frontend scikit-build-core
+  pip install --quiet apache-tvm-ffi cmake nanobind ninja nvidia-cudnn-frontend scikit-build-core
   rm -rf "$built"
   # GoogleTest's source leaves out the tests that need oneDNN.
   pip install --verbose --no-build-isolation --no-deps --no-compile --target "$built" . \
