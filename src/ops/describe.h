@@ -58,7 +58,7 @@ Slot Lengths(const char* name, auto member, std::string_view pattern, unsigned t
 }
 Slot Seed(auto member) { return Input("seed", member, kInt64, "", kOptional | kSeed); }
 
-// Options.
+// Options. Exported PyTorch programs hold them in the table's order, so a new one goes last.
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 inline constexpr double kMaxFloat = std::numeric_limits<float>::max();
@@ -103,6 +103,8 @@ Option Training(auto member) {
   option.is_training = true;
   return option;
 }
+Option RankCount(auto member) { return Field("nranks", member, 1, Dropout::kMaxHeads); }
+Option RingId(auto member) { return Field("ring_id", member, -1, kMaxCount); }
 Option DropoutLayer(auto member) {
   return Field("dropout_layer", member, 0, Dropout::kMaxLayers - 1);
 }
@@ -196,8 +198,6 @@ Description Build(Table<Op> table) {
         Output(kStampName, &Op::Tensors::saved_plan, kInt64, "", kOptional | kKept | kStamp));
   }
   if constexpr (requires { Options::ring_id; }) {
-    description.options.push_back(Field("nranks", &Options::nranks, 1, Dropout::kMaxHeads));
-    description.options.push_back(Field("ring_id", &Options::ring_id, -1, kMaxCount));
     description.sharding = [](const void* erased) {
       const auto* options = static_cast<const Options*>(erased);
       return Sharding{options->nranks, options->ring_id};

@@ -14,7 +14,9 @@ std::vector<Option> OptionTable() {
           Field("norm_type", &Options::norm_type, -kInfinity, kInfinity),
           Field("keep_table", &Options::keep_table),
           Field("scale_grad_by_freq", &Options::scale_grad_by_freq),
-          Field("num_embeddings", &Options::num_embeddings, 0, kMaxCount)};
+          Field("num_embeddings", &Options::num_embeddings, 0, kMaxCount),
+          RankCount(&Options::nranks),
+          RingId(&Options::ring_id)};
 }
 
 void BindOptions(const Options& options, Extents& extents) {

@@ -48,7 +48,8 @@ const Description& Describe<T>() {
                   NormChoice(&Options::norm), Epsilon(&Options::epsilon),
                   Field("normalize_before", &Options::normalize_before),
                   Field("add_residual", &Options::add_residual), Training(&Options::training),
-                  DropoutLayer(&Options::dropout_layer)},
+                  DropoutLayer(&Options::dropout_layer), RankCount(&Options::nranks),
+                  RingId(&Options::ring_id)},
       .bind_options = BindOptions,
       .check = CheckBlock,
   });

@@ -19,7 +19,8 @@ const Description& Describe<LinearTensors>() {
                 Saved("saved_pre_activation", &T::saved_pre_activation, kAccumulator,
                       "... unused|out")},
       .options = {ActivationChoice(&Options::activation), Field("dropout", &Options::dropout),
-                  Training(&Options::training), DropoutLayer(&Options::dropout_layer)},
+                  Training(&Options::training), DropoutLayer(&Options::dropout_layer),
+                  RankCount(&Options::nranks), RingId(&Options::ring_id)},
       .bind_options =
           [](const Options& options, Extents& extents) {
             if (options.activation == Activation::kNone) extents.Set("unused", 0);

@@ -24,6 +24,7 @@ const Description& Describe<AllReduceTensors>() {
   static const Description description = Build<AllReduce>({
       .name = "all_reduce",
       .slots = {Input("x", &T::x, kData, "size"), Output("y", &T::y, kData, "size")},
+      .options = {RankCount(&Sharding::nranks), RingId(&Sharding::ring_id)},
       .implementations = OnEveryCpuBackend<AllReduce>(cpu::MoveTokens),
   });
   return description;
