@@ -61,6 +61,10 @@ void BindOperators(nb::module_& module) {
                      return std::array{"input", "output", "saved"}[static_cast<size_t>(slot.role)];
                    })
       .def_prop_ro("optional", [](const Slot& slot) { return slot.has(detail::kOptional); })
+      .def_prop_ro("is_seed", [](const Slot& slot) { return slot.has(detail::kSeed); })
+      .def_prop_ro("is_lengths", [](const Slot& slot) { return slot.has(detail::kLengths); })
+      .def_prop_ro("is_cache", [](const Slot& slot) { return slot.has(detail::kCache); })
+      .def_prop_ro("is_of_norm", [](const Slot& slot) { return slot.has(detail::kOfNorm); })
       .def_prop_ro("packable", [](const Slot& slot) { return slot.has(detail::kWeight); });
 
   nb::class_<Option>(module, "Option")
@@ -77,6 +81,11 @@ void BindOperators(nb::module_& module) {
       .def("check", &BoundOperator::Check)
       .def_prop_ro("slots", [](const BoundOperator& op) { return op.description().slots; })
       .def_prop_ro("options", [](const BoundOperator& op) { return op.description().options; })
+      .def_prop_ro("backward",
+                   [](const BoundOperator& op) {
+                     const detail::Description* backward = detail::BackwardOf(op.description());
+                     return backward != nullptr ? nb::cast(backward->name) : nb::none();
+                   })
       .def_prop_ro("implementations", [](const BoundOperator& op) {
         nb::dict names;
         for (const int index : detail::ActiveImplementations(op.description(), DeviceType::kCpu)) {

@@ -29,6 +29,10 @@ class Slot:
     is_list: bool
     role: Literal["input", "output", "saved"]
     optional: bool
+    is_seed: bool
+    is_lengths: bool
+    is_cache: bool
+    is_of_norm: bool
     packable: bool
 
 class Option:
@@ -38,6 +42,7 @@ class Option:
 class Operator:
     slots: list[Slot]
     options: list[Option]
+    backward: str | None
     implementations: dict[int, str]
     def call(
         self,
