@@ -63,7 +63,8 @@ struct Device {
 // Extents or strides, held in place.
 class SEQFUSE_API Shape {
  public:
-  static constexpr int kMaxRank = 8;
+  static constexpr int kMaxDims = 8;
+  static constexpr int kMaxRank = kMaxDims;  // The same.
 
   constexpr Shape() = default;
   Shape(std::initializer_list<int64_t> values) {
@@ -80,7 +81,7 @@ class SEQFUSE_API Shape {
 
   void push_back(int64_t value) { insert(size_, value); }
   void insert(int axis, int64_t value) {
-    if (size_ == kMaxRank) FailTooManyAxes();
+    if (size_ == kMaxDims) FailTooManyAxes();
     for (int i = size_++; i > axis; --i) values_[i] = values_[i - 1];
     values_[axis] = value;
   }
@@ -92,7 +93,7 @@ class SEQFUSE_API Shape {
  private:
   [[noreturn]] static void FailTooManyAxes();
 
-  std::array<int64_t, kMaxRank> values_{};
+  std::array<int64_t, kMaxDims> values_{};
   int size_ = 0;
 };
 
@@ -121,7 +122,8 @@ struct SEQFUSE_API Tensor {
   }
 
   explicit operator bool() const { return dtype != DType::kNone; }
-  int rank() const { return shape.size(); }
+  int ndim() const { return shape.size(); }
+  int rank() const { return ndim(); }  // The same. Everywhere else a rank is a process.
   int64_t size() const {
     int64_t count = 1;
     for (const int64_t extent : shape) count *= extent;
@@ -195,7 +197,8 @@ class SEQFUSE_API Array {
   const bool& packed = view_.packed;
 
   explicit operator bool() const { return bool(view_); }
-  int rank() const { return view_.rank(); }
+  int ndim() const { return view_.ndim(); }
+  int rank() const { return ndim(); }
   int64_t size() const { return view_.size(); }
   template <class T = void>
   T* pointer(auto... index) const {

@@ -11,7 +11,7 @@ namespace {
 void CheckFits(const Tensor& view, int64_t offset, int64_t storage_bytes) {
   if (view.size() == 0) return;
   int64_t end = offset + 1;
-  for (int axis = 0; axis < view.rank(); ++axis) end += (view.shape[axis] - 1) * view.strides[axis];
+  for (int axis = 0; axis < view.ndim(); ++axis) end += (view.shape[axis] - 1) * view.strides[axis];
   const int64_t element = SizeOf(view.dtype);
   const bool has_memory = reinterpret_cast<intptr_t>(view.data) != offset * element;
   Require(has_memory && end * element <= storage_bytes,

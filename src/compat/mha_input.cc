@@ -12,7 +12,7 @@ MhaInput MhaInput::mask_pad(const Tensor& hide_keys) const {
 
 MhaInput MhaInput::mask_attn(const Tensor& hide_pairs) const {
   MhaInput input = *this;
-  input.hide_pairs_ = hide_pairs.rank() == 3 ? hide_pairs.Unsqueezed(1) : hide_pairs;
+  input.hide_pairs_ = hide_pairs.ndim() == 3 ? hide_pairs.Unsqueezed(1) : hide_pairs;
   return input;
 }
 

@@ -18,7 +18,7 @@ std::unique_ptr<seqfuse_op_desc> NewLayerNorm(seqfuse_prop_kind_t prop_kind,
   *static_cast<LayerNormOptions*>(desc->options.get()) = {.epsilon = epsilon,
                                                           .rms = has(seqfuse_rms_norm)};
   const Tensor& x = desc->tensors["x"] = FromC(*NotNull(data, "data"));
-  Require(x.rank() > 0, "layer_norm: the data must have an axis");
+  Require(x.ndim() > 0, "layer_norm: the data must have an axis");
   const Tensor row(nullptr, AccumulatorOf(x.dtype), {x.shape[-1]});
   if (has(seqfuse_use_scale)) desc->tensors["scale"] = row;
   if (has(seqfuse_use_shift)) desc->tensors["shift"] = row;

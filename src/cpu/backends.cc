@@ -34,7 +34,7 @@ bool Streams(const Tensor& tensor) {
   constexpr int64_t kLine = 16;
   if (tensor.dtype != DType::kFloat32 || 4 * tensor.size() < Caches().streamed) return false;
   int64_t floats = tensor.shape[-1] | reinterpret_cast<intptr_t>(tensor.data) / 4;
-  for (int axis = 0; axis < tensor.rank() - 1; ++axis) floats |= tensor.strides[axis];
+  for (int axis = 0; axis < tensor.ndim() - 1; ++axis) floats |= tensor.strides[axis];
   return floats % kLine == 0 || tensor.shape[-1] >= 16 * kLine;
 }
 

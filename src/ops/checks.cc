@@ -7,8 +7,8 @@ namespace {
 template <class Index>
 const Index* FindOutside(const Tensor& tensor, const Index* entries, int axis, Range allowed,
                          Shape& position) {
-  if (axis == tensor.rank()) return allowed.contains(*entries) ? nullptr : entries;
-  const bool innermost = axis + 1 == tensor.rank();
+  if (axis == tensor.ndim()) return allowed.contains(*entries) ? nullptr : entries;
+  const bool innermost = axis + 1 == tensor.ndim();
   const int64_t stride = tensor.strides[axis];
   for (int64_t i = 0, extent = tensor.shape[axis]; i < extent; ++i) {
     if (innermost && allowed.contains(entries[i * stride])) continue;

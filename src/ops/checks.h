@@ -15,7 +15,7 @@ void CheckNormParameters(Norm norm, bool given);
 void CheckSequences(std::string_view side, const Sequences& sequences);
 void CheckSequenceData(std::string_view side, const Sequences& sequences);
 
-// Every entry lies in `allowed`. `tensor` has any rank and strides, and may be left out.
+// Every entry lies in `allowed`. `tensor` has any shape and strides, and may be left out.
 void CheckEntries(std::string_view name, const Tensor& tensor, Range allowed);
 
 }  // namespace seqfuse::detail

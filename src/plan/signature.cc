@@ -123,13 +123,13 @@ const Tensor& Signature::Model(const Slot& slot, size_t entry) const {
 // Axes that the pattern leaves open are taken from `given`.
 Shape Signature::PatternShape(const Slot& slot, const Tensor& given) const {
   Shape shape = slot.has_leading ? extents_.leading.value_or(Shape()) : Shape();
-  const int rank = static_cast<int>(slot.axes.size());
+  const int ndim = static_cast<int>(slot.axes.size());
   const bool unbatched = given ? DropsOptionalAxis(slot, given) : unbatched_;
-  for (int axis = 0; axis < rank; ++axis) {
+  for (int axis = 0; axis < ndim; ++axis) {
     const std::optional<int64_t> extent = Resolve(slot.axes[axis]);
     if (axis == slot.optional_axis && unbatched && (extent == 1 || slot.has(kBroadcast))) continue;
     if (!extent && !given) Fail("nothing gives the shape of ", slot.name, ", ", Spell(slot));
-    shape.push_back(extent ? *extent : given.shape[axis - rank]);
+    shape.push_back(extent ? *extent : given.shape[axis - ndim]);
   }
   return shape;
 }

@@ -10,7 +10,7 @@ namespace seqfuse::detail {
 // The extents and the dtype that a call's options and tensors give.
 class Signature {
  public:
-  // Checks what deriving shapes depends on: options' ranges, and inputs' presence and ranks.
+  // Checks what deriving shapes depends on: options' ranges, and inputs' presence and ndim.
   // It compares no extents, so they may be placeholders for symbolic sizes.
   Signature(const Description& description, const void* tensors, const void* options);
 

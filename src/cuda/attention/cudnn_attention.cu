@@ -62,7 +62,7 @@ class CudnnCall {
  private:
   static bool Suits(Tensor tensor) {
     tensor.data = nullptr;
-    for (int axis = 0; axis < tensor.rank(); ++axis) {
+    for (int axis = 0; axis < tensor.ndim(); ++axis) {
       if (tensor.shape[axis] > 1 && tensor.strides[axis] <= 0) return false;
     }
     return tensor && tensor.size() > 0 && !tensor.accumulate &&

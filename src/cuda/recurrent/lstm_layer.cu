@@ -105,8 +105,8 @@ Tensor AsTokens(const Tensor& scratch) {
   Tensor tokens = scratch;
   if (!tokens) return tokens;
   tokens.shape[-2] *= tokens.shape[-3];
-  tokens.shape.erase(scratch.rank() - 3);
-  tokens.strides.erase(scratch.rank() - 3);
+  tokens.shape.erase(scratch.ndim() - 3);
+  tokens.strides.erase(scratch.ndim() - 3);
   return tokens;
 }
 

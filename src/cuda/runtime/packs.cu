@@ -15,15 +15,15 @@ struct CopyKernel {
   struct Axis {
     int64_t extent, from, to;  // Strides in bytes.
   };
-  Axis outer[Shape::kMaxRank];  // The fastest first.
-  int rank = 0;
+  Axis outer[Shape::kMaxDims];  // The fastest first.
+  int ndim = 0;
   View from, to;
   float constant = 0;  // Stands in for `from` if that is left out.
 
   SEQFUSE_DEVICE void operator()(int64_t row, int64_t column) const {
     View source = from, target = to;
-    for (int axis = 0; axis < rank; ++axis) {
-      const int64_t rest = axis + 1 < rank ? row / outer[axis].extent : 0;
+    for (int axis = 0; axis < ndim; ++axis) {
+      const int64_t rest = axis + 1 < ndim ? row / outer[axis].extent : 0;
       source.data += (row - rest * outer[axis].extent) * outer[axis].from;
       target.data += (row - rest * outer[axis].extent) * outer[axis].to;
       row = rest;
@@ -43,7 +43,7 @@ void CopyOrFill(Queue queue, const Tensor& from, const Tensor& to, float constan
   const DType from_type = floats ? from.dtype : DType::kFloat32;
   const DType to_type = floats ? to.dtype : DType::kFloat32;
   std::vector<CopyKernel::Axis> axes;
-  for (int axis = 0; axis < to.rank(); ++axis) {
+  for (int axis = 0; axis < to.ndim(); ++axis) {
     if (to.shape[axis] == 1) continue;
     axes.push_back({to.shape[axis], from ? from.strides[axis] * SizeOf(from.dtype) : 0,
                     to.strides[axis] * SizeOf(to.dtype)});
@@ -58,7 +58,7 @@ void CopyOrFill(Queue queue, const Tensor& from, const Tensor& to, float constan
     if (axes[i].from == last->from * last->extent && axes[i].to == last->to * last->extent) {
       last->extent *= axes[i].extent;
     } else {
-      *(last = &kernel.outer[kernel.rank++]) = axes[i];
+      *(last = &kernel.outer[kernel.ndim++]) = axes[i];
     }
   }
   if (from)

@@ -72,7 +72,7 @@ struct Layout {
                                              : CUDA_R_16BF;
     rows = stored.shape[-1], columns = stored.shape[-2];
     pitch = columns == 1 ? rows : stored.strides[-2];
-    batch = stored.rank() == 3 ? stored.shape[0] : 1;
+    batch = stored.ndim() == 3 ? stored.shape[0] : 1;
     batch_stride = batch > 1 ? stored.strides[0] : 0;
     alignment = Alignment(stored.data, batch_stride * SizeOf(stored.dtype));
   }

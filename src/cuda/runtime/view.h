@@ -95,9 +95,9 @@ struct View {
   View(const Tensor& tensor) {  // NOLINT(google-explicit-constructor)
     if (!tensor) return;
     data = static_cast<char*>(tensor.data), dtype = tensor.dtype, adds = tensor.accumulate;
-    for (int axis = -tensor.rank(); axis < 0; ++axis)
+    for (int axis = -tensor.ndim(); axis < 0; ++axis)
       strides[4 + axis] = tensor.strides[axis] * SizeOf(dtype);
-    width = tensor.rank() > 0 ? tensor.shape[-1] : 1;
+    width = tensor.ndim() > 0 ? tensor.shape[-1] : 1;
     dense_rows = strides[3] == SizeOf(dtype);
   }
 

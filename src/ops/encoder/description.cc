@@ -17,7 +17,7 @@ void BindOptions(const Options& options, Extents& extents) {
 }
 
 Sequences Tokens(const T& t) {
-  return {t.ids[0].rank() == 2 ? t.ids[0].shape[0] : 1, t.ids[0].shape[-1], Entry({}, 0),
+  return {t.ids[0].ndim() == 2 ? t.ids[0].shape[0] : 1, t.ids[0].shape[-1], Entry({}, 0),
           t.token_offsets};
 }
 

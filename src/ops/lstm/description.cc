@@ -57,7 +57,7 @@ void CheckLayers(const T& t, const Options& options) {
 }
 
 void CheckData(const T& t, const Options&) {
-  const int64_t steps = t.x.rank() == 3 ? t.x.shape[0] : 1;
+  const int64_t steps = t.x.ndim() == 3 ? t.x.shape[0] : 1;
   CheckEntries("lengths", t.lengths, {0, steps + 1});
   if (t.resets.dtype == DType::kBool) return;
   WithElementType(t.resets.dtype, [&]<class Flag>(Flag) {

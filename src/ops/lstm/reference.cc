@@ -169,8 +169,8 @@ class SamplePass {
     int64_t row = 0;
     for (int64_t other = 0; saved && other < batch; ++other) {
       const int64_t length = Unit(0, 0).Length(other);
-      const bool ranks_higher = length > length_ || (length == length_ && other < sample_);
-      row += plane * length + std::min(length, step) + (ranks_higher ? 1 : 0);
+      const bool comes_first = length > length_ || (length == length_ && other < sample_);
+      row += plane * length + std::min(length, step) + (comes_first ? 1 : 0);
     }
     Write(saved, {row / batch / steps, row / batch % steps, row % batch}, values);
   }

@@ -16,13 +16,13 @@ class Mirror {
   Mirror(const Tensor& host, bool aligned) : host_(host), layout_(host) {
     layout_.accumulate = host_.accumulate = false;
     const bool broadcast = std::ranges::count(host.strides, 0) > 0;
-    if (aligned && !broadcast && host.rank() > 0) {
+    if (aligned && !broadcast && host.ndim() > 0) {
       Shape padded = host.shape;
       padded[-1] = RoundUp(padded[-1], 8);
       layout_.strides = Tensor(nullptr, host.dtype, padded).strides;
     }
     Range span = {0, 1};
-    for (int axis = 0; axis < host.rank() && host.size() > 0; ++axis) {
+    for (int axis = 0; axis < host.ndim() && host.size() > 0; ++axis) {
       const int64_t reach = (host.shape[axis] - 1) * layout_.strides[axis];
       (reach < 0 ? span.begin : span.end) += reach;
     }

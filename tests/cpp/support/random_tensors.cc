@@ -55,7 +55,7 @@ Tensor Expanded(Tensor tensor, const Shape& shape) {
 }
 
 Tensor Stored(Tensor tensor) {
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
+  for (int axis = 0; axis < tensor.ndim(); ++axis) {
     if (tensor.strides[axis] == 0) tensor.shape[axis] = std::min<int64_t>(tensor.shape[axis], 1);
   }
   return tensor;
@@ -189,7 +189,7 @@ bool Random::GuardsIntact() {
     const auto& [bytes, tensor] = buffer;
     int64_t poison = -1;
     Tensor source(&poison, tensor.dtype, tensor.shape);
-    for (int axis = 0; axis < source.rank(); ++axis) source.strides[axis] = 0;
+    for (int axis = 0; axis < source.ndim(); ++axis) source.strides[axis] = 0;
     if (tensor.dtype == DType::kBool) return true;  // 0xFF is no bool, and none is an output.
     ASAN_UNPOISON_MEMORY_REGION(bytes.data(), bytes.size());
     Copy(source, tensor);
