@@ -9,6 +9,7 @@ import subprocess
 import sys
 import weakref
 
+import accelerate.hooks
 import pytest
 import torch
 from models import IDS, PACKABLE, Everything, X, bert, encoder_layer, tokens
@@ -224,6 +225,21 @@ def test_a_copy_is_converted_and_computes_from_its_own_attributes(duplicate, con
     with our_calls() as calls:
         assert torch.equal(twin(X)[0], expected)
     assert calls == ["lstm"] and not model.batch_first
+
+
+def test_accelerates_hooks_come_and_go(convert):
+    class Doubling(accelerate.hooks.ModelHook):
+        def post_forward(self, module, output):
+            return 2 * output
+
+    stock = nn.Sequential(nn.LayerNorm(8), encoder_layer()).eval()
+    model = convert(copy.deepcopy(stock))
+    for twin in (model, stock):
+        accelerate.hooks.add_hook_to_module(twin[1].norm2, Doubling())
+    for same in (model, copy.deepcopy(model), sf.restore(model)):
+        assert_close(same(X), stock(X))
+    accelerate.hooks.remove_hook_from_module(stock[1].norm2)
+    assert all(entry.fused for entry in sf.report(convert(stock)))
 
 
 def test_a_deep_copy_of_a_parametrized_module_is_its_own(convert):

@@ -37,6 +37,7 @@ class Attachment:
 
 # For each role, the methods that it gives an instance of a class. Pickles store the keys.
 ROLES: dict[str, Callable[[type], dict[str, Method]]] = {"": lambda _: {}}
+_OUR_FUNCTIONS: set[Any] = set()
 
 
 def attachment_of(module: nn.Module) -> Attachment | None:
@@ -54,11 +55,12 @@ def _is_ours(method: Any) -> bool:
     return isinstance(method, MethodType) and method.__func__ in _OUR_FUNCTIONS
 
 
-_OUR_FUNCTIONS: set[Any] = set()
-
-
 def has_foreign_forward(module: nn.Module) -> bool:
-    return "forward" in module.__dict__ and not _is_ours(module.__dict__["forward"])
+    """Tools that wrap a forward put the class's own back on the instance when they are done."""
+    if "forward" not in module.__dict__:
+        return False
+    forward = module.__dict__["forward"]
+    return not (_is_ours(forward) or forward == MethodType(type(module).forward, module))
 
 
 def attach(module: nn.Module, **settings: Any) -> Attachment:
@@ -70,25 +72,21 @@ def attach(module: nn.Module, **settings: Any) -> Attachment:
         methods["train"] = train
     _OUR_FUNCTIONS.update(methods.values())
     own = vars(module)
-    bound = {name: MethodType(f, module) for name, f in methods.items() if name not in own}
+    taken = own.keys() - (set() if has_foreign_forward(module) else {"forward"})
+    bound = {name: MethodType(f, module) for name, f in methods.items() if name not in taken}
     own.update(bound, **{ATTACHMENT: attachment})
     return attachment
 
 
-def without_attachment(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in attributes.items()
-        if name != ATTACHMENT and not _is_ours(value)
-    }
+def _attached_names(attributes: dict[str, Any]) -> list[str]:
+    """If the user has since wrapped one of our methods, the wrapper stays, and keeps working."""
+    methods = [name for name in METHOD_NAMES if _is_ours(attributes.get(name))]
+    return [*methods, ATTACHMENT]
 
 
 def detach(module: nn.Module) -> None:
-    """If the user has since wrapped one of our methods, the wrapper stays, and keeps working."""
-    own = vars(module)
-    for name in [name for name, value in own.items() if _is_ours(value)]:
-        del own[name]
-    own.pop(ATTACHMENT, None)
+    for name in _attached_names(vars(module)):
+        vars(module).pop(name, None)
 
 
 def train(module: nn.Module, mode: bool = True) -> Any:
@@ -110,7 +108,8 @@ def _reduce(module: nn.Module, protocol: Any) -> Any:
     weights = parameters_of(module).values()
     frozen = [(w, *w.arrangement) for w in weights if type(w) is FrozenWeight]
     recipe = constructor, arguments, attachment.settings(), frozen
-    return new_converted, recipe, without_attachment(state), *rest
+    ours = _attached_names(state)
+    return new_converted, recipe, {n: v for n, v in state.items() if n not in ours}, *rest
 
 
 def new_converted(
@@ -137,3 +136,4 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 
 _COPYING: dict[str, Method] = {"__reduce_ex__": _reduce, REPLICATE: _replicate}
+METHOD_NAMES = ("forward", "new_cache", "train", *_COPYING)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from seqfuse.torch._attachment import attachment_of, detach, has_foreign_forward
+from seqfuse.torch._attachment import METHOD_NAMES, attachment_of, detach, has_foreign_forward
 from seqfuse.torch._attention import MultiheadAttention
 from seqfuse.torch._internals import is_tracing, parameters_of, stand_in, unobserved, weight_of
 from seqfuse.torch._known_code import Attribute, KnownCode, Snapshot, has_hooks, stock_code
@@ -154,13 +154,7 @@ def _describe(block: nn.Module) -> str:
         for name, value in vars(module).items():
             if name == "config":
                 facts.append(vars(value))
-            elif name[0] != "_" and name not in (
-                "training",
-                "layer_idx",
-                "forward",
-                "train",
-                "new_cache",
-            ):
+            elif name[0] != "_" and name not in ("training", "layer_idx", *METHOD_NAMES):
                 facts += [name, getattr(value, "shape", value)]
     return repr(facts)
 

@@ -121,7 +121,7 @@ class FrozenWeight(nn.Parameter):
         vars(plain).update({name: v for name, v in vars(self).items() if name not in _STATE})
         return plain.__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(_as_parameter(self))
 
 
@@ -169,8 +169,9 @@ def _call_on_values(function: Any, arguments: Any, keywords: dict[str, Any]) -> 
     aliases = [_thaw(weight) for weight in weights]  # While they live, nothing is packed again.
     result = function(*arguments, **keywords)
     for tensor in _tensors_in(result if torch.is_grad_enabled() else ()):
-        if tensor.grad_fn is not None:  # Backward will read the weights too.
-            tensor.grad_fn.metadata.setdefault("frozen weights", []).extend(aliases)
+        node: Any = tensor.grad_fn
+        if node is not None:  # Backward will read the weights too.
+            node.metadata.setdefault("frozen weights", []).extend(aliases)
     for weight in weights:
         if not weight.is_cpu:
             unfreeze_weight(weight)

@@ -5,7 +5,7 @@ Their code decides what is computed, so this is right for any subclass and any m
 
 import inspect
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import lru_cache, wraps
 from typing import Any
 
 import torch
@@ -89,7 +89,7 @@ def intercepting(
 
     @wraps(kind.forward)  # type: ignore[attr-defined]  # Trainers and exporters read the signature.
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        data = arguments[0] if arguments else next(iter(keywords.values()), None)
+        data: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
         if isinstance(data, tuple) and data:  # A PackedSequence, say.
             data = data[0]
         is_elsewhere = hasattr(data, "device") and why_no_kernel(data, operator)
@@ -101,7 +101,7 @@ def intercepting(
     return forward
 
 
-@cache
+@lru_cache(256)
 def names_used(kind: type) -> frozenset[str]:
     """The names in the code of a class's forward, and of the methods that it calls."""
 

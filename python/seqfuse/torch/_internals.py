@@ -194,7 +194,6 @@ def allocator_owns(tensor: Tensor) -> bool:
 def unreadable_like(tensor: Tensor, message: str) -> Tensor:
     """A tensor with no memory. It can be viewed, but any use of its values raises the message."""
     storage = torch._C._construct_storage_from_data_pointer(0, tensor.device, tensor.nbytes)
-    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    unreadable = empty.set_(storage, 0, tensor.shape)
+    unreadable = tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
     torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
     return unreadable

@@ -170,7 +170,7 @@ class LSTM(_Cell, nn.LSTM):
         suffixes = _suffixes(self.num_layers, self.bidirectional)
         self._set_up_cell(suffixes, layer_norm, layer_norm_eps, cell_clip, cell_clip_nan)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Tensor | PackedSequence,
         hx: State | None = None,

@@ -68,7 +68,7 @@ def overrides(kind: type, code: KnownCode) -> bool:
 
 
 def role_for(module: nn.Module) -> str:
-    kind = type(module)
+    kind: type = type(module)
     if layer := layer_of(kind):
         return "" if isinstance(module, layer.ours) else "layer"
     if (theirs := hugging_face()) and (role := theirs.role_for(module)):
@@ -128,7 +128,8 @@ ROLES.update({role: cache(methods) for role, methods in _METHODS.items()})
 
 def packable_weights(module: nn.Module) -> Iterator[tuple[Any, Layout]]:
     """Those that the module hands to an operator's products."""
-    own, linears = parameters_of(module), []
+    own = parameters_of(module)
+    linears: list[Any] = []
     if isinstance(module, nn.LSTM | nn.LSTMCell):
         prefixes = ("weight_ih", "weight_hh", "weight_hr")
         # A suffix such as _v or _orig marks a part from which a hook computes the weight.

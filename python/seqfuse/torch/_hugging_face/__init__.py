@@ -22,7 +22,7 @@ __all__ = [
     "why_stock",
 ]
 
-_FORWARDS = {
+_FORWARDS: dict[str, Method] = {
     "transformers layer": _layer.forward,
     "transformers stack": _stack.forward,
     "transformers model": _model.forward,
@@ -30,7 +30,7 @@ _FORWARDS = {
 
 
 def role_for(module: nn.Module) -> str:
-    kind = type(module)
+    kind: type = type(module)
     family = family_of(kind)
     if family and kind.__name__ in (family.layer, family.stack) and is_recognised():
         return "transformers layer" if kind.__name__ == family.layer else "transformers stack"
