@@ -8,13 +8,6 @@
 namespace seqfuse::reference {
 namespace {
 
-double* Start(const Tensor& tensor, std::initializer_list<int64_t> at) {
-  int64_t offset = 0;
-  int axis = 0;
-  for (const int64_t index : at) offset += index * tensor.strides[axis++];
-  return tensor.pointer<double>() + offset;
-}
-
 constexpr double kCubicCoefficient = 0.044715;
 constexpr double kSqrtTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 
@@ -25,20 +18,42 @@ Row GeluTanhArgument(const Row& x) { return kSqrtTwoOverPi * (x + kCubicCoeffici
 
 }  // namespace
 
+RowView::RowView(const Tensor& tensor, std::initializer_list<int64_t> at) {
+  if (!tensor) return;
+  int64_t offset = 0;
+  int axis = 0;
+  for (const int64_t index : at) offset += index * tensor.strides[axis++];
+  first = tensor.pointer<double>() + offset;
+  size = tensor.shape[-1];
+  stride = tensor.strides[-1];
+}
+
+double Dot(RowView a, RowView b) {
+  double sum = 0;
+  for (int64_t i = 0; i < a.size; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+void AddScaled(RowView sum, double factor, RowView term) {
+  for (int64_t i = 0; i < sum.size; ++i) sum[i] += factor * term[i];
+}
+
 Row Read(const Tensor& tensor, std::initializer_list<int64_t> at, int64_t size, double otherwise) {
   if (!tensor) return Filled(size, otherwise);
-  Row row(tensor.shape[-1]);
-  for (int64_t i = 0; i < std::ssize(row); ++i) row[i] = Start(tensor, at)[i * tensor.strides[-1]];
+  const RowView view(tensor, at);
+  Row row(view.size);
+  for (int64_t i = 0; i < view.size; ++i) row[i] = view[i];
   return row;
 }
 
 void Write(const Tensor& tensor, std::initializer_list<int64_t> at, const Row& row) {
   if (!tensor) return;
-  for (int64_t i = 0; i < std::ssize(row); ++i) Start(tensor, at)[i * tensor.strides[-1]] = row[i];
+  const RowView view(tensor, at);
+  for (int64_t i = 0; i < std::ssize(row); ++i) view[i] = row[i];
 }
 
 void Add(const Tensor& tensor, std::initializer_list<int64_t> at, const Row& row) {
-  if (tensor) Write(tensor, at, Read(tensor, at) + row);
+  AddScaled({tensor, at}, 1, row);
 }
 
 void Zero(std::initializer_list<TensorList> lists) {
@@ -51,7 +66,7 @@ void Zero(std::initializer_list<Tensor> tensors) { Zero({TensorList(tensors)}); 
 
 Row Affine(const Row& x, const Tensor& weight, const Tensor& bias) {
   Row y = Read(bias, {}, weight.shape[0]);
-  for (int64_t out = 0; out < std::ssize(y); ++out) y[out] += Sum(x * Read(weight, {out}));
+  for (int64_t out = 0; out < std::ssize(y); ++out) y[out] += Dot(x, {weight, {out}});
   return y;
 }
 
@@ -59,8 +74,8 @@ Row AffineBackward(const Row& x, const Tensor& weight, const Row& grad_y, const 
                    const Tensor& grad_bias) {
   Row grad_x(x.size());
   for (int64_t out = 0; out < std::ssize(grad_y); ++out) {
-    grad_x += grad_y[out] * Read(weight, {out});
-    Add(grad_weight, {out}, grad_y[out] * x);
+    AddScaled(grad_x, grad_y[out], {weight, {out}});
+    AddScaled({grad_weight, {out}}, grad_y[out], x);
   }
   Add(grad_bias, {}, grad_y);
   return grad_x;

@@ -24,6 +24,21 @@ void Add(const Tensor& tensor, std::initializer_list<int64_t> at, const Row& row
 void Zero(std::initializer_list<TensorList> lists);
 void Zero(std::initializer_list<Tensor> tensors);
 
+// A row where it lies, for the innermost loops, whose time would otherwise go into copying rows.
+// That of a tensor which is left out is empty.
+struct RowView {
+  RowView(const Tensor& tensor, std::initializer_list<int64_t> at);
+  RowView(const Row& row) : first(const_cast<double*>(std::begin(row))), size(std::ssize(row)) {}
+  double& operator[](int64_t i) const { return first[i * stride]; }
+
+  double* first = nullptr;
+  int64_t size = 0;
+  int64_t stride = 1;
+};
+double Dot(RowView a, RowView b);
+// sum += factor * term
+void AddScaled(RowView sum, double factor, RowView term);
+
 // x · weight' + bias
 Row Affine(const Row& x, const Tensor& weight, const Tensor& bias = {});
 // Returns the gradient of x, and adds to those of the parameters.

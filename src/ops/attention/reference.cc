@@ -63,8 +63,7 @@ void ForEachQuery(const AttentionTensors& t, const AttentionOptions& options, in
         for (int64_t column = window.begin; column < window.end; ++column) {
           const int64_t key = keys.begin + column;
           if (Bias(t, q, key) == kHidden) continue;
-          const double score =
-              Sum(query * Read(t.key, {key_batch, q.key_head, key})) + Bias(t, q, key);
+          const double score = Dot(query, {t.key, {key_batch, q.key_head, key}}) + Bias(t, q, key);
           if (score == kHidden) continue;  // Whatever made it so, as in PyTorch.
           q.keys.push_back({key, score, dropout.Factor({row, sample, head}, column)});
         }
@@ -84,8 +83,8 @@ void Run(Context& context, const AttentionTensors& t, const AttentionOptions& op
   Zero({t.y, t.weights, t.mean_weights, t.saved_softmax});
   ForEachQuery(t, options, context.ring().rank(), [&](const Query& q) {
     for (const Query::Key& key : q.keys) {
-      Add(t.y, {q.batch, q.head, q.position},
-          key.weight() * Read(t.value, {q.key_batch, q.key_head, key.position}));
+      AddScaled({t.y, {q.batch, q.head, q.position}}, key.weight(),
+                {t.value, {q.key_batch, q.key_head, key.position}});
       if (t.weights) t.weights.at<double>(q.batch, q.head, q.position, key.position) = key.weight();
       if (t.mean_weights) {
         t.mean_weights.at<double>(q.batch, q.position, key.position) += key.weight() / heads;
@@ -107,7 +106,7 @@ void Run(Context& context, const Backward<AttentionTensors>& t, const AttentionO
     const auto at_query = {q.batch, q.head, q.position};
     const Row grad_y = Read(grad.y, at_query);
     const auto grad_softmax = [&](const Query::Key& key) {
-      double of_weight = Sum(grad_y * Read(forward.value, {q.key_batch, q.key_head, key.position}));
+      double of_weight = Dot(grad_y, {forward.value, {q.key_batch, q.key_head, key.position}});
       if (grad.weights)
         of_weight += grad.weights.at<double>(q.batch, q.head, q.position, key.position);
       if (grad.mean_weights) {
@@ -120,9 +119,9 @@ void Run(Context& context, const Backward<AttentionTensors>& t, const AttentionO
     for (const Query::Key& key : q.keys) {
       const auto at_key = {q.key_batch, q.key_head, key.position};
       const double grad_score = key.softmax * (grad_softmax(key) - expectation);
-      Add(grad.value, at_key, key.weight() * grad_y);
-      Add(grad.query, at_query, scale * grad_score * Read(forward.key, at_key));
-      Add(grad.key, at_key, scale * grad_score * Read(forward.query, at_query));
+      AddScaled({grad.value, at_key}, key.weight(), grad_y);
+      AddScaled({grad.query, at_query}, scale * grad_score, {forward.key, at_key});
+      AddScaled({grad.key, at_key}, scale * grad_score, {forward.query, at_query});
       if (grad.bias) {
         const Shape& extents = grad.bias.shape;  // 1 where the bias is broadcast.
         grad.bias.at<double>(q.batch % extents[0], q.head % extents[1], q.position % extents[2],
