@@ -11,8 +11,9 @@ preset = $(BIN)/cmake --preset $(1) --log-level=WARNING $(3) && $(BIN)/cmake --b
 # $(call run,DEFAULT ROUNDS,PROGRAM[,TESTS TO LEAVE OUT]). ROUNDS and FILTER override.
 run = SEQFUSE_TEST_ROUNDS=$(or $(ROUNDS),$(1)) $(2) --gtest_brief=1 --gtest_filter='$(or $(FILTER),*)-$(3)'
 
+# Many problems take more threads than there are cores, so those that wait must not spin.
 test-long: build
-	$(call run,100,build/$(TESTS))
+	OMP_WAIT_POLICY=passive $(call run,100,build/$(TESTS))
 
 test-large: build
 	$(BIN)/cmake --build build --target seqfuse_large_tests

@@ -16,6 +16,10 @@ Row NormalCdf(const Row& x) {
 }
 Row GeluTanhArgument(const Row& x) { return kSqrtTwoOverPi * (x + kCubicCoefficient * x * x * x); }
 
+double Statistic(double exact) {
+  return perturb_norm_statistic ? perturb_norm_statistic(exact) : exact;
+}
+
 }  // namespace
 
 RowView::RowView(const Tensor& tensor, std::initializer_list<int64_t> at) {
@@ -128,7 +132,7 @@ Normalization::Normalization(const Row& row, double epsilon, bool rms)
     : x(row), epsilon(epsilon), rms(rms) {
   const auto width = static_cast<double>(std::max<size_t>(x.size(), 1));
   mean = rms ? 0 : Sum(x) / width;
-  variance = Sum((x - mean) * (x - mean)) / width;
+  variance = Statistic(Sum((x - mean) * (x - mean)) / width);
 }
 
 Row Normalization::Forward(const Tensor& scale, const Tensor& shift) const {
@@ -145,7 +149,8 @@ Row Normalization::Backward(const Tensor& scale, const Row& grad_y, const Tensor
   Row grad_x = scaled;
   if (!constant_statistics) {
     const auto width = static_cast<double>(x.size());
-    grad_x -= normalized * (Sum(scaled * normalized) / width) + (rms ? 0 : Sum(scaled) / width);
+    grad_x -= normalized * Statistic(Sum(scaled * normalized) / width) +
+              (rms ? 0 : Statistic(Sum(scaled) / width));
   }
   return grad_x / std::sqrt(variance + epsilon);
 }

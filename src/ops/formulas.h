@@ -5,6 +5,7 @@
 #include <valarray>
 
 #include "base/dropout.h"
+#include "base/function_ref.h"
 #include "seqfuse/options.h"
 #include "seqfuse/tensor.h"
 
@@ -50,6 +51,10 @@ Row Activate(Activation activation, const Row& x);
 Row ActivationSlope(Activation activation, const Row& x);
 
 Row DropoutFactors(const Dropout& dropout, MaskRow at, int64_t size);
+
+// Kernels hold a row's variance, and the two means that a norm's backward pass takes over it, in
+// float32. No tensor shows them, so a test that measures the effect of that rounding sets this.
+inline thread_local FunctionRef<double(double)> perturb_norm_statistic;
 
 // The layer norm or RMS norm of one row.
 struct Normalization {

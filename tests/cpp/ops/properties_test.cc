@@ -4,85 +4,11 @@
 #include <cmath>
 #include <numeric>
 
+#include "support/answer.h"
 #include "support/gpu.h"
-#include "support/pass.h"
 
 namespace seqfuse::test {
 namespace {
-
-double RoundingOf(DType data) {
-  return data == DType::kBFloat16 ? 0x1p-8 : data == DType::kFloat16 ? 0x1p-11 : 0;
-}
-
-// Relative to the largest value in a tensor, or to the size of the terms that go into it. A float32
-// sum of n terms drifts by about sqrt(n) roundings, and each stage rounds its results to the dtype
-// once. The 16-bit part grows with the sums only where stages feed rounded terms to them.
-double Tolerance(const Conditioning& conditioning, DType data) {
-  const double drift = std::sqrt(double(conditioning.longest_sum));
-  return conditioning.stages *
-         (0x1p-24 * (32 + 8 * drift) + RoundingOf(data) * (conditioning.stages > 1 ? 4 : 1));
-}
-
-// The size of the terms that go into a result, which may cancel there.
-double TermSize(const ErasedProblem& problem, const std::string& result) {
-  double size = 1;
-  if (problem.forward == &Attention::description() && result == "grad.bias") {
-    // A score's gradient is the difference of two dot products, which nothing scales down.
-    size = std::sqrt(
-        1.0 + double(static_cast<const AttentionTensors*>(problem.tensors.get())->value.shape[3]));
-  }
-  const Hostility& hostility = problem.hostility;
-  if (hostility.kind != Hostility::kHuge || !result.starts_with("grad.")) return size;
-  return size *
-         std::pow(hostility.value, hostility.victim == "grad.y" ? 1 : problem.conditioning.degree);
-}
-
-// How far the reference's result moves when each input is off by one of the roundings that the
-// kernels make. It excuses nothing, but tells a fault from a problem that has no steady answer.
-double Sensitivity(const ErasedProblem& problem, DType data, int seed, const std::string& result) {
-  const int reference = detail::ActiveImplementations(*problem.forward, DeviceType::kCpu).back();
-  const double rounding = std::max(0x1p-24, problem.conditioning.stages > 1 ? RoundingOf(data) : 0);
-  const auto run = [&](double nudge, int draw) {
-    const Setup setup = {
-        .implementation = reference, .in_float64 = true, .nudge = nudge, .nudge_seed = draw};
-    return Pass(problem, data, seed, setup).results[result];
-  };
-  const std::vector<double> centre = run(0, 0);
-  double farthest = 0;
-  for (int draw = 0; draw < 16; ++draw) {
-    const std::vector<double> moved = run(rounding, draw);
-    for (size_t i = 0; i < centre.size(); ++i) {
-      if (std::isfinite(moved[i]) != std::isfinite(centre[i])) return HUGE_VAL;
-      if (std::isfinite(moved[i])) farthest = std::max(farthest, std::abs(moved[i] - centre[i]));
-    }
-  }
-  return farthest;
-}
-
-// A result is finite where the reference's is, and nowhere else.
-void ExpectNear(const Results& actual, const Results& expected, const ErasedProblem& problem,
-                DType data, int seed) {
-  ASSERT_EQ(actual.size(), expected.size());
-  const bool may_spread =
-      problem.conditioning.spreads_nan && !std::isfinite(problem.hostility.value);
-  for (const auto& [name, values] : expected) {
-    double scale = TermSize(problem, name);
-    for (const double value : values) {
-      if (std::isfinite(value)) scale = std::max(scale, std::abs(value));
-    }
-    const double tolerance = Tolerance(problem.conditioning, data) * scale;
-    const double overflow = data == DType::kFloat16 ? 65504 : 0x1p127;
-    const std::vector<double>& ours = actual.at(name);
-    for (size_t i = 0; i < values.size(); ++i) {
-      const bool right = std::isfinite(ours[i])
-                             ? std::abs(ours[i] - values[i]) <= tolerance
-                             : !(std::abs(values[i]) + tolerance < overflow) || may_spread;
-      ASSERT_TRUE(right) << name << " at " << i << " is " << ours[i] << ", not " << values[i]
-                         << " within " << tolerance << ". Rounding the inputs moves that result by "
-                         << Sensitivity(problem, data, seed, name);
-    }
-  }
-}
 
 void ExpectSameBits(const Results& actual, const Results& expected, const char* change) {
   for (const auto& [name, values] : actual) {
@@ -132,14 +58,11 @@ class Properties : public testing::TestWithParam<Subject> {
     Results Run(const test::Setup& setup) const {
       return Pass(problem, random.data(), seed, setup).results;
     }
-    void Expect(const Results& actual, const Results& expected) const {
-      ExpectNear(actual, expected, problem, random.data(), seed);
-    }
   };
 
-  // Calls check(trial, the float64 reference's results, an implementation) on a share of a round.
+  // Calls check(trial, its answer, an implementation) on a share of a round.
   void ForEachProblem(double share, bool hostile,
-                      const std::function<void(const Trial&, const Results&, int)>& check) const {
+                      const std::function<void(const Trial&, Answer&, int)>& check) const {
     for (const int seed : Seeds(share * GetParam().problems)) {
       if (HasFailure() && Rounds() <= 1) return;  // A longer run lists them all.
       Random random(hostile ? ~seed : seed, DTypeFor(seed));
@@ -150,10 +73,10 @@ class Properties : public testing::TestWithParam<Subject> {
       if (on_gpu && std::fpclassify(float(problem.hostility.value)) == FP_SUBNORMAL) continue;
       SCOPED_TRACE(Summary(problem, seed));
       const Trial trial = {problem, random, seed};
-      const Results expected = trial.Run({.implementation = reference, .in_float64 = true});
+      Answer answer(problem, random.data(), seed);
       for (const int index : tuned) {
         SCOPED_TRACE(detail::ImplementationName(*problem.forward, index));
-        check(trial, expected, index);
+        check(trial, answer, index);
       }
       EXPECT_TRUE(random.GuardsIntact());
     }
@@ -172,9 +95,9 @@ class Properties : public testing::TestWithParam<Subject> {
 
 // Outputs and gradients, whether written, added to or left out.
 TEST_P(Properties, TunedMatchesReference) {
-  ForEachProblem(1, false, [](const Trial& trial, const Results& expected, int index) {
+  ForEachProblem(1, false, [](const Trial& trial, Answer& answer, int index) {
     const Results actual = trial.Run({.implementation = index});
-    trial.Expect(actual, expected);
+    answer.Expect(actual);
     const int threads = trial.random.Pick({2, 2, 3, 4, 6});
     ExpectSameBits(trial.Run({.implementation = index, .threads = threads}), actual,
                    "the thread count");
@@ -184,44 +107,40 @@ TEST_P(Properties, TunedMatchesReference) {
 }
 
 TEST_P(Properties, TunedMatchesReferenceOnHostileValues) {
-  ForEachProblem(0.5, true, [](const Trial& trial, const Results& expected, int index) {
-    trial.Expect(trial.Run({.implementation = index}), expected);
+  ForEachProblem(0.5, true, [](const Trial& trial, Answer& answer, int index) {
+    answer.Expect(trial.Run({.implementation = index}));
   });
 }
 
 TEST_P(Properties, BackwardTakesTheStateThatAnotherImplementationSaved) {
-  ForEachProblem(0.04, false, [&](const Trial& trial, const Results& expected, int index) {
-    trial.Expect(trial.Run({.implementation = reference, .backward_implementation = index}),
-                 expected);
+  ForEachProblem(0.04, false, [&](const Trial& trial, Answer& answer, int index) {
+    answer.Expect(trial.Run({.implementation = reference, .backward_implementation = index}));
   });
 }
 
 TEST_P(Properties, OffsetsPast32BitsChangeNothing) {
-  ForEachProblem(0.04, false, [](const Trial& trial, const Results& expected, int index) {
-    trial.Expect(trial.Run({.implementation = index, .vast = true}), expected);
+  ForEachProblem(0.04, false, [](const Trial& trial, Answer& answer, int index) {
+    answer.Expect(trial.Run({.implementation = index, .vast = true}));
   });
 }
 
 TEST_P(Properties, GpuMatchesReference) {
   SEQFUSE_SKIP_WITHOUT_GPU();
   UseGpu();
-  ForEachProblem(1, false, [&](const Trial& trial, const Results& expected, int index) {
+  ForEachProblem(1, false, [&](const Trial& trial, Answer& answer, int index) {
     const size_t gpu = index - tuned[0];
     const Results actual = trial.Run({.gpu = gpu});
-    trial.Expect(actual, expected);
+    answer.Expect(actual);
     if (trial.seed % 5 == 1) ExpectSameBits(trial.Run({.gpu = gpu}), actual, "each run");
-    const Results inferred = trial.Run({.gpu = gpu, .inference = true});
-    Results forward;
-    for (const auto& [name, _] : inferred) forward[name] = expected.at(name);
-    trial.Expect(inferred, forward);
+    answer.ExpectPart(trial.Run({.gpu = gpu, .inference = true}));
   });
 }
 
 TEST_P(Properties, GpuMatchesReferenceOnHostileValues) {
   SEQFUSE_SKIP_WITHOUT_GPU();
   UseGpu();
-  ForEachProblem(0.5, true, [&](const Trial& trial, const Results& expected, int index) {
-    trial.Expect(trial.Run({.gpu = index - tuned[0]}), expected);
+  ForEachProblem(0.5, true, [&](const Trial& trial, Answer& answer, int index) {
+    answer.Expect(trial.Run({.gpu = index - tuned[0]}));
   });
 }
 
@@ -236,15 +155,10 @@ void ExpectGpuMatches(Random& random, const typename Op::Tensors& tensors,
                            conditioning};
   if (SizeOf(random.data()) == 2) AllowForRoundedOperands(problem);
   SCOPED_TRACE(Summary(problem, 1));
-  const auto run = [&](Setup setup) {
-    setup.every_gradient = true;
-    return Pass(problem, random.data(), 1, setup).results;
-  };
-  const Results expected =
-      run({.implementation = Op::active_implementation_indices().back(), .in_float64 = true});
+  Answer answer(problem, random.data(), 1, /*every_gradient=*/true);
   for (size_t gpu = 0; gpu < Op::active_implementation_indices(DeviceType::kCuda).size(); ++gpu) {
     SCOPED_TRACE(gpu);
-    ExpectNear(run({.gpu = gpu}), expected, problem, random.data(), 1);
+    answer.Expect(Pass(problem, random.data(), 1, {.gpu = gpu, .every_gradient = true}).results);
   }
 }
 

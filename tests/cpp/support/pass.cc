@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "ops/formulas.h"
 #include "plan/signature.h"
 #include "plan/stamp.h"
 #include "support/gpu.h"
@@ -44,7 +45,7 @@ Pass::Pass(const ErasedProblem& problem, DType data, uint64_t seed, Setup setup)
       data_(data),
       seed_(seed),
       random_(seed, data),
-      nudges_(setup_.nudge_seed, DType::kFloat64),
+      nudges_(setup_.nudge.draw, DType::kFloat64),
       tensors_(problem.backward->new_tensors(nullptr)) {
   const Description& forward = *problem.forward;
   for (const Slot& slot : forward.slots) {
@@ -52,6 +53,7 @@ Pass::Pass(const ErasedProblem& problem, DType data, uint64_t seed, Setup setup)
             [&](const Tensor& given, size_t) { return Input(slot, given); });
   }
   Run(forward, setup_.implementation);
+  if (setup_.nudge) NudgeSavedState();
   if (!setup_.inference) {
     for (const Slot& slot : problem.backward->slots) {
       if (!slot.is_gradient) continue;
@@ -92,17 +94,31 @@ Tensor Pass::CopyOf(const Tensor& source, DType dtype, int64_t skew) {
   return Expanded(copy, source.shape);
 }
 
-Tensor Pass::Nudged(const Tensor& source) {
+// Equal values round alike, as in the rows of a broadcast gradient, and their errors then add up
+// instead of cancelling. Odd draws do so too. Even ones break ties instead.
+double Pass::Nudged(double value, double share) {
+  const int draw = setup_.nudge.draw;
+  const bool up = draw % 2 == 1 ? (std::hash<double>()(value) >> draw) % 2 == 1 : nudges_.Chance();
+  return value * (up ? 1 + share : 1 - share);
+}
+
+Tensor Pass::Nudged(const Tensor& source, double share) {
   const std::vector<double> values = Values(source);
-  return nudges_.With(source.shape, DType::kFloat64, [&, next = values.begin()]() mutable {
-    return *next++ * (1 + nudges_.Pick({-setup_.nudge, setup_.nudge}));
-  });
+  return nudges_.With(source.shape, DType::kFloat64,
+                      [&, next = values.begin()]() mutable { return Nudged(*next++, share); });
+}
+
+void Pass::NudgeSavedState() {
+  for (const Argument& argument : Arguments(*problem_.forward, tensors_.get())) {
+    if (argument.slot->role == Role::kSaved && IsFloat(argument.tensor.dtype))
+      Copy(Nudged(argument.tensor, kFloat32Rounding), argument.tensor);
+  }
 }
 
 Tensor Pass::Input(const Slot& slot, const Tensor& given) {
   if (slot.name == detail::kStampName && !setup_.inference) return kAllocate;
   if (!given) return given;
-  if (setup_.nudge > 0 && slot.differentiable()) return Nudged(given);
+  if (setup_.nudge && slot.differentiable()) return Nudged(given, setup_.nudge.of_inputs);
   if (setup_.inference && !setup_.gpu && slot.has(detail::kWeight)) {
     return packed_.emplace_back(PackedWeight(given));
   }
@@ -129,7 +145,7 @@ Tensor Pass::Gradient(const Slot& slot, size_t entry, const Tensor& of) {
   if (name == problem_.hostility.victim) problem_.hostility.Spoil(values, about);
   const Tensor gradient = CopyOf(Expanded(values, of.shape), of.dtype, about.Chance(0.1) ? 1 : 0);
   incoming[name.substr(std::strlen("grad."))] = Values(gradient);
-  return setup_.nudge > 0 ? Nudged(gradient) : gradient;
+  return setup_.nudge ? Nudged(gradient, setup_.nudge.of_inputs) : gradient;
 }
 
 void Pass::Allocate(const Description& description) {
@@ -151,10 +167,13 @@ void Pass::RunInGuardedWorkspace(const detail::Plan& plan) {
   const Array workspace(DType::kBool, {static_cast<int64_t>(bytes + 2 * kGuard)});
   auto* start = workspace.pointer<uint8_t>();
   std::memset(start, 0xFF, workspace.size());
+  const auto nudge = [&](double value) { return Nudged(value, kFloat32Rounding); };
+  if (setup_.nudge) reference::perturb_norm_statistic = nudge;
   detail::RunPlan(
       plan,
       {.threads = setup_.threads, .workspace = start + kGuard, .workspace_size_in_bytes = bytes},
       tensors_.get());
+  reference::perturb_norm_statistic = {};
   EXPECT_EQ(std::count(start, start + kGuard, 0xFF), kGuard);
   EXPECT_EQ(std::count(start + kGuard + bytes, start + 2 * kGuard + bytes, 0xFF), kGuard);
 }

@@ -16,14 +16,24 @@ bool Same(const std::vector<double>& a, const std::vector<double>& b);
 void Replace(Random& owner, const detail::Slot& slot, size_t entry, void* tensors,
              const Tensor& replacement);
 
+inline constexpr double kFloat32Rounding = 0x1p-24;
+
+// Puts each number off by one rounding, up or down. That of saved state and of a norm's statistics
+// is float32's.
+struct Nudge {
+  explicit operator bool() const { return of_inputs > 0; }
+
+  double of_inputs = 0;  // As a share, of what has a gradient or is one.
+  int draw = 0;          // Below 64.
+};
+
 struct Setup {
   int implementation;
   std::optional<int> backward_implementation;  // If it is another.
   std::optional<size_t> gpu;  // Runs on this one of the GPU's implementations instead.
   int threads = 1;
   bool in_float64 = false;
-  double nudge = 0;  // With in_float64: what has a gradient, or is one, is off by this share.
-  int nudge_seed = 0;
+  Nudge nudge;             // Only in float64.
   bool inference = false;  // Forward only, with packed weights and nothing saved.
   bool every_gradient = false;
   bool vast = false;  // Each tensor has a stride that takes it past 2^32 elements.
@@ -44,7 +54,9 @@ class Pass {
   Random About(const std::string& name) const;
   Tensor Blank(const Shape& shape, DType dtype, int64_t skew = 0);
   Tensor CopyOf(const Tensor& source, DType dtype, int64_t skew);
-  Tensor Nudged(const Tensor& source);
+  double Nudged(double value, double share);
+  Tensor Nudged(const Tensor& source, double share);
+  void NudgeSavedState();
   Tensor Input(const detail::Slot& slot, const Tensor& given);
   Tensor Gradient(const detail::Slot& slot, size_t entry, const Tensor& of);
   void Allocate(const detail::Description& description);
