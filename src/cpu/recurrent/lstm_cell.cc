@@ -1,18 +1,67 @@
+// The LSTM on the CPU: its cell, and the two kernels that hand it to the time loops.
 #include "cpu/targets.h"
+#include "ops/lstm/geometry.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/recurrent/lstm_cell.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/recurrent/lstm_cell-inl.h"
+#include "cpu/recurrent/time_loop-inl.h"
 #include "cpu/simd/math-inl.h"
+#include "cpu/simd/norm-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+class LstmCell final : public Cell {
+ public:
+  static int64_t ScratchSize(const LstmOptions& options) { return 16 * Pitch(options.state_size); }
+
+  // Backward adds the gradients of a sample's small parameters to a row of sums, in this order.
+  enum Sum : uint8_t {
+    kBias = 0,
+    kGateScale = 4,
+    kRecurrentScale = 8,
+    kCellScale = 12,
+    kCellShift = 13
+  };
+  static int64_t SumOffset(const LstmOptions& options, Sum sum) { return sum * options.state_size; }
+  static int64_t SumsSize(const LstmOptions& options) {
+    return (options.norm == LstmNorm::kNone ? 4 : 14) * options.state_size;
+  }
+
+  LstmCell(const LstmTensors& t, const LstmOptions& options, int64_t unit, float* scratch);
+
+  // The output is o * tanh(c). It saves the gates themselves, unless a norm needs the products.
+  void Forward(const ForwardRows& rows) override;
+  // Takes the step again from what was saved, or in low-memory mode from the products.
+  void Backward(const BackwardRows& rows) override;
+
+ private:
+  bool normed() const { return options_.norm != LstmNorm::kNone; }
+  void ActivateGates(const float* products);
+  void Advance(const float* gates, const float* c_in, float* c_out, float* output);
+
+  const LstmOptions& options_;
+  int64_t hidden_;
+  int64_t saved_width_;
+  bool streams_;
+  RowNorm gate_norm_, recurrent_norm_, cell_norm_;
+  Moments gate_moments_{}, recurrent_moments_{}, cell_moments_{};
+  float* bias_;      // [4 hidden]: both biases and the gate norms' shifts, summed.
+  float* gates_;     // [4 hidden]: i, f, g and o; in backward, then their gradients.
+  float* spare_;     // [4 hidden]
+  float* cell_;      // f * c_in + i * g, clipped.
+  float* clipped_;   // Non-zero where clipping changed it.
+  float* squashed_;  // The tanh in the output.
+};
 
 LstmCell::LstmCell(const LstmTensors& t, const LstmOptions& options, int64_t unit, float* scratch)
     : options_(options),
       hidden_(options.state_size),
+      saved_width_(CellShapeOf(options).product_width()),
+      streams_(Streams(t.saved_products)),
       gate_norm_(4 * hidden_, options.epsilon, false,
                  Entry(t.gate_norm_scale, unit).pointer<float>()),
       recurrent_norm_(4 * hidden_, options.epsilon, false,
@@ -58,9 +107,10 @@ void LstmCell::ActivateGates(const float* products) {
   activate(3, 1, sigmoid);
 }
 
-void LstmCell::Forward(const float* products, float* c, float* output) {
-  ActivateGates(products);
-  Advance(gates_, c, c, output);
+void LstmCell::Forward(const ForwardRows& rows) {
+  ActivateGates(rows.products);
+  Advance(gates_, rows.c, rows.c, rows.output);
+  if (rows.saved) SaveRow(normed() ? rows.products : gates_, rows.saved, saved_width_, streams_);
 }
 
 void LstmCell::Advance(const float* gates, const float* c_in, float* c_out, float* output) {
@@ -97,14 +147,15 @@ void LstmCell::Advance(const float* gates, const float* c_in, float* c_out, floa
       });
 }
 
-void LstmCell::Backward(const float* saved, const float* c_in, float* output,
-                        const float* grad_output, float* grad_c, float* grad_products,
-                        float* sums) {
+void LstmCell::Backward(const BackwardRows& rows) {
+  const float* saved = options_.low_memory ? rows.products : rows.saved;
+  const float *c_in = rows.c_in, *grad_output = rows.grad_output;
+  float *grad_c = rows.grad_c, *grad_products = rows.products;
   const float* gates = saved;
   if (normed() || options_.low_memory) ActivateGates(saved), gates = gates_;
-  Advance(gates, c_in, nullptr, output);
+  Advance(gates, c_in, nullptr, rows.output);
   const int64_t hidden = hidden_;
-  const auto sum = [&](Sum which) { return sums + SumOffset(options_, which); };
+  const auto sum = [&](Sum which) { return rows.sums + SumOffset(options_, which); };
   const float* squashed = squashed_;
   // With a norm, the products are still needed after the gates' gradients are known.
   float* grad_gates = normed() ? gates_ : grad_products;
@@ -150,5 +201,40 @@ void LstmCell::Backward(const float* saved, const float* c_in, float* output,
                            {grad_products + 4 * hidden, sum(kRecurrentScale)});
 }
 
+RecurrentTensors TensorsOf(const LstmTensors& t) {
+  return {t.x,  t.hx, t.cx,    t.weight_ih,      t.weight_hh,   t.weight_hr,    t.y,
+          t.hy, t.cy, t.cells, t.saved_products, t.saved_cells, t.saved_outputs};
+}
+
+}  // namespace
+
+void LstmKernel(Context& context, const LstmTensors& t, const LstmOptions& options) {
+  RunForwardLoop(context, RecurrenceOf(t, options), TensorsOf(t),
+                 CellMaker<LstmCell>(context, t, options));
+}
+
+void LstmBackwardKernel(Context& context, const Backward<LstmTensors>& t,
+                        const LstmOptions& options) {
+  const auto& [forward, grad] = t;
+  const auto at = [&](LstmCell::Sum sum) { return LstmCell::SumOffset(options, sum); };
+  using enum LstmCell::Sum;
+  const ParameterSums::Gradient gradients[] = {{grad.bias_ih, at(kBias)},
+                                               {grad.bias_hh, at(kBias)},
+                                               {grad.gate_norm_shift, at(kBias)},
+                                               {grad.recurrent_norm_shift, at(kBias)},
+                                               {grad.gate_norm_scale, at(kGateScale)},
+                                               {grad.recurrent_norm_scale, at(kRecurrentScale)},
+                                               {grad.cell_norm_scale, at(kCellScale)},
+                                               {grad.cell_norm_shift, at(kCellShift)}};
+  RunBackwardLoop(context, RecurrenceOf(forward, options), TensorsOf(forward), TensorsOf(grad),
+                  CellMaker<LstmCell>(context, forward, options),
+                  {LstmCell::SumsSize(options), gradients});
+}
+
 }  // namespace seqfuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+SEQFUSE_EXPORT(seqfuse::Lstm, LstmKernel, .any_dtype = "x y", .any_strides = "resets")
+SEQFUSE_EXPORT(seqfuse::LstmBackward, LstmBackwardKernel, .any_dtype = "x", .any_strides = "resets")
+#endif

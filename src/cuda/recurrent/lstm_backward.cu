@@ -161,7 +161,7 @@ void GatherStates(Queue queue, const LstmLayer& layer, const View& hx, const Vie
               [=] __device__(int64_t row, int64_t column) {
                 const int64_t sample = row % layer.batch, taken = row / layer.batch % layer.steps;
                 const int64_t direction = row / layer.batch / layer.steps;
-                const LstmWalk walk = layer.Walk(direction, sample);
+                const SequenceWalk walk = layer.Walk(direction, sample);
                 Pack pack = {};
                 if (taken < walk.length && !layer.Resets(walk, taken, sample)) {
                   View before =
@@ -283,7 +283,7 @@ void RunLayers(Context& context, const Backward<LstmTensors>& t, const LstmOptio
     layer.Select(context, forward, options, number);
     const Tensor& input = buffers.input[number > 0];
     const Tensor& grad_input = buffers.grad_input[number > 0];
-    const Dropout dropout = InputDropout(forward, options, number);
+    const Dropout dropout = RecurrenceOf(forward, options).InputDropout(number);
     PassTokens(context, layer,
                number == 0 ? forward.x : forward.saved_outputs.Select(0, number - 1), dropout,
                input);

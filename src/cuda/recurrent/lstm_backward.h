@@ -26,7 +26,8 @@ struct LstmBackwardPass {
   }
 
   // The cell state that went into a step, as a vector. It is left out if it was zero.
-  SEQFUSE_DEVICE View CellBefore(int64_t unit, int64_t sample, LstmWalk walk, int64_t taken) const {
+  SEQFUSE_DEVICE View CellBefore(int64_t unit, int64_t sample, SequenceWalk walk,
+                                 int64_t taken) const {
     if (layer.Resets(walk, taken, sample)) return {};
     return taken == 0 ? cx.From(unit, sample, 0)
                       : saved_cells.From(unit, walk.Step(taken - 1), sample, 0);

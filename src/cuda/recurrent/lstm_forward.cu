@@ -100,7 +100,7 @@ void RunLayers(Context& context, const LstmTensors& t, const LstmOptions& option
   for (int64_t number = 0; number < options.num_layers; ++number) {
     layer.Select(context, t, options, number);
     const Tensor& input = number == 0 ? first_input : later_input;
-    PassTokens(context, layer, below, InputDropout(t, options, number), input);
+    PassTokens(context, layer, below, RecurrenceOf(t, options).InputDropout(number), input);
     const Tensor weight_ih = StackWeights(context, layer, t.weight_ih);
     for (int64_t direction = 0; direction < directions; ++direction) {
       multiply({AsTokens(input), weight_ih.Select(0, direction).Transposed(),

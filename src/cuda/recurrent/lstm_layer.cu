@@ -81,7 +81,8 @@ void LstmLayer::Select(Queue queue, const LstmTensors& t, const LstmOptions& opt
         of(t.recurrent_norm_scale),
         of(t.cell_norm_scale),
         of(t.cell_norm_shift)};
-    recurrent_dropout[direction] = RecurrentDropout(t, options, first_unit + direction);
+    recurrent_dropout[direction] =
+        RecurrenceOf(t, options).RecurrentDropout(first_unit + direction);
   }
   ForEachIndex(queue, directions * vector_width(), kernel);
 }

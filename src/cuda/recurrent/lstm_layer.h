@@ -47,16 +47,16 @@ struct LstmLayer {
   constexpr bool normed() const { return norm != LstmNorm::kNone; }
   constexpr int64_t vector_width() const { return (normed() ? kAllVectors : kGateScale) * hidden; }
 
-  SEQFUSE_DEVICE LstmWalk Walk(int64_t direction, int64_t sample) const {
+  SEQFUSE_DEVICE SequenceWalk Walk(int64_t direction, int64_t sample) const {
     return {lengths[sample].positions.end, direction == 1 || reverse};
   }
   // Whether the state is zeroed on its way into the step after `taken` others.
-  SEQFUSE_DEVICE bool Resets(LstmWalk walk, int64_t taken, int64_t sample) const {
+  SEQFUSE_DEVICE bool Resets(SequenceWalk walk, int64_t taken, int64_t sample) const {
     const int64_t cut = walk.Cut(walk.Step(taken));
     return resets && cut < walk.length && resets.Flag(cut, sample);
   }
   // Whether the state that leaves that step goes into another. -1 stands for the initial state.
-  SEQFUSE_DEVICE bool Carries(LstmWalk walk, int64_t taken, int64_t sample) const {
+  SEQFUSE_DEVICE bool Carries(SequenceWalk walk, int64_t taken, int64_t sample) const {
     return taken + 1 < walk.length && !Resets(walk, taken + 1, sample);
   }
   SEQFUSE_DEVICE float RecurrentFactor(int64_t direction, int64_t sample, int64_t column) const {
@@ -168,7 +168,7 @@ class CellBlock {
   }
 
   const int64_t direction, sample, unit;
-  const LstmWalk walk;
+  const SequenceWalk walk;
   Moments gate_moments[2], cell_moments;
 
  private:
@@ -213,7 +213,7 @@ struct StateElement {
         walk(block.walk) {}
 
   int64_t direction, sample, column, unit;
-  LstmWalk walk;
+  SequenceWalk walk;
 };
 
 }  // namespace seqfuse::cuda

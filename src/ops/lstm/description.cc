@@ -17,7 +17,7 @@ void BindOptions(const Options& options, Extents& extents) {
   extents.Set("outputs", options.directions() * options.output_size());
   extents.Set("layers", options.num_layers);
   extents.Set("units", options.num_layers * options.directions());
-  extents.Set("products", options.low_memory ? 0 : ProductWidth(options));
+  extents.Set("products", options.low_memory ? 0 : CellShapeOf(options).product_width());
 }
 
 void CheckOptions(const Options& options) {

@@ -105,7 +105,7 @@ struct Step {
   // The gates, or with a norm the products.
   Row ToSave() const {
     if (options.norm == LstmNorm::kSummedGates) return from_x + from_h;
-    Row joined(ProductWidth(options));
+    Row joined(CellShapeOf(options).product_width());
     int64_t column = 0;
     for (const Row& part :
          options.norm == LstmNorm::kNone ? Sequence{i, f, g, o} : Sequence{from_x, from_h}) {
@@ -127,7 +127,11 @@ struct Step {
 class SamplePass {
  public:
   SamplePass(const LstmTensors& t, const LstmOptions& options, int64_t sample)
-      : t_(t), options_(options), sample_(sample), length_(Unit(0, 0).Length(sample)) {}
+      : t_(t),
+        options_(options),
+        recurrence_(RecurrenceOf(t, options)),
+        sample_(sample),
+        length_(recurrence_.Length(sample)) {}
 
   void Forward(const LstmTensors& out) {
     Sequence below;
@@ -161,14 +165,16 @@ class SamplePass {
   }
 
  private:
-  LstmUnit Unit(int64_t layer, int64_t direction) const { return {t_, options_, layer, direction}; }
+  RecurrentUnit Unit(int64_t layer, int64_t direction) const {
+    return {recurrence_, layer, direction};
+  }
 
   // Where the CPU's kernels look for it: with no gaps, by plane, step and then falling length.
   void Save(const Tensor& saved, int64_t plane, int64_t step, const Row& values) const {
     const int64_t steps = t_.x.shape[0], batch = t_.x.shape[1];
     int64_t row = 0;
     for (int64_t other = 0; saved && other < batch; ++other) {
-      const int64_t length = Unit(0, 0).Length(other);
+      const int64_t length = recurrence_.Length(other);
       const bool comes_first = length > length_ || (length == length_ && other < sample_);
       row += plane * length + std::min(length, step) + (comes_first ? 1 : 0);
     }
@@ -177,16 +183,16 @@ class SamplePass {
 
   void Drop(int64_t layer, Sequence& rows) const {
     for (int64_t step = 0; step < length_; ++step) {
-      rows[step] *= DropoutFactors(InputDropout(t_, options_, layer), {step, sample_},
-                                   std::ssize(rows[step]));
+      rows[step] *=
+          DropoutFactors(recurrence_.InputDropout(layer), {step, sample_}, std::ssize(rows[step]));
     }
   }
-  Row RecurrentMask(const LstmUnit& unit) const {
-    return DropoutFactors(RecurrentDropout(t_, options_, unit.index), {0, sample_},
+  Row RecurrentMask(const RecurrentUnit& unit) const {
+    return DropoutFactors(recurrence_.RecurrentDropout(unit.index), {0, sample_},
                           options_.output_size());
   }
 
-  void ForwardUnit(const LstmUnit& unit, const Sequence& below, Sequence& above,
+  void ForwardUnit(const RecurrentUnit& unit, const Sequence& below, Sequence& above,
                    const LstmTensors& out) {
     Row h = Read(t_.hx, {unit.index, sample_}, options_.output_size());
     Row c = Read(t_.cx, {unit.index, sample_}, options_.state_size);
@@ -204,7 +210,7 @@ class SamplePass {
     Write(out.cy, {unit.index, sample_}, c);
   }
 
-  void BackwardUnit(const LstmUnit& unit, const Sequence& above, Sequence& below,
+  void BackwardUnit(const RecurrentUnit& unit, const Sequence& above, Sequence& below,
                     const LstmTensors& grad) const {
     Row grad_h = Read(grad.hy, {unit.index, sample_}, options_.output_size());
     Row grad_c = Read(grad.cy, {unit.index, sample_}, options_.state_size);
@@ -222,6 +228,7 @@ class SamplePass {
 
   const LstmTensors& t_;
   const LstmOptions& options_;
+  Recurrence recurrence_;
   int64_t sample_;
   int64_t length_;
   std::vector<Step> steps_;  // By unit, and then in the order taken.

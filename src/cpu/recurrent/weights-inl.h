@@ -1,9 +1,9 @@
-// The right operands of an LSTM layer's products.
-#if defined(SEQFUSE_CPU_LSTM_WEIGHTS_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef SEQFUSE_CPU_LSTM_WEIGHTS_INL_H_
-#undef SEQFUSE_CPU_LSTM_WEIGHTS_INL_H_
+// The right operands of a recurrent layer's products.
+#if defined(SEQFUSE_CPU_RECURRENT_WEIGHTS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SEQFUSE_CPU_RECURRENT_WEIGHTS_INL_H_
+#undef SEQFUSE_CPU_RECURRENT_WEIGHTS_INL_H_
 #else
-#define SEQFUSE_CPU_LSTM_WEIGHTS_INL_H_
+#define SEQFUSE_CPU_RECURRENT_WEIGHTS_INL_H_
 #endif
 
 #include "cpu/matmul/matmul-inl.h"
