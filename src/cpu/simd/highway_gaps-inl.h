@@ -25,8 +25,8 @@ HWY_INLINE void StoreBFloat16(Tag, BFloat16* to, hn::Vec<Tag> v) {
   const auto bits = hn::BitCast(words, v);
   const auto odd = hn::TestBit(bits, hn::Set(words, 0x10000));
   const auto rounded = bits + hn::IfThenElse(odd, hn::Set(words, 0x8000), hn::Set(words, 0x7FFF));
-  const auto both = hn::BitCast(
-      halves, hn::IfThenElse(hn::RebindMask(words, v == v), rounded, hn::Set(words, 0x7FC00000)));
+  const auto both = hn::BitCast(halves, hn::IfThenElse(hn::RebindMask(words, hn::Eq(v, v)), rounded,
+                                                       hn::Set(words, 0x7FC00000)));
   hn::StoreU(hn::LowerHalf(hn::ConcatOdd(halves, both, both)), hn::Half<decltype(halves)>(),
              &to->bits);
 }
