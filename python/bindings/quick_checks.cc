@@ -1,5 +1,6 @@
 #include "quick_checks.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -12,56 +13,103 @@ nb::handle Name(const char* text) { return PyUnicode_InternFromString(text); }
 
 bool IsTrue(nb::handle value) { return value.is(nb::handle(Py_True)); }
 
+nb::handle Item(nb::handle tuple, int index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
+
+// The places of the Python objects in the tuple `known`.
+enum Known : uint8_t { kTensor, kParameter, kFrozenWeight, kOneMatrix, kStrided, kFloats };
+
+bool IsOrdinary(nb::handle tensor, const nb::tuple& known) {
+  return tensor.type().is(Item(known, kTensor)) || tensor.type().is(Item(known, kParameter));
+}
+
+bool IsOnCpu(nb::handle tensor) {
+  static const nb::handle is_cpu = Name("is_cpu");
+  return IsTrue(tensor.attr(is_cpu));
+}
+
+// Calls a method with no arguments, and makes no bound method to do so.
+bool Ask(nb::handle tensor, nb::handle method) {
+  const nb::object answer = nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr()));
+  if (!answer) throw nb::python_error();
+  return IsTrue(answer);
+}
+
+bool IsDenseOnCpu(nb::handle data, const nb::tuple& known) {
+  static const nb::handle is_nested = Name("is_nested"), layout = Name("layout"),
+                          dtype = Name("dtype");
+  return IsOrdinary(data, known) && IsOnCpu(data) && !IsTrue(data.attr(is_nested)) &&
+         nb::getattr(data, layout).is(Item(known, kStrided)) &&
+         PySequence_Contains(Item(known, kFloats).ptr(), nb::getattr(data, dtype).ptr()) == 1;
+}
+
 // The packed matrix that a frozen weight has for this entry, or null.
-nb::object PackedMatrix(nb::handle weight, nb::handle one_matrix, nb::handle entry,
+nb::object PackedMatrix(nb::handle weight, const nb::tuple& known, nb::handle entry,
                         nb::handle packable) {
   static const nb::handle packed = Name("packed"), arrangement = Name("arrangement");
   const nb::object matrices = weight.attr(packed);
-  const bool fits = !matrices.is_none() && nb::object(weight.attr(arrangement)).is(one_matrix) &&
+  const bool fits = !matrices.is_none() &&
+                    nb::getattr(weight, arrangement).is(Item(known, kOneMatrix)) &&
                     PySet_Contains(packable.ptr(), entry.ptr()) == 1;
-  return fits ? nb::object(matrices[0]) : nb::object();
+  return fits ? nb::borrow(Item(matrices, 0)) : nb::object();
 }
 
-// Whether the kernels can take these tensors as they are. `known` is (Tensor, Parameter,
-// FrozenWeight, the layout of one matrix). If the verdict is kPlain, each frozen weight in
-// `tensors` has been replaced with its packed matrix.
+// Whether the kernels can take these tensors as they are. The first is the data. If the verdict is
+// kPlain, each frozen weight in `tensors` has been replaced with its packed matrix.
 int Survey(const nb::dict& tensors, const nb::tuple& known, nb::handle packable,
            bool grad_enabled) {
-  static const nb::handle is_cpu = Name("is_cpu"), is_complex = Name("is_complex"),
-                          is_neg = Name("is_neg"), requires_grad = Name("requires_grad");
-  const auto kind = [&](int index) { return nb::handle(PyTuple_GET_ITEM(known.ptr(), index)); };
-  std::vector<std::pair<nb::handle, nb::object>> replacements;
+  static const nb::handle is_complex = Name("is_complex"), is_neg = Name("is_neg"),
+                          requires_grad = Name("requires_grad");
+  struct Replacement {
+    nb::handle name, weight;
+    nb::object matrix;
+  };
+  std::vector<Replacement> replacements;
   bool is_data = true, needs_gradient = false;
+  const auto note_gradient = [&](nb::handle tensor) {
+    if (grad_enabled && !needs_gradient) needs_gradient = IsTrue(tensor.attr(requires_grad));
+  };
   for (const auto [name, tensor] : tensors) {
     if (tensor.is_none()) continue;
-    if (tensor.type().is(kind(2))) {
+    if (tensor.type().is(Item(known, kFrozenWeight))) {
       replacements.reserve(tensors.size());
-      replacements.emplace_back(name, PackedMatrix(tensor, kind(3), name, packable));
-      if (!replacements.back().second) return kNotPlain;
-    } else if (!tensor.type().is(kind(0)) && !tensor.type().is(kind(1))) {
-      return kNotPlain;
-    } else if (IsTrue(tensor.attr(is_neg)())) {
-      return kNotPlain;  // DLPack would drop a pending negation.
+      replacements.push_back({name, tensor, PackedMatrix(tensor, known, name, packable)});
+      if (!replacements.back().matrix) return kNotPlain;
+      continue;
     }
-    if (std::exchange(is_data, false) &&
-        (!IsTrue(tensor.attr(is_cpu)) || IsTrue(tensor.attr(is_complex)()))) {
+    // DLPack would drop a pending negation.
+    if (!IsOrdinary(tensor, known) || Ask(tensor, is_neg)) return kNotPlain;
+    if (std::exchange(is_data, false) && (!IsOnCpu(tensor) || Ask(tensor, is_complex)))
       return kNotPlain;
-    }
-    if (grad_enabled && !needs_gradient) needs_gradient = IsTrue(tensor.attr(requires_grad));
+    note_gradient(tensor);
   }
+  // Last, as a frozen weight answers through Python.
+  for (const Replacement& frozen : replacements) note_gradient(frozen.weight);
   if (needs_gradient) return kNeedsGradient;
-  for (const auto& [name, matrix] : replacements)
+  for (const auto& [name, weight, matrix] : replacements)
     PyDict_SetItem(tensors.ptr(), name.ptr(), matrix.ptr());
   return kPlain;
 }
 
 // Whether each (owner, name, value) still holds.
 bool AttributesUnchanged(const nb::tuple& attributes) {
-  for (const nb::handle attribute : attributes) {
-    const auto part = [&](int i) { return nb::handle(PyTuple_GET_ITEM(attribute.ptr(), i)); };
-    if (!nb::getattr(part(0), part(1), nb::none()).is(part(2))) return false;
+  return std::all_of(attributes.begin(), attributes.end(), [](nb::handle attribute) {
+    return nb::getattr(Item(attribute, 0), Item(attribute, 1), nb::none()).is(Item(attribute, 2));
+  });
+}
+
+// `code` is the (name, method) of a class, "forward" first, and the attributes that they use.
+bool IsKnownCode(nb::handle module, const nb::tuple& code) {
+  static const nb::handle own_attributes = Name("__dict__");
+  bool is_forward = true;
+  for (const nb::handle method : nb::borrow<nb::tuple>(Item(code, 0))) {
+    const nb::handle name = Item(method, 0);
+    if (!nb::getattr(module.type(), name).is(Item(method, 1))) return false;
+    if (!std::exchange(is_forward, false) &&
+        PyDict_Contains(nb::getattr(module, own_attributes).ptr(), name.ptr()) != 0) {
+      return false;
+    }
   }
-  return true;
+  return AttributesUnchanged(nb::borrow<nb::tuple>(Item(code, 1)));
 }
 
 // Whether `held` is still each object's type, and then each table's keys and values with None after
@@ -97,6 +145,8 @@ void BindQuickChecks(nb::module_& module) {
   module.attr("PLAIN") = int{kPlain};
   module.attr("NEEDS_GRADIENT") = int{kNeedsGradient};
   module.def("survey", Survey);
+  module.def("is_dense_on_cpu", IsDenseOnCpu);
+  module.def("is_known_code", IsKnownCode);
   module.def("unchanged", Unchanged);
   module.def("attributes_unchanged", AttributesUnchanged);
 }

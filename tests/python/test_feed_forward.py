@@ -54,7 +54,7 @@ def test_matches_the_formula(dtype, activation, before, extras):
 def test_the_path_for_other_devices_computes_the_same():
     block = randomized(sf.FusedFeedForward(8, 12, 0.0, activation="gelu", gated=True))
     x = torch.randn(5, 8)
-    assert_close(block._forward_stock(x, block.ln2_scale, block.ln2_bias), block(x))
+    assert_close(torch.func.vmap(block)(x), block(x))  # Through the decomposition.
     assert block.to("meta")(x.to("meta")).shape == x.shape
 
 

@@ -18,6 +18,7 @@ class Attachment:
     """What a converted module holds, beside the methods themselves."""
 
     role = ""  # A key of ROLES.
+    has_forward = False  # The role comes with one.
     frozen = False  # It holds frozen weights, or a submodule does.
     skips_padding = False
     passed_trial = False  # A block's last verdict, for when no trial can be run.
@@ -31,7 +32,7 @@ class Attachment:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Attachment":
         """For a class that copies its whole dict, as a parametrized one does."""
         twin = Attachment()
-        vars(twin).update(self.settings())
+        vars(twin).update(self.settings(), has_forward=self.has_forward)
         return twin
 
 
@@ -45,10 +46,12 @@ def attachment_of(module: nn.Module) -> Attachment | None:
 
 
 def role_of(module: nn.Module) -> str:
-    """Nothing unless the module's forward is the one that we attached."""
+    """Nothing if the forward that goes with the role has been taken away."""
     attachment = attachment_of(module)
-    forward = module.__dict__.get("forward")
-    return attachment.role if attachment and forward is not None and _is_ours(forward) else ""
+    if attachment is None:
+        return ""
+    is_intact = not attachment.has_forward or _is_ours(module.__dict__.get("forward"))
+    return attachment.role if is_intact else ""
 
 
 def _is_ours(method: Any) -> bool:
@@ -68,6 +71,7 @@ def attach(module: nn.Module, **settings: Any) -> Attachment:
     attachment = attachment_of(module) or Attachment()
     vars(attachment).update(settings)
     methods = ROLES[attachment.role](type(module)) | _COPYING
+    attachment.has_forward = "forward" in methods
     if attachment.frozen:
         methods["train"] = train
     _OUR_FUNCTIONS.update(methods.values())

@@ -326,16 +326,16 @@ def _use(weight: FrozenWeight) -> tuple[tuple[Tensor, ...] | None, Tensor]:
 
 def matrices_of(weight: Tensor, layout: Layout) -> tuple[Tensor, ...]:
     """``layout.split(weight)``, for an operator. It leaves a frozen weight packed."""
-    if type(weight) is not FrozenWeight or is_transformed():
+    if type(weight) is not FrozenWeight:
         return layout.split(weight)
-    if is_compiling():
+    if not (is_tracing() or torch.is_grad_enabled()):
+        if (packed := weight.packed) and weight.arrangement == layout:
+            return packed
+    elif is_compiling() and not is_transformed():
         with without_subclass_overrides():
             return layout.split(weight)
-    if weight.arrangement != layout:
+    if is_transformed() or weight.arrangement != layout:
         return layout.split(weight)
-    packed = weight.packed
-    if packed and not torch.is_grad_enabled() and not is_tracing():
-        return packed
     packed, view = _use(weight)
     views: Any = layout.split(view)
     for matrix, source in zip(views, packed or (), strict=False):

@@ -65,7 +65,7 @@ for _function in (stock.multi_head_attention_forward, torch.lstm, torch.lstm_cel
 REPLACEMENTS[stock.linear] = _replacing(_linear, "linear")
 
 
-class _Interception(TorchFunctionMode):
+class Interception(TorchFunctionMode):
     """It passes over what the code checkpoints itself, as that is recomputed with no mode on."""
 
     def __init__(self) -> None:
@@ -95,7 +95,7 @@ def intercepting(
         is_elsewhere = hasattr(data, "device") and why_no_kernel(data, operator)
         if is_elsewhere or (applies and not applies(self)):
             return type(self).forward(self, *arguments, **keywords)
-        with _Interception():
+        with Interception():
             return type(self).forward(self, *arguments, **keywords)
 
     return forward

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as all_modules
 
 # Tracers and transforms.
@@ -25,6 +25,7 @@ is_autocast_on = torch._C._is_any_autocast_enabled
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_func_transform = torch._C._are_functorch_transforms_active
+_is_batch_in_disguise = torch._C._functorch.is_legacy_batchedtensor
 _is_jit_tracing = torch._C._is_tracing
 
 
@@ -36,7 +37,7 @@ def is_transformed() -> bool:
 def is_tracing() -> bool:
     """Whether anything is recording or transforming the operators that run."""
     return (
-        is_compiling()
+        is_dynamo_compiling()  # Every other tracer has a mode on the dispatch stack.
         or _dispatch_modes() > 0
         or _has_func_transform()
         or forward_ad._current_level >= 0
@@ -51,7 +52,7 @@ def autograd_region() -> tuple[bool, Any]:
 
 def has_no_memory(gradient: Tensor) -> bool:
     """Autograd makes such gradients: a batch of them that looks like one, or a symbolic zero."""
-    return torch._C._functorch.is_legacy_batchedtensor(gradient) or gradient._is_zerotensor()
+    return _is_batch_in_disguise(gradient) or gradient._is_zerotensor()
 
 
 @contextmanager

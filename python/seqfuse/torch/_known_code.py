@@ -54,6 +54,8 @@ class KnownCode:
         for function in self.functions:
             if _is_shipped(found := getattr(function[0], function[1], None), function[1], library):
                 function[2] = found
+        # For _native.is_known_code(), which is why_changed() without the reason, and quicker.
+        self.flat = tuple(self.methods.items()), tuple(map(tuple, self.functions))
 
     def why_changed(self, module: nn.Module, again: bool = False) -> str:
         """The caller answers for an instance's own ``forward``, which may be ours."""

@@ -13,6 +13,7 @@ from seqfuse.torch._internals import weight_of
 from seqfuse.torch._operators import ORDINARY_TENSORS, lacks_kernel
 from seqfuse.torch._sharding import Shardable, Split
 from seqfuse.torch._stored import Stored
+from seqfuse.torch.functional._norms import normalize
 
 
 class Embedding(Stored, Shardable, nn.Embedding):
@@ -74,14 +75,8 @@ class LayerNorm(Stored, nn.LayerNorm):
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
         if residual is None and lacks_kernel(input, "layer_norm"):
             return nn.LayerNorm.forward(self, input)
-        return functional.layer_norm(
-            input,
-            self.normalized_shape,
-            weight_of(self),
-            weight_of(self, "bias"),
-            self.eps,
-            residual=residual,
-        )
+        scale, shift = weight_of(self), weight_of(self, "bias")
+        return normalize(input, self.normalized_shape, scale, shift, self.eps, False, residual)
 
 
 class RMSNorm(Stored, nn.RMSNorm):

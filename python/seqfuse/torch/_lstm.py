@@ -51,15 +51,13 @@ def _list_entries(
 _known_entries = cache(_list_entries)
 
 
-def _tensors(
-    module: Any, x: Tensor, state: State | None, layers: int, bidirectional: bool, projects: bool
-) -> Tensors:
+def _tensors(module: Any, x: Tensor, state: State | None, shape: tuple[Any, ...]) -> Tensors:
+    """``shape`` is the arguments of ``_list_entries``."""
     tensors: Tensors = {"x": x}
     if state is not None:
         tensors["hx"], tensors["cx"] = state
-    layer_norm = module.layer_norm if isinstance(module, _Cell) else None
     entries = _list_entries if is_dynamo_compiling() else _known_entries
-    for entry, name in entries(layers, bidirectional, module.bias, projects, layer_norm):
+    for entry, name in entries(*shape):
         tensors[entry] = weight_of(module, name)
     return tensors
 
@@ -195,7 +193,8 @@ class LSTM(_Cell, nn.LSTM):
             "training": self.training,
         }
         extras = self._extra_options() if isinstance(self, LSTM) else None
-        sizes = self.num_layers, self.bidirectional, self.proj_size > 0
+        layer_norm = extras.get("norm") if extras else None
+        shape = self.num_layers, self.bidirectional, self.bias, self.proj_size > 0, layer_norm
         if extras:
             options.update(extras)
         elif lengths is None and resets is None and not return_cells:
@@ -203,7 +202,7 @@ class LSTM(_Cell, nn.LSTM):
                 return nn.LSTM.forward(self, input, hx)
             if data is input and data.dim() == 3:  # The usual call needs nothing of what follows.
                 x = data.transpose(0, 1) if self.batch_first else data
-                y, state = run_lstm(_tensors(self, x, hx, *sizes), options, False)
+                y, state = run_lstm(_tensors(self, x, hx, shape), options, False)
                 return y.transpose(0, 1) if self.batch_first else y, state
 
         unbatched = data is input and data.dim() == 2
@@ -223,7 +222,7 @@ class LSTM(_Cell, nn.LSTM):
         if resets is not None and batch_first and resets.dim() == 2:
             resets = resets.t()
 
-        tensors = _tensors(self, x, hx, *sizes)
+        tensors = _tensors(self, x, hx, shape)
         tensors["lengths"], tensors["resets"] = as_tensor(lengths), resets
         y, state, *cells = run_lstm(tensors, options, return_cells)
 
@@ -321,8 +320,9 @@ class LSTMCell(_Cell, nn.LSTMCell):
             state = hx if hx is None else (hx[0][None], hx[1][None])
             h, c = LSTMCell.forward(self, input[None], state)
             return h[0], c[0]
+        shape = 0, False, self.bias, False, extras.get("norm")
         extras["state_size"] = self.hidden_size
-        return _step(_tensors(self, input, hx, 0, False, False), extras)
+        return _step(_tensors(self, input, hx, shape), extras)
 
 
 def lstm_cell_like_stock(

@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 
 from seqfuse import _native
 from seqfuse._arguments import DTYPE_NAMES, slot_of
-from seqfuse._native import NEEDS_GRADIENT, PLAIN, survey
+from seqfuse._native import NEEDS_GRADIENT, PLAIN, is_dense_on_cpu, survey
 from seqfuse.torch._decompositions import decompose
-from seqfuse.torch._frozen import MATRIX, FrozenWeight, behind_view, operand_of, values_of
+from seqfuse.torch._frozen import FLOATS, MATRIX, FrozenWeight, behind_view, operand_of, values_of
 from seqfuse.torch._internals import (
     TRACED_TENSORS,
     has_no_memory,
@@ -35,7 +35,7 @@ Options = dict[str, Any]
 
 ORDINARY_TENSORS = (Tensor, Parameter, FrozenWeight, *TRACED_TENSORS)
 
-_SURVEYED = (Tensor, Parameter, FrozenWeight, MATRIX)
+_SURVEYED = (Tensor, Parameter, FrozenWeight, MATRIX, torch.strided, FLOATS)
 _TRACING = os.environ.get("SEQFUSE_TRACE") == "1"
 _DTYPES = [getattr(torch, name, None) for name in DTYPE_NAMES]
 
@@ -80,6 +80,8 @@ def why_no_kernel(data: Tensor, operator: str) -> str:
 
 def lacks_kernel(data: Tensor, operator: str) -> bool:
     """For a module that then calls its stock forward, which is stock's result by definition."""
+    if not is_dynamo_compiling() and is_dense_on_cpu(data, _SURVEYED):
+        return False
     reason = why_no_kernel(data, operator)
     if reason:
         _trace_stock(operator, reason)
@@ -104,7 +106,7 @@ class _Tape:
     saves: bool
     kept: tuple[int, ...]
     kept_names: tuple[str, ...]
-    read_by_kernel: tuple[bool, ...]  # Only a second derivative needs the rest of those kept.
+    unread: tuple[str, ...]  # Those of them that only a second derivative needs.
     left_out: tuple[int, ...]  # The inputs that are not kept.
     incoming: tuple[str | None, ...]  # For each output, the name of its gradient if it has one.
     outgoing: tuple[str, ...]  # The same for each input.
@@ -265,7 +267,7 @@ class Operator:
                 saves,
                 tuple(kept),
                 tuple(kept.values()),
-                tuple(slot_of(name) in slots for name in kept.values()),
+                tuple(name for name in kept.values() if slot_of(name) not in slots),
                 tuple(i for i in range(len(inputs)) if i not in kept),
                 incoming,
                 outgoing,
@@ -306,7 +308,9 @@ class Operator:
 
         if not tape.saves:
             tape, kept = self._run_again(dict(zip(tape.inputs, kept, strict=True)), options, tape)
-        tensors = dict(compress(zip(tape.kept_names, kept, strict=True), tape.read_by_kernel))
+        tensors = dict(zip(tape.kept_names, kept, strict=True))
+        for name in tape.unread:
+            del tensors[name]
         if gradients[0] is None:  # Only the optional outputs were used.
             gradients = [kept[0].new_zeros((), dtype=dtype).expand(shape), *gradients[1:]]
         for name, gradient in zip(tape.incoming, gradients, strict=False):

@@ -7,7 +7,9 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
+from seqfuse._native import is_known_code
 from seqfuse.torch._attachment import ROLES, Method
 from seqfuse.torch._attention import MultiheadAttention
 from seqfuse.torch._blocks import CODE
@@ -78,13 +80,14 @@ def role_for(module: nn.Module) -> str:
 
 
 def _while_unchanged(code: KnownCode, ours: Method) -> Method:
-    why_changed = code.why_changed
-
     @wraps(ours)
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        if why_changed(self):
+        is_known = not is_dynamo_compiling() and is_known_code(self, code.flat)
+        if not is_known and code.why_changed(self):
             return type(self).forward(self, *arguments, **keywords)
-        return ours(self, *arguments, **keywords)
+        if keywords or len(arguments) != 1:
+            return ours(self, *arguments, **keywords)
+        return ours(self, arguments[0])  # Unpacking takes 3% of a small norm's time.
 
     return forward
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from seqfuse.torch._frozen import FLOATS
 from seqfuse.torch._internals import is_autocast_on
 from seqfuse.torch._operators import Operator, Options, Tensors
+from seqfuse.torch.cuda import OPERATORS as ON_GPU
 
 
 def draw_seed(data: Tensor | None, training: bool | None, *rates: float | None) -> Tensor | None:
@@ -78,6 +79,8 @@ def run_with_products(
     narrowed, unless a cache is updated in place. A block that adds its input to its output returns
     that input's dtype.
     """
+    if not ON_GPU and not is_autocast_on():
+        return operator(tensors, options, wanted)
     first: Any = next(iter(tensors.values()))
     on_gpu = isinstance(first, Tensor) and not first.is_cpu
     if on_gpu:

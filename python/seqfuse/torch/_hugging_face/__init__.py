@@ -7,10 +7,11 @@ from torch import nn
 
 from seqfuse.torch._attachment import Method, role_of
 from seqfuse.torch._hugging_face import _layer, _model, _stack
+from seqfuse.torch._hugging_face._attention import is_wrapped, wrap_sdpa
 from seqfuse.torch._hugging_face._classes import migrate_config
 from seqfuse.torch._hugging_face._families import family_of
 from seqfuse.torch._hugging_face._internals import REGISTRY, implementation_of, is_recognised
-from seqfuse.torch._interception import intercepting, names_used
+from seqfuse.torch._interception import names_used
 
 __all__ = [
     "examine",
@@ -44,9 +45,8 @@ def is_base_model(module: nn.Module) -> bool:
 
 def methods_for(role: str, kind: Any) -> dict[str, Method]:
     if role == "transformers attention":
-        return {
-            "forward": intercepting(kind, "attention", lambda module: not _why_not_sdpa(module))
-        }
+        wrap_sdpa()
+        return {}
     family, ours = family_of(kind), _FORWARDS[role]
     if family is None or not is_recognised():
         return {}
@@ -59,20 +59,20 @@ def methods_for(role: str, kind: Any) -> dict[str, Method]:
     return {"forward": forward}
 
 
-def _why_not_sdpa(attention: Any) -> str:
-    name = implementation_of(getattr(attention, "config", None))
-    return "" if name in (None, "sdpa") else f"its attention implementation is {name}"
-
-
 def why_stock(module: nn.Module) -> str:
     family = family_of(type(module))
     if family and role_of(module) == "transformers layer":
         return _layer.parts_of(module, family).why_unfused
-    return _why_not_sdpa(module)
+    name = implementation_of(getattr(module, "config", None))
+    if name not in (None, "sdpa"):
+        return f"its attention implementation is {name}"
+    return "" if is_wrapped() else "another attention function is registered as sdpa"
 
 
 def examine(module: nn.Module) -> None:
     migrate_config(module)
+    if role_of(module) == "transformers attention":
+        wrap_sdpa()  # Again, if another function has been registered since.
     family = family_of(type(module))
     if family and role_of(module) == "transformers layer":
         _layer.parts_of(module, family)

@@ -27,6 +27,7 @@ from seqfuse.torch._blocks import (
     random_values,
     rate_of,
 )
+from seqfuse.torch._hugging_face._attention import unwrapped
 from seqfuse.torch._hugging_face._families import ACTIVATIONS, Family, Layout
 from seqfuse.torch._hugging_face._internals import (
     REGISTRY,
@@ -151,7 +152,7 @@ def _why_foreign_attention(core: Any, family: Family, examiner: Examiner) -> str
     if registry is None or name not in ("sdpa", "eager"):
         return f"its attention implementation is {name}"
     examiner.watch([(source, REGISTRY, registry)], lambda: [vars(config), *tables_of(registry)])
-    if registry.get(name) is not (
+    if unwrapped(registry.get(name)) is not (
         sdpa_attention.sdpa_attention_forward if name == "sdpa" else None
     ):
         return f"another attention function is registered as {name}"

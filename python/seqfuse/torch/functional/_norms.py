@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from seqfuse._native import ArgumentError
+from seqfuse.torch._internals import is_autocast_on
 from seqfuse.torch._operators import LAYER_NORM, Tensors
 
 
@@ -13,9 +14,20 @@ def default_rms_epsilon(dtype: torch.dtype) -> float:
     return torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
 
 
-def _normalize(
-    tensors: Tensors, x: Tensor, shape: Sequence[int], eps: float, rms: bool, return_sum: bool
+def normalize(
+    x: Tensor,
+    shape: Sequence[int],
+    scale: Tensor | None,
+    shift: Tensor | None,
+    eps: float,
+    rms: bool,
+    residual: Tensor | None,
+    return_sum: bool = False,
 ) -> Any:
+    tensors: Tensors = {"x": x, "residual": residual, "scale": scale, "shift": shift}
+    if is_autocast_on() and not rms and x.is_cuda and torch.is_autocast_enabled("cuda"):
+        # There, stock's result is float32.
+        tensors = {name: t if t is None else t.float() for name, t in tensors.items()}
     axes, sizes = len(shape), x.shape
     # Slicing a shape takes a tenth of a small call's time.
     if not (
@@ -53,10 +65,7 @@ def layer_norm(
 
     With ``return_sum``, returns the result and that sum.
     """
-    tensors: Tensors = {"x": input, "residual": residual, "scale": weight, "shift": bias}
-    if input.is_cuda and torch.is_autocast_enabled("cuda"):  # There, stock's result is float32.
-        tensors = {name: t if t is None else t.float() for name, t in tensors.items()}
-    return _normalize(tensors, input, normalized_shape, eps, False, return_sum)
+    return normalize(input, normalized_shape, weight, bias, eps, False, residual, return_sum)
 
 
 def rms_norm(
@@ -70,5 +79,4 @@ def rms_norm(
 ) -> Any:
     """``torch.nn.functional.rms_norm``, with the extras of ``layer_norm``."""
     epsilon = default_rms_epsilon(input.dtype) if eps is None else eps
-    tensors: Tensors = {"x": input, "residual": residual, "scale": weight}
-    return _normalize(tensors, input, normalized_shape, epsilon, True, return_sum)
+    return normalize(input, normalized_shape, weight, None, epsilon, True, residual, return_sum)

@@ -1,0 +1,55 @@
+"""Our attention core for any model that computes its attention through "sdpa".
+
+Intercepting the whole of an attention module would cost a microsecond for each of its dozens of
+small operations. So we wrap the registered function instead, under its own name. The wrapper adds
+interception for a converted module, and nothing for any other.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from transformers import AttentionInterface
+
+from seqfuse.torch._attachment import attachment_of
+from seqfuse.torch._interception import Interception
+from seqfuse.torch._operators import why_no_kernel
+
+# For one query, in multiply-adds of the scores. Stock's kernel is at most 15% slower than ours
+# there, so below this it is quicker than the 25 microseconds that interception takes.
+_LEAST_DECODING = 1 << 21
+
+_WRAPPED: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def unwrapped(function: Any) -> Any:
+    return _WRAPPED.get(function, function)
+
+
+def is_wrapped() -> bool:
+    """False once somebody else has registered a function in its place."""
+    return AttentionInterface()["sdpa"] in _WRAPPED
+
+
+def _repays(query: Tensor, key: Tensor) -> bool:
+    if why_no_kernel(query, "attention"):
+        return False
+    return is_compiling() or query.shape[-2] > 1 or query.numel() * key.shape[-2] >= _LEAST_DECODING
+
+
+def wrap_sdpa() -> None:
+    if is_wrapped():
+        return
+    registered = AttentionInterface()["sdpa"]
+
+    @wraps(registered)
+    def attend(module: nn.Module, query: Tensor, key: Tensor, *rest: Any, **keywords: Any) -> Any:
+        if not (isinstance(module, nn.Module) and attachment_of(module) and _repays(query, key)):
+            return registered(module, query, key, *rest, **keywords)
+        with Interception():
+            return registered(module, query, key, *rest, **keywords)
+
+    _WRAPPED[attend] = registered
+    AttentionInterface.register("sdpa", attend)
