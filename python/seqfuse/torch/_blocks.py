@@ -140,8 +140,8 @@ def passes_trial(
         return attachment is not None and attachment.passed_trial
     key = _describe(block)
     if key not in _TRIALS:
-        with unobserved(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            _TRIALS[key] = _agree(block, both_ways)
+        with torch.autocast("cpu", enabled=False):
+            _TRIALS[key] = unobserved(_agree, block, both_ways)
     attachment.passed_trial = _TRIALS[key]
     return attachment.passed_trial
 
@@ -159,6 +159,7 @@ def _describe(block: nn.Module) -> str:
     return repr(facts)
 
 
+@torch.no_grad()
 def _agree(
     block: nn.Module, both_ways: Callable[[Any, torch.Generator], Iterable[tuple[Tensor, Tensor]]]
 ) -> bool:

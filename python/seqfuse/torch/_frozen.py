@@ -17,9 +17,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,8 @@ from seqfuse import _native
 from seqfuse._arguments import packed_shape
 from seqfuse.torch import _internals
 from seqfuse.torch._internals import is_tracing, is_transformed, without_subclass_overrides
+
+Result = TypeVar("Result")
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -189,23 +191,26 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 # The two changes of state. Each step of either leaves a whole weight, so both may be interrupted.
 
 
-@contextmanager
-def _changing(weight: Tensor) -> Iterator[None]:
-    with _lock, _internals.unobserved(), torch.inference_mode(weight.is_inference()):
-        yield
+def _exclusive(function: Callable[[FrozenWeight], Result]) -> Callable[[FrozenWeight], Result]:
+    @wraps(function)
+    def guarded(weight: FrozenWeight) -> Result:
+        with _lock:
+            return _internals.unobserved(function, weight, inference=weight.is_inference())
+
+    return guarded
 
 
+@_exclusive
 def _pack(weight: FrozenWeight) -> None:
-    with _changing(weight):
-        if weight.packed or why_plain(weight):
-            return
-        packed = tuple(map(_pack_matrix, weight.arrangement.split(weight.data)))
-        unreadable = _internals.unreadable_like(weight, _UNREADABLE)
-        storage: Any = unreadable.untyped_storage()
-        storage.frozen = weight.shape, weight.arrangement, packed  # For behind_view().
-        weakref.finalize(storage, _forget, vars(weight), packed).atexit = False
-        weight.packed = packed
-        weight.data = unreadable
+    if weight.packed or why_plain(weight):
+        return
+    packed = tuple(map(_pack_matrix, weight.arrangement.split(weight.data)))
+    unreadable = _internals.unreadable_like(weight, _UNREADABLE)
+    storage: Any = unreadable.untyped_storage()
+    storage.frozen = weight.shape, weight.arrangement, packed  # For behind_view().
+    weakref.finalize(storage, _forget, vars(weight), packed).atexit = False
+    weight.packed = packed
+    weight.data = unreadable
 
 
 def _forget(state: dict[str, Any], packed: tuple[Tensor, ...]) -> None:
@@ -214,14 +219,14 @@ def _forget(state: dict[str, Any], packed: tuple[Tensor, ...]) -> None:
         state["packed"] = None
 
 
+@_exclusive
 def _thaw(weight: FrozenWeight) -> Tensor:
     """Makes the weight plain, and returns an alias that keeps it so."""
-    with _changing(weight):
-        if weight.packed:
-            weight.data = _unpack(weight.shape, weight.arrangement, weight.packed)
-            weight.packed = None
-        weight.calls_to_wait = _CALLS_BEFORE_PACKING
-        return weight.data
+    if weight.packed:
+        weight.data = _unpack(weight.shape, weight.arrangement, weight.packed)
+        weight.packed = None
+    weight.calls_to_wait = _CALLS_BEFORE_PACKING
+    return weight.data
 
 
 def _pack_matrix(matrix: Tensor) -> Tensor:
@@ -236,32 +241,32 @@ def _unpack(shape: torch.Size, layout: Layout, packed: tuple[Tensor, ...]) -> Te
     return values
 
 
+@_exclusive
 def _as_parameter(weight: FrozenWeight) -> nn.Parameter:
     """For reading alone, which need not disturb the weight."""
-    with _changing(weight):
-        packed = weight.packed
-        values = _unpack(weight.shape, weight.arrangement, packed) if packed else weight.data
-        return nn.Parameter(values, weight.requires_grad)
+    packed = weight.packed
+    values = _unpack(weight.shape, weight.arrangement, packed) if packed else weight.data
+    return nn.Parameter(values, weight.requires_grad)
 
 
 _SOLE_OWNER = _internals.count_owners(torch.empty(1, device="cpu"))
 
 
+@_exclusive
 def why_plain(weight: FrozenWeight) -> str:
     """Why it cannot be packed now. Most reasons are ways to write to it behind its back."""
-    with _changing(weight):
-        if weight.packed:
-            return ""
-        if not can_freeze(weight):
-            return "it is not a contiguous floating-point matrix"
-        if _internals.count_owners(weight) > _SOLE_OWNER:
-            return "a state_dict, view or array shares its memory"
-        if weight.data.is_shared():
-            return "it is in shared memory"
-        if not (_internals.allocator_owns(weight.data) or _is_private_file(weight.data_ptr())):
-            weight.calls_to_wait = math.inf  # Finding out is slow, and only a write can change it.
-            return "its memory belongs to an array or a buffer"
+    if weight.packed:
         return ""
+    if not can_freeze(weight):
+        return "it is not a contiguous floating-point matrix"
+    if _internals.count_owners(weight) > _SOLE_OWNER:
+        return "a state_dict, view or array shares its memory"
+    if weight.data.is_shared():
+        return "it is in shared memory"
+    if not (_internals.allocator_owns(weight.data) or _is_private_file(weight.data_ptr())):
+        weight.calls_to_wait = math.inf  # Finding out is slow, and only a write can change it.
+        return "its memory belongs to an array or a buffer"
+    return ""
 
 
 def _is_private_file(address: int) -> bool:
@@ -292,9 +297,8 @@ def can_freeze(weight: Any) -> bool:
 def freeze_weight(weight: Any, layout: Layout) -> nn.Parameter:
     with _lock:
         if type(weight) is not FrozenWeight:
-            weight.arrangement = (
-                MATRIX if layout == MATRIX else layout
-            )  # survey() compares addresses.
+            # survey() compares it by address.
+            weight.arrangement = MATRIX if layout == MATRIX else layout
             weight.__class__ = FrozenWeight
         weight.calls_to_wait = 0
         _pack(weight)

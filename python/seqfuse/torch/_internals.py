@@ -1,14 +1,14 @@
 """All that seqfuse takes from PyTorch's private names, under names of its own.
 
-tests/python/test_internals.py fails if one has moved, or if another file uses one.
+tests/python/test_internals.py fails if one has moved, or if another file uses one. The bindings'
+check of a storage's size uses one more, and does without it if it must; see torch_storage.cc.
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib import import_module
 from importlib.abc import MetaPathFinder
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as all_modules
+
+Result = TypeVar("Result")
 
 # Tracers and transforms.
 
@@ -55,12 +57,18 @@ def has_no_memory(gradient: Tensor) -> bool:
     return _is_batch_in_disguise(gradient) or gradient._is_zerotensor()
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Hides the operators inside from every tracer, transform and tensor subclass."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # noqa: SIM117
-        with torch._C._DisableFuncTorch():
-            yield
+def unobserved(function: Callable[..., Result], *arguments: Any, inference: bool = False) -> Result:
+    """Calls it hidden from every tracer, transform and tensor subclass.
+
+    These contexts are native, so Ctrl-C cannot come between one's end and its clean-up.
+    """
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        torch._C._InferenceMode(inference),
+    ):
+        return function(*arguments)
 
 
 def current_cuda_stream(device: int) -> int:
