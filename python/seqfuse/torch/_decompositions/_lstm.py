@@ -135,7 +135,8 @@ def lstm(
 
         recurrent = widened(weight_hh[unit])
         projection = widened(weight_hr[unit]) if projection_size else None
-        bias = sum(widened(biases[unit]) for biases in (bias_ih, bias_hh) if unit in biases)
+        biases = [widened(entries[unit]) for entries in (bias_ih, bias_hh) if unit in entries]
+        bias = sum(biases, recurrent.new_zeros(()))
         mask = None
         if call.training and recurrent_dropout > 0:
             ones = recurrent.new_ones(1, batch, recurrent.shape[1])
