@@ -40,7 +40,9 @@ class Result:
         Give an output's gradient as an array. For an input's, give ``True`` to have it allocated,
         an array to write it to, or ``AddTo(array)``.
         """
-        operator = Operator(self._operator.name + "_backward")
+        if self._operator.backward_name is None:
+            raise _native.ArgumentError(f"{self._operator.name} has no backward pass")
+        operator = Operator(self._operator.backward_name)
         tensors = {name: value for name, value in vars(self).items() if name in operator.slots}
         tensors = {name: getattr(value, "array", value) for name, value in tensors.items()}
         self._check_not_overwritten(tensors)
@@ -59,7 +61,7 @@ class Result:
                 both = self._operator.slots[output].role, self._operator.slots[name].role
                 if both == ("output", "input") and np.shares_memory(arrays[output], arrays[name]):
                     raise _native.ArgumentError(
-                        f"{self._operator.name}_backward: {output} overwrites {name}, which "
+                        f"{self._operator.backward_name}: {output} overwrites {name}, which "
                         f"backward reads; to train, give {output} memory of its own"
                     )
 
@@ -80,6 +82,7 @@ class Operator:
         self.name = name
         self._native = _native.operators[name]
         self.slots = {slot.name: slot for slot in self._native.slots}
+        self.backward_name = self._native.backward
         self.option_names = {option.name for option in self._native.options}
 
     @property

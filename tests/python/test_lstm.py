@@ -286,3 +286,19 @@ def test_mxnets_flat_vector_holds_all_weights_and_then_all_biases():
         (y, torch.autograd.grad(y.sum(), flat)),
         (expected, torch.cat([g.flatten() for g in gradients])),
     )
+
+
+@pytest.mark.parametrize("layers", [0, 2])
+def test_reset_parameters_finds_the_cells_norms_and_no_others(layers):
+    if layers:
+        module = sf.LSTM(3, 4, layers, bidirectional=True, layer_norm="each_product")
+    else:
+        module = sf.LSTMCell(3, 4, layer_norm="summed_gates")
+    norms = {name: p.clone() for name, p in module.named_parameters() if "_norm_" in name}
+    module.own_norm_scale = torch.nn.Parameter(torch.zeros(4))
+    module.reset_parameters()
+    assert len(norms) == (24 if layers else 4)
+    for name, before in norms.items():
+        assert torch.equal(getattr(module, name), before)
+        assert (before == ("_scale" in name)).all()
+    assert module.own_norm_scale.abs().max() <= 0.5  # PyTorch's own range for 4 hidden units.

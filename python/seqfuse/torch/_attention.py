@@ -289,8 +289,8 @@ class Heads(NamedTuple):
             arguments.get(name) is not None for name in ("key_lengths", "key_offsets")
         )
         for name, tensor in (("query", query), ("key", key), ("value", value)):
-            if (rank := tensor.dim()) not in (2, 3):
-                raise ArgumentError(f"attention: {name} must have 2 or 3 axes, got {rank}")
+            if (axes := tensor.dim()) not in (2, 3):
+                raise ArgumentError(f"attention: {name} must have 2 or 3 axes, got {axes}")
         transposes = not self.batch_first and query.dim() == 3
         if not self.batch_first:
             query, key, value = (

@@ -95,9 +95,12 @@ class _Cell(Stored):
         self._reset_norms()
 
     def _reset_norms(self) -> None:
-        for name, parameter in self.named_parameters(recurse=False):
-            if "_norm_" in name:
-                nn.init.constant_(parameter, 1 if "_scale" in name else 0)
+        for suffix in _suffixes(
+            getattr(self, "num_layers", 0), getattr(self, "bidirectional", False)
+        ):
+            for norm in _NORM_PARAMETERS[self.layer_norm]:
+                nn.init.ones_(getattr(self, f"{norm}_scale{suffix}"))
+                nn.init.zeros_(getattr(self, f"{norm}_shift{suffix}"))
 
     def reset_parameters(self) -> None:
         super().reset_parameters()  # type: ignore[misc]
@@ -282,13 +285,13 @@ def _pad(packed: PackedSequence) -> tuple[Tensor, Tensor, Tensor]:
     Rows move through the embedding operator, whose gradient is one pass too. Padding repeats row 0.
     """
     sizes = packed.batch_sizes
-    ranks = (
+    positions = (
         torch.arange(int(sizes[0]), device="cpu")
         if packed.unsorted_indices is None
         else packed.unsorted_indices.cpu()
     )
-    real = ranks < sizes[:, None]
-    tokens = torch.where(real, (sizes.cumsum(0) - sizes)[:, None] + ranks, 0)
+    real = positions < sizes[:, None]
+    tokens = torch.where(real, (sizes.cumsum(0) - sizes)[:, None] + positions, 0)
     places = tokens.new_empty(len(packed.data))
     places[tokens[real]] = real.flatten().nonzero().squeeze(1)
     device = packed.data.device

@@ -135,9 +135,13 @@ class Operator:
         self.slot_names = frozenset(slot.name for slot in self.native.slots)
         self.saved_names = tuple(slot.name for slot in self.native.slots if slot.role == "saved")
         self.packable = frozenset(slot.name for slot in self.native.slots if slot.packable)
+        self.seeds = frozenset(slot.name for slot in self.native.slots if slot.is_seed)
+        self.lengths = frozenset(slot.name for slot in self.native.slots if slot.is_lengths)
+        self.caches = frozenset(slot.name for slot in self.native.slots if slot.is_cache)
+        self.cache_outputs = self.caches & {s.name for s in self.native.slots if s.role == "output"}
+        self.of_norms = frozenset(slot.name for slot in self.native.slots if slot.is_of_norm)
         self._packable_entries: set[str] = set()  # Those met so far.
-        has_backward = name + "_backward" in _native.operators
-        self.gradient = Operator(name + "_backward") if has_backward else None
+        self.gradient = Operator(self.native.backward) if self.native.backward else None
         self.registered = self._register()
         self._tapes: dict[tuple[Any, ...], _Tape] = {}
 
@@ -202,7 +206,11 @@ class Operator:
             self.native.check(tensors, native_options, wanted, _dtype_number)
         elementary = elementary or is_transformed()
         needs_seed = elementary or options.get("ring_id") not in (None, -1)
-        values = {name: values_of(t) for name, t in tensors.items() if needs_seed or name != "seed"}
+        values = {
+            name: values_of(t)
+            for name, t in tensors.items()
+            if needs_seed or name not in self.seeds
+        }
         return decompose(self.name, values, options, wanted, elementary=elementary)
 
     def _operands(self, tensors: dict[str, Tensor], may_be_packed: bool) -> dict[str, Tensor]:

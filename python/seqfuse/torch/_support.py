@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqfuse._arguments import slot_of
 from seqfuse.torch._frozen import FLOATS
 from seqfuse.torch._internals import is_autocast_on
 from seqfuse.torch._operators import Operator, Options, Tensors
@@ -38,7 +39,7 @@ def split_arguments(operator: Operator, arguments: dict[str, Any]) -> tuple[Tens
     for name, value in arguments.items():
         if name in operator.option_names:
             options[name] = value
-        elif name.endswith(("lengths", "offsets")):
+        elif name in operator.lengths:
             tensors[name] = as_tensor(value)
         else:
             tensors[name] = value
@@ -53,12 +54,12 @@ def _has_autocast(device: str) -> bool:
     return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
-def _with_positions_beside(data: Any, tensors: Tensors) -> Tensors:
+def _with_positions_beside(operator: Operator, data: Any, tensors: Tensors) -> Tensors:
     """Lengths and offsets may be lists or CPU tensors, as in PyTorch."""
     moved = {
         name: t.to(data.device)
         for name, t in tensors.items()
-        if t is not None and name.endswith(("lengths", "offsets")) and "cache" not in name
+        if t is not None and name in operator.lengths and name not in operator.caches
     }
     return tensors | moved
 
@@ -84,20 +85,20 @@ def run_with_products(
     first: Any = next(iter(tensors.values()))
     on_gpu = isinstance(first, Tensor) and not first.is_cpu
     if on_gpu:
-        tensors = _with_positions_beside(first, tensors)
+        tensors = _with_positions_beside(operator, first, tensors)
     if not (is_autocast_on() and _narrowable(first) and _has_autocast(device := first.device.type)):
         return operator(tensors, options, wanted)
     narrow = torch.get_autocast_dtype(device)
-    narrows = on_gpu and "next_key_cache" not in tensors
+    narrows = on_gpu and not any(name in operator.cache_outputs for name in tensors)
     dtype = narrow if weight is None or narrows else weight.dtype
     cast = tensors | {
         name: t.to(dtype)
         for name, t in tensors.items()
-        if t is not None and _narrowable(t) and not (on_gpu and "norm_" in name)
+        if t is not None and _narrowable(t) and not (on_gpu and slot_of(name) in operator.of_norms)
     }
     result = torch.promote_types(first.dtype, narrow) if keeps_residual else narrow
     outputs = operator(cast, options, wanted)
     return [
-        t if name.startswith("next_") else t.to(result)
+        t if name in operator.cache_outputs else t.to(result)
         for name, t in zip(wanted, outputs, strict=False)
     ]

@@ -192,9 +192,8 @@ def _operands(embeddings: Any, layers: list[Parts], family: Family) -> Operands 
         for block, operands in zip(("attention_", "feed_forward_"), blocks, strict=True):
             for name, value in operands.items():
                 if isinstance(value, Tensor):
-                    lists.setdefault(block + name if name.startswith("norm_") else name, []).append(
-                        value
-                    )
+                    slot = block + name if block + name in ENCODER.slot_names else name
+                    lists.setdefault(slot, []).append(value)
                 elif value is None or options.setdefault(name, value) != value:
                     return None
     head_dim, scale = options.pop("head_dim"), options.pop("scale")
