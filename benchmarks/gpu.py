@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from comparison import MODES, milliseconds
-from problems import Problem, Row, build, modes_of
-from timing import Call
+from harness.problems import Problem, Row, build, modes_of
+from harness.timing import Call
+from peers.comparison import MODES, milliseconds
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import PackedSequence

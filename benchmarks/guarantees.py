@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from harness.timing import Call, alternate
 from numpy.typing import NDArray
-from timing import Call, alternate
 
 import seqfuse
 import seqfuse.torch as sf

@@ -7,11 +7,11 @@ import sys
 import warnings
 from pathlib import Path
 
-import comparison
-import timing
 import torch
-from peers import PEERS
-from studies import STUDIES
+from harness import timing
+from peers import comparison
+from peers.libraries import PEERS
+from studies.tables import STUDIES
 
 import seqfuse
 

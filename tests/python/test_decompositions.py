@@ -857,7 +857,7 @@ def test_onnx_runtime_refuses_a_length_out_of_range():
 
 
 def test_over_gloo():
-    from launcher import torchrun  # Not on the path when this file runs as a script.
+    from harness.launcher import torchrun  # Not on the path when this file runs as a script.
 
     assert torchrun(2, __file__).count("done") == 2
 

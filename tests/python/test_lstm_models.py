@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from lstm_models import Crnn, DualPathSeparator
 from safetensors.torch import load_file
+from studies.lstm_models import Crnn, DualPathSeparator
 from support import accelerated, assert_close, assert_same
 from torch import nn
 

@@ -18,13 +18,13 @@ import seqfuse.torch as sf
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_over_gloo(ranks):
-    from launcher import torchrun  # Not on the path when this file runs as a script.
+    from harness.launcher import torchrun  # Not on the path when this file runs as a script.
 
     assert torchrun(ranks, __file__).count("done") == ranks
 
 
 def test_the_example_fine_tunes():
-    from launcher import torchrun
+    from harness.launcher import torchrun
 
     report = torchrun(
         2, Path(__file__).parents[2] / "examples" / "sharded_fine_tuning.py", "--steps", "40"

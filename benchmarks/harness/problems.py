@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timing import Call
+from harness.timing import Call
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
@@ -207,7 +207,7 @@ def build(operator: str, row: Row) -> Problem:
 
 def cpu_rows(pattern: str = "") -> list[tuple[str, Row]]:
     """Those whose "operator name" holds the pattern."""
-    workloads = json.loads(Path(__file__).with_name("workloads.json").read_text())
+    workloads = json.loads((Path(__file__).parents[1] / "workloads.json").read_text())
     rows = [(operator, row) for operator, listed in workloads.items() for row in listed]
     return [
         (op, row) for op, row in rows if row["on"] != "cuda" and pattern in f"{op} {row['name']}"

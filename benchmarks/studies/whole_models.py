@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from comparison import check_against_pytorch, milliseconds
-from lstm_models import Crnn, DualPathSeparator
-from peers import onnx_session, openvino_request
-from timing import Call, race
+from harness.timing import Call, race
+from peers.comparison import check_against_pytorch, milliseconds
+from peers.libraries import onnx_session, openvino_request
+from studies.lstm_models import Crnn, DualPathSeparator
 from torch import Tensor, nn
 
 import seqfuse.torch as sf

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from harness.problems import Problem, lengths_of
 from onnx import ModelProto, helper, numpy_helper
-from problems import Problem, lengths_of
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 

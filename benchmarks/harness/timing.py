@@ -61,7 +61,7 @@ def alternate(calls: dict[str, Call], seconds: float = 0.4) -> dict[str, float]:
 
 def native_library(name: str) -> ctypes.CDLL:
     return ctypes.CDLL(
-        str(Path(__file__).parents[1] / "build" / "benchmarks" / f"libseqfuse_{name}.so")
+        str(Path(__file__).parents[2] / "build" / "benchmarks" / f"libseqfuse_{name}.so")
     )
 
 

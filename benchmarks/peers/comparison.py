@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import timing
 import torch
-from peers import Peer, Way
-from problems import Problem, Row, build, cpu_rows, modes_of
+from harness import timing
+from harness.problems import Problem, Row, build, cpu_rows, modes_of
+from peers.libraries import Peer, Way
 
 MODES = {"infer": "Inference", "train": "Training"}
 # Of the largest value. float32 stays 100 times inside it, and one bfloat16 product would not.

@@ -1,12 +1,12 @@
-"""One of two single-threaded ranks that time the feed_forward bert row. studies.py starts them."""
+"""One of two single-threaded ranks that time the feed_forward bert row. tables.py starts them."""
 
 import statistics
 import time
 
 import torch
 import torch.distributed as dist
-from comparison import MODES, check_against_pytorch, milliseconds
-from problems import build, cpu_rows
+from harness.problems import build, cpu_rows
+from peers.comparison import MODES, check_against_pytorch, milliseconds
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 

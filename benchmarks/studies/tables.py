@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from comparison import milliseconds
-from launcher import torchrun
-from problems import Problem, build, cpu_rows, modes_of
-from timing import Call, alternate, native_library
+from harness.launcher import torchrun
+from harness.problems import Problem, build, cpu_rows, modes_of
+from harness.timing import Call, alternate, native_library
+from peers.comparison import milliseconds
+from studies.whole_models import whole_models
 from torch import Tensor, nn
-from whole_models import whole_models
 
 import seqfuse
 import seqfuse.torch as sf
+
+BENCHMARKS = Path(__file__).parents[1]
 
 Lines = Iterator[str]
 
@@ -264,7 +266,10 @@ def memory(pattern: str) -> Lines:
         # In a new process, whose allocator gives every large block back as soon as it is free.
         environment = {"MALLOC_MMAP_THRESHOLD_": "65536", "PYTHONWARNINGS": "ignore"}
         figures = subprocess.check_output(
-            [sys.executable, __file__, operator, row["name"]], env=environment, text=True
+            [sys.executable, "-m", __name__, operator, row["name"]],
+            cwd=BENCHMARKS,
+            env=environment,
+            text=True,
         )
         yield f"| {operator} {row['name']} | {figures.strip()} |"
 
@@ -282,7 +287,7 @@ def two_ranks(_pattern: str) -> Lines:
             "Weights a rank",
         ),
     )
-    yield torchrun(2, Path(__file__).with_name("sharded_ranks.py")).strip()
+    yield torchrun(2, "-m", "studies.sharded_ranks", cwd=BENCHMARKS).strip()
 
 
 STUDIES = {

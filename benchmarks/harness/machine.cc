@@ -2,7 +2,7 @@
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "machine.cc"
+#define HWY_TARGET_INCLUDE "harness/machine.cc"
 #include <hwy/foreach_target.h>
 
 #include "cpu/simd/simd-inl.h"

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
-from problems import Problem, incoming_gradient, lengths_of
-from timing import Call, native_library
+from harness.problems import Problem, incoming_gradient, lengths_of
+from harness.timing import Call, native_library
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
@@ -68,7 +68,7 @@ def openvino_request(model: Any) -> Any:
 
 
 def _onnx_runtime(problem: Problem, mode: str) -> list[Way]:
-    import onnx_graphs
+    from peers import onnx_graphs
 
     def run(graph: onnx_graphs.Graph) -> Call:
         session = onnx_session(graph.model())
@@ -90,8 +90,8 @@ def _onnx_runtime(problem: Problem, mode: str) -> list[Way]:
 
 
 def _openvino(problem: Problem, mode: str) -> list[Way]:
-    import onnx_graphs
     import openvino
+    from peers import onnx_graphs
 
     def run(model: Any, feeds: list[Any]) -> Call:
         request = openvino_request(model)
