@@ -38,17 +38,24 @@ FAULTS = [
     ),
     (
         "a product's lost depth block",
-        "matmul/matmul.cc",
+        "matmul/microkernel-inl.h",
         "product.add || «first > 0»",
         "first > kDepthBlock",
         "*/Linear",
     ),
     (
         "a streamed product's lost piece",
-        "matmul/matmul.cc",
+        "matmul/float32_fma.cc",
         "piece.carried = «first % kDepthBlock != 0»",
         "false",
         "*/DeepLinear",
+    ),
+    (
+        "a packed slice's bias out of step",
+        "matmul/driver.cc",
+        "epilogue(rows, «columns + edge»)",
+        "columns",
+        "Matmul.*",
     ),
     (
         "a gradient written, not added",

@@ -21,7 +21,7 @@ struct SEQFUSE_API MultiHeadAttentionTensors {
   Tensor query_weight;   // [n_heads * head_dim, d_model]
   Tensor key_weight;     // [n_key_heads * head_dim, key_width]
   Tensor value_weight;   // [n_key_heads * value_dim, value_width]
-  Tensor qkv_weight;     // Instead of those three: them, stacked.
+  Tensor qkv_weight;     // Instead of those three: them, stacked. It too may be packed.
   Tensor output_weight;  // [d_model, n_heads * value_dim]
   Tensor query_bias;     // Each bias is optional.
   Tensor key_bias;

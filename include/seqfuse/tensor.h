@@ -50,7 +50,31 @@ constexpr int64_t SizeOf(DType dtype) {
   constexpr int64_t kBytes = 0x0804'0202'0804'0100;  // A byte for each dtype, the first lowest.
   return (kBytes >> (8 * static_cast<int>(dtype))) & 0xFF;
 }
-constexpr bool IsFloat(DType dtype) { return dtype >= DType::kFloat16; }
+constexpr bool IsFloat(DType dtype) { return DType::kFloat16 <= dtype && dtype <= DType::kFloat64; }
+
+// The arithmetic of a plan's matrix products, whatever dtype its tensors have. The highest first.
+enum class Precision : uint8_t {
+  kExact,  // No operand is rounded. Sums are float32, or float64 for float64 tensors.
+};
+
+// How a weight's values are stored. PackedWeight sets it; any other tensor has the default.
+struct WeightFormat {
+  enum class Layout : uint8_t {
+    kStrided,
+    kPanels,  // In the order that the matrix product reads. The strides do not apply.
+  };
+  enum class Scales : uint8_t {
+    kNone,  // The stored numbers are the values.
+  };
+
+  Precision precision = Precision::kExact;  // Of the plans that take this weight.
+  Layout layout = Layout::kStrided;
+  Scales scales = Scales::kNone;
+  uint8_t first_lane = 0;  // The library's own views of a weight may start within a panel.
+
+  constexpr bool packed() const { return layout != Layout::kStrided; }
+  bool operator==(const WeightFormat&) const = default;
+};
 
 enum class DeviceType : uint8_t { kCpu, kCuda };
 
@@ -107,7 +131,7 @@ struct SEQFUSE_API Tensor {
   bool read_only = false;   // Made from a const pointer, so never accepted as an output.
   bool accumulate = false;  // See AddTo().
   bool allocate = false;    // See kAllocate.
-  bool packed = false;      // See PackedWeight. The strides do not apply.
+  WeightFormat format;
 
   constexpr Tensor() = default;
   // Empty `strides` mean dense and row-major.
@@ -194,7 +218,7 @@ class SEQFUSE_API Array {
   const Shape& strides = view_.strides;
   const DType& dtype = view_.dtype;
   const Device& device = view_.device;
-  const bool& packed = view_.packed;
+  const WeightFormat& format = view_.format;
 
   explicit operator bool() const { return bool(view_); }
   int ndim() const { return view_.ndim(); }

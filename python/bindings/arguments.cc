@@ -12,7 +12,7 @@ using detail::Place;
 bool SameButForAddress(const Tensor& a, const Tensor& b) {
   return a.shape == b.shape && a.strides == b.strides && a.dtype == b.dtype &&
          a.device == b.device && a.read_only == b.read_only && a.accumulate == b.accumulate &&
-         a.packed == b.packed;
+         a.format == b.format;
 }
 
 }  // namespace
@@ -61,7 +61,7 @@ Arguments::Output Arguments::Describe(const detail::Allocation& allocation,
   for (int i = 0; i < std::ssize(given_); ++i) {
     const Tensor& view = tensors_[given_[i]];
     if (&view == allocation.model) output.model = i;
-    if (view.dtype != allocation.dtype || view.shape != allocation.shape || view.packed ||
+    if (view.dtype != allocation.dtype || view.shape != allocation.shape || view.format.packed() ||
         view.accumulate || view.strides.size() != view.rank() ||
         view.device != tensors_[given_[0]].device) {
       continue;

@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "base/arithmetic.h"
-#include "seqfuse/packed_weight.h"
+#include "base/weight_format.h"
 #include "torch_storage.h"
 
 namespace seqfuse::python {
@@ -117,7 +117,7 @@ Tensor AsPacked(Tensor panels) {
   }
   panels.shape = {out, in};
   panels.strides = {in, 1};
-  panels.packed = true;
+  panels.format = kExactPanels;
   return panels;
 }
 

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/weight_format.h"
 #include "bound_operator.h"
 #include "gpu_call.h"
 #include "ops/registry.h"
@@ -115,8 +116,7 @@ void BindWeights(nb::module_& module) {
   module.def("pack", [](nb::handle weight) {
     std::vector<nb::object> keep_alive;
     const PackedWeight packed(ViewOf(weight, keep_alive));
-    const size_t bytes =
-        RoundUp(packed.shape[0], kPanelWidth) * packed.shape[1] * SizeOf(packed.dtype);
+    const size_t bytes = PackedBytes(packed);
     return nb::ndarray<nb::numpy, uint8_t>(packed.data, {bytes}, nb::cast(Array(packed)));
   });
   module.def("unpack", [](nb::handle packed, nb::handle weight) {

@@ -4,9 +4,8 @@
 #include <numeric>
 
 #include "base/scalar.h"
-#include "platform/huge_pages.h"
+#include "base/weight_format.h"
 #include "platform/team.h"
-#include "seqfuse/packed_weight.h"
 
 namespace seqfuse {
 namespace {
@@ -46,18 +45,6 @@ Strip StripAt(const Tensor& view, int64_t position) {
   return {view.pointer<std::byte>() + offset * SizeOf(view.dtype), view.dtype, view.strides[-1]};
 }
 
-// Calls body(first output, its panel as an [outputs, in] view).
-void ForEachPanel(const Tensor& weight, void* panels,
-                  FunctionRef<void(int64_t, const Tensor&)> body) {
-  const int64_t outputs = weight.shape[0];
-  const int64_t inputs = weight.shape[1];
-  for (int64_t first = 0; first < outputs; first += kPanelWidth) {
-    void* panel = static_cast<std::byte*>(panels) + first * inputs * SizeOf(weight.dtype);
-    body(first, Tensor(panel, weight.dtype, {std::min(kPanelWidth, outputs - first), inputs},
-                       {1, kPanelWidth}));
-  }
-}
-
 }  // namespace
 
 void CopyStrip(Strip from, Strip to, int64_t count, bool add) {
@@ -81,12 +68,7 @@ void CopyStrip(Strip from, Strip to, int64_t count, bool add) {
 
 void CopyView(const Tensor& from, const Tensor& to, int threads, StripCopier copy) {
   if (!to || to.size() == 0) return;
-  if (from.packed) {
-    ForEachPanel(from, from.data, [&](int64_t first, const Tensor& panel) {
-      CopyView(panel, to.Slice(0, first, panel.shape[0]), 1, copy);
-    });
-    return;
-  }
+  if (from.format.packed()) return UnpackWeight(from, to, copy);
   Tensor source = from;
   Tensor target = to;
   Simplify(source, target);
@@ -114,34 +96,14 @@ void ZeroView(const Tensor& view, int threads) {
   });
 }
 
-void PackWeight(const Tensor& weight, void* panels) {
-  ForEachPanel(weight, panels, [&](int64_t first, const Tensor& panel) {
-    if (panel.shape[0] < kPanelWidth) {
-      ZeroView(Tensor(panel.data, panel.dtype, {panel.shape[1], kPanelWidth}));
-    }
-    CopyView(weight.Slice(0, first, panel.shape[0]), panel);
-  });
-}
-
 void Copy(const Tensor& source, const Tensor& destination) {
   Require(source && destination && source.shape == destination.shape, "copy: cannot copy ", source,
           " to ", destination);
   Require(source.device == Device{} && destination.device == Device{},
           "copy: both tensors must be on the cpu");
-  Require(!destination.read_only && !destination.packed, "copy: the destination is read-only");
+  Require(!destination.read_only && !destination.format.packed(),
+          "copy: the destination is read-only");
   CopyView(source, destination, ResolveThreads(0));
-}
-
-PackedWeight::PackedWeight(const Tensor& weight) {
-  Require(IsFloat(weight.dtype) && weight.rank() == 2 && weight.device == Device{},
-          "pack: weight must be a floating-point matrix on the cpu, got ", weight, " on ",
-          weight.device);
-  view_ = {nullptr, weight.dtype, {RoundUp(weight.shape[0], kPanelWidth), weight.shape[1]}};
-  storage_ = AllocateOnHugePages(size() * SizeOf(dtype));
-  view_.data = storage_.get();
-  PackWeight(weight, data);
-  view_.shape = weight.shape;
-  view_.packed = view_.read_only = true;
 }
 
 }  // namespace seqfuse

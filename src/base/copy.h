@@ -24,7 +24,4 @@ void CopyView(const Tensor& from, const Tensor& to, int threads = 1, StripCopier
 // Zeroes a view, whatever its accumulate flag says.
 void ZeroView(const Tensor& view, int threads = 1);
 
-// Writes an [out, in] weight to dense memory in the order [panels, in, kPanelWidth].
-void PackWeight(const Tensor& weight, void* panels);
-
 }  // namespace seqfuse

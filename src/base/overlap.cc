@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
-#include "seqfuse/packed_weight.h"
+#include "base/weight_format.h"
 
 namespace seqfuse::detail {
 namespace {
@@ -67,8 +67,8 @@ Range AddAxes(const Tensor& view, Sums& sums) {
     sums.Add(std::abs(stride) * element, extent - 1);
     (stride < 0 ? span.begin : span.end) += (extent - 1) * stride * element;
   };
-  if (view.packed) {
-    add(RoundUp(view.shape[0], kPanelWidth) * view.shape[1], 1);
+  if (view.format.packed()) {
+    add(DivideUp(PackedBytes(view), element), 1);
   } else {
     for (int axis = 0; axis < view.rank(); ++axis) add(view.shape[axis], view.strides[axis]);
   }

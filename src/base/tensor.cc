@@ -18,7 +18,7 @@ int ResolveAxis(int axis, int rank) {
 
 // Packed weights have no strides to make a view from.
 Tensor ViewOf(const Tensor& tensor) {
-  Require(!tensor.packed, "a packed weight cannot be sliced or transposed");
+  Require(!tensor.format.packed(), "a packed weight cannot be sliced or transposed");
   return tensor;
 }
 

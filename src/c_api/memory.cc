@@ -3,8 +3,8 @@
 #include <new>
 
 #include "base/overlap.h"
+#include "base/weight_format.h"
 #include "c_api/support.h"
-#include "seqfuse/packed_weight.h"
 
 namespace seqfuse::c_api {
 namespace {
@@ -54,7 +54,7 @@ Tensor FromC(const seqfuse_memory_desc_t& desc) {
   }
   Tensor tensor(nullptr, static_cast<DType>(desc.data_type), shape, strides);
   tensor.accumulate = (desc.flags & seqfuse_memory_add) != 0;
-  tensor.packed = (desc.flags & seqfuse_memory_packed) != 0;
+  if ((desc.flags & seqfuse_memory_packed) != 0) tensor.format = kExactPanels;
   return tensor;
 }
 
@@ -62,7 +62,7 @@ seqfuse_memory_desc_t ToC(const Tensor& tensor) {
   seqfuse_memory_desc_t desc = {.ndims = tensor.rank(),
                                 .data_type = static_cast<int>(tensor.dtype)};
   if (tensor.accumulate) desc.flags |= seqfuse_memory_add;
-  if (tensor.packed) desc.flags |= seqfuse_memory_packed;
+  if (tensor.format == kExactPanels) desc.flags |= seqfuse_memory_packed;
   std::ranges::copy(tensor.shape, desc.dims);
   std::ranges::copy(tensor.strides, desc.strides);
   return desc;
@@ -95,12 +95,12 @@ seqfuse_status_t seqfuse_pack_weight(const seqfuse_memory_desc_t* desc, const vo
                                      size_t* bytes) {
   return Guarded([&] {
     Tensor source = FromC(*NotNull(desc, "desc"));
-    Require(IsFloat(source.dtype) && source.rank() == 2 && !source.packed,
+    Require(IsFloat(source.dtype) && source.rank() == 2 && !source.format.packed(),
             "pack: weight must be a floating-point matrix, got ", source);
     Require(!detail::StridesOverflow(source), "pack: weight has strides ", source.strides,
             " that overflow");
-    const int64_t needed = CheckedProduct(
-        {RoundUp(source.shape[0], kPanelWidth), source.shape[1], SizeOf(source.dtype)});
+    Tensor target = PackedLike(source);
+    const int64_t needed = PackedBytes(target);
     if (packed == nullptr) {
       *NotNull(bytes, "bytes") = needed;
       return;
@@ -108,10 +108,9 @@ seqfuse_status_t seqfuse_pack_weight(const seqfuse_memory_desc_t* desc, const vo
     Require(*NotNull(bytes, "bytes") >= size_t(needed), "pack: needs ", needed, " bytes, got ",
             *bytes);
     source.data = const_cast<void*>(NotNull(weight, "weight"));
-    Require(!detail::SharesMemory(source, Tensor(packed, DType::kBool, {needed})),
-            "pack: packed overlaps weight");
-    *NotNull(packed_desc, "packed_desc") = ToC(Tensor(nullptr, source.dtype, source.shape));
-    packed_desc->flags = seqfuse_memory_packed;
-    PackWeight(source, packed);
+    target.data = packed;
+    Require(!detail::SharesMemory(source, target), "pack: packed overlaps weight");
+    *NotNull(packed_desc, "packed_desc") = ToC(target);
+    PackWeight(source, target);
   });
 }

@@ -37,6 +37,7 @@ class Context {
   bool planning() const { return planned_parts_ != nullptr; }
   int threads() const { return threads_; }  // Scratch sizes must not depend on it.
   DType data() const { return data_; }  // The caller's dtype, whatever the tensors are staged in.
+  Precision precision() const { return precision_; }
   Device device() const { return device_; }
   void* stream() const { return stream_; }
   bool allow_tf32() const { return allow_tf32_; }
@@ -86,6 +87,7 @@ class Context {
 
   int threads_ = 1;
   DType data_ = DType::kNone;
+  Precision precision_ = Precision::kExact;
   Device device_;
   bool sharded_ = false;
   intptr_t shared_ = 0;

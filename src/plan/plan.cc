@@ -9,11 +9,11 @@
 #include <memory_resource>
 
 #include "base/overlap.h"
+#include "base/weight_format.h"
 #include "plan/gpu.h"
 #include "plan/scratch.h"
 #include "plan/signature.h"
 #include "platform/team.h"
-#include "seqfuse/packed_weight.h"
 
 namespace seqfuse::detail {
 namespace {
@@ -34,14 +34,11 @@ constexpr size_t kMaxStackBytes = size_t{256} << 10;
 
 Range SpannedBytes(const Tensor& tensor) {
   if (tensor.size() == 0) return {};
+  if (tensor.format.packed()) return {0, PackedBytes(tensor)};
   Range span = {0, 1};
-  if (tensor.packed) {
-    span.end = RoundUp(tensor.shape[0], kPanelWidth) * tensor.shape[1];
-  } else {
-    for (int axis = 0; axis < tensor.rank(); ++axis) {
-      const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis];
-      (reach < 0 ? span.begin : span.end) += reach;
-    }
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis];
+    (reach < 0 ? span.begin : span.end) += reach;
   }
   return {span.begin * SizeOf(tensor.dtype), span.end * SizeOf(tensor.dtype)};
 }
@@ -54,7 +51,7 @@ bool SameStrides(const Tensor& a, const Tensor& b) {
 }
 
 bool SameLayout(const Tensor& a, const Tensor& b) {
-  return a.dtype == b.dtype && a.device == b.device && a.packed == b.packed && a.shape == b.shape &&
+  return a.dtype == b.dtype && a.device == b.device && a.format == b.format && a.shape == b.shape &&
          SameStrides(a, b);
 }
 
@@ -76,8 +73,8 @@ Tensor At(Tensor view, void* data) {
 }  // namespace
 
 Plan::Plan(const Description& description, std::optional<int> implementation_index,
-           const void* tensors, const void* options)
-    : description_(description), options_(description.new_options(options)) {
+           const void* tensors, const void* options, Precision precision)
+    : description_(description), options_(description.new_options(options)), precision_(precision) {
   const Signature signature(description, tensors, options);
   signature.Check();
   data_ = signature.data();
@@ -108,6 +105,7 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
   PlanStages(signature);
   for (const Argument& argument : arguments_) {
     if (argument.slot->has(kSeed)) seed_ = &argument;
+    precision_ = std::max(precision_, argument.given.format.precision);
     trains_ |= argument.slot->role == Role::kSaved || argument.slot->has(kKept);
   }
 
@@ -316,6 +314,7 @@ void Plan::Execute(Context& context, const void* tensors) const {
   }
 
   context.data_ = data_;
+  context.precision_ = precision_;
   context.device_ = device_;
   context.sharded_ = sharding_.ring_id != -1;
   context.next_part_ = parts_.data();
@@ -351,8 +350,8 @@ namespace seqfuse {
 void Context::RunPart(const detail::Description& description, const void* tensors,
                       const void* options) {
   if (planning()) {
-    const auto& part = planned_parts_->emplace_back(
-        std::make_shared<detail::Plan>(description, implementation_index_, tensors, options));
+    const auto& part = planned_parts_->emplace_back(std::make_shared<detail::Plan>(
+        description, implementation_index_, tensors, options, precision_));
     peak_.shared = std::max(peak_.shared, used_.shared + part->scratch_.shared);
     peak_.per_thread = std::max(peak_.per_thread, used_.per_thread + part->scratch_.per_thread);
     return;

@@ -38,7 +38,8 @@ void WriteKey(const Description& description, std::optional<int> implementation_
   for (size_t slot = 0; slot < description.slots.size(); ++slot) {
     for (const Tensor& tensor : description.slots[slot].In(tensors)) {
       if (!tensor && !tensor.allocate && !description.slots[slot].is_list) continue;
-      const int flags = int{tensor.accumulate} + 2 * int{tensor.allocate} + 4 * int{tensor.packed};
+      const auto format = std::bit_cast<uint32_t>(tensor.format);  // 0 for an ordinary tensor.
+      const int flags = int{tensor.accumulate} + 2 * int{tensor.allocate} + 4 * int{format != 0};
       const std::array<uint8_t, 8> header = {uint8_t(slot),
                                              uint8_t(tensor.dtype),
                                              uint8_t(flags),
@@ -48,6 +49,7 @@ void WriteKey(const Description& description, std::optional<int> implementation_
                                              uint8_t(tensor.device.index),
                                              uint8_t(tensor.device.index >> 8)};
       key.push_back(std::bit_cast<int64_t>(header));
+      if (format != 0) key.push_back(format);
       for (const int64_t extent : tensor.shape) key.push_back(extent);
       for (const int64_t stride : tensor.strides) key.push_back(stride);
     }

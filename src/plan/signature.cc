@@ -232,7 +232,7 @@ void Signature::CheckMemory(const Slot& slot, size_t entry, const Tensor& tensor
     require(extent >= 0, " has the negative shape ", tensor.shape);
   require(!StridesOverflow(tensor), " has strides ", tensor.strides, " that overflow");
 
-  require(!tensor.packed || (slot.has(kWeight) && !description_.is_backward()),
+  require(!tensor.format.packed() || (slot.has(kWeight) && !description_.is_backward()),
           " cannot be packed: only the weights of a forward pass can");
   if (Writes(description_, slot, options_)) {
     require(tensor.size() == 0 || ElementsAreDistinct(tensor), " is written to, but its strides ",

@@ -32,9 +32,10 @@ DType WantedDType(const Slot& slot, const Tensor& given, Staging staging,
 bool StridesSuit(const Slot& slot, const Tensor& view, Staging staging,
                  const Abilities& abilities) {
   if (staging == Staging::kFloat64) {
-    return !view.packed && (IsFloat(view.dtype) || view.rank() == 0 || view.strides[-1] == 1);
+    return !view.format.packed() &&
+           (IsFloat(view.dtype) || view.rank() == 0 || view.strides[-1] == 1);
   }
-  return view.rank() == 0 || view.packed || view.strides[-1] == 1 ||
+  return view.rank() == 0 || view.format.packed() || view.strides[-1] == 1 ||
          (slot.has(kWeight) && view.strides[-2] == 1) || Mentions(abilities.any_strides, slot.name);
 }
 
@@ -49,7 +50,7 @@ bool StridesSuitGpu(const Slot& slot, const Tensor& view) {
 
 // A staged output that is added to is copied in as well as out, so it is rounded only once.
 Stage PlanGpuStage(const Slot& slot, const Tensor& view, int leading) {
-  Require(!view.packed, slot.name, " is packed, which is for the cpu");
+  Require(!view.format.packed(), slot.name, " is packed, which is for the cpu");
   Stage stage = {.seen = view};
   if ((!slot.has_leading || MergeLeading(stage.seen, leading)) && StridesSuitGpu(slot, stage.seen))
     return stage;

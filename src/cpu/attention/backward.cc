@@ -51,10 +51,10 @@ class BackwardPass {
         progress_(context.Shared<OrderedAccumulation::Progress>(
             MaySplit(kMaxThreads) ? key_blocks_ : 0, lanes_, key_heads_)),
         problem_(context, t_, options, kQueryBlock),
-        keys_(context, kKeyBlock, t_.key.shape[3]),
-        values_(context, t_.value.shape[3], kKeyBlock),
-        query_panels_(context, kQueryBlock, t_.key.shape[3]),
-        grad_y_panels_(context, kQueryBlock, t_.value.shape[3]),
+        keys_(context, problem_.multiply, kKeyBlock, t_.key.shape[3]),
+        values_(context, problem_.multiply, t_.value.shape[3], kKeyBlock),
+        query_panels_(context, problem_.multiply, kQueryBlock, t_.key.shape[3]),
+        grad_y_panels_(context, problem_.multiply, kQueryBlock, t_.value.shape[3]),
         grad_y_(context, kQueryBlock, t_.value.shape[3]),
         weights_(context, kQueryBlock, kKeyBlock),
         grad_scores_(context, kQueryBlock, kKeyBlock),
@@ -239,7 +239,7 @@ class BackwardPass {
 
   Matrix ScaledKeys(const Tile& tile) const {
     const Matrix keys = keys_.Packed(tile.thread, KeyRows(t_.key, tile.head).Rows(tile.block));
-    const Matrix flat = {keys.data, 1, keys.rows * RoundUp(keys.columns, kPanelWidth)};
+    const Matrix flat = {keys.data, 1, PanelFloats(keys.rows, keys.columns)};
     LoadRows(flat, flat, static_cast<float>(ScoreScale(t_, problem_.options)));
     ClearPadding(problem_.masks, tile.head, tile.block, keys);
     return keys;
@@ -263,9 +263,10 @@ class BackwardPass {
       }
       if (columns.empty()) continue;
       tiles.Compute(tile.head, strip, columns, weights.Block(rows, padded));
-      MultiplyPanels({tile.grad_y.Rows(rows),
-                      tile.values.Columns(padded + (tile.columns.begin - tile.block.begin)),
-                      grad_scores.Block(rows, padded)});
+      problem_.multiply.InCache(
+          {tile.grad_y.Rows(rows),
+           tile.values.Columns(padded + (tile.columns.begin - tile.block.begin)),
+           grad_scores.Block(rows, padded)});
       for (int64_t row = strip.begin; row < strip.end; ++row) {
         upcoming.Step();
         ThroughSoftmax(tile, whole_rows, row, columns,
@@ -273,17 +274,20 @@ class BackwardPass {
                        grad_scores.At(row - tile.rows.begin, local.begin));
       }
       if (!grad_.query) continue;
-      MultiplyPanels({grad_scores.Block(rows, local), keys.Rows(columns - tile.block.begin),
-                      QueryRows(grad_.query, tile.head).Rows(strip), true});
+      problem_.multiply.InCache({grad_scores.Block(rows, local),
+                                 keys.Rows(columns - tile.block.begin),
+                                 QueryRows(grad_.query, tile.head).Rows(strip), true});
     }
     const Range among_keys = tile.columns - tile.block.begin;
     if (grad_.value) {
-      MultiplyPanels({weights.Transposed(), grad_y_panels_.Packed(tile.thread, tile.grad_y),
-                      grad_values.Rows(among_keys), true});
+      problem_.multiply.InCache({weights.Transposed(),
+                                 grad_y_panels_.Packed(tile.thread, tile.grad_y),
+                                 grad_values.Rows(among_keys), true});
     }
     if (grad_.key) {
-      MultiplyPanels({grad_scores.Transposed(), query_panels_.Packed(tile.thread, tile.queries),
-                      grad_keys.Rows(among_keys), true});
+      problem_.multiply.InCache({grad_scores.Transposed(),
+                                 query_panels_.Packed(tile.thread, tile.queries),
+                                 grad_keys.Rows(among_keys), true});
     }
   }
 
@@ -359,7 +363,8 @@ class BackwardPass {
     const Matrix scores = weights_[tile.thread];
     const Matrix gradients = grad_scores_[tile.thread].Block({0, tile.rows.size()}, {0, size});
     tiles.Compute(head, tile.rows, tile.columns, scores);
-    MultiplyPanels({tile.grad_y, tile.values.Columns(tile.columns - tile.block.begin), gradients});
+    problem_.multiply.InCache(
+        {tile.grad_y, tile.values.Columns(tile.columns - tile.block.begin), gradients});
     for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
       const float* saved = QueryRows(t_.saved_softmax, head).At(row);
       const float* values = scores.At(row - tile.rows.begin);

@@ -30,7 +30,7 @@ class ForwardPass {
       : t_(t),
         task_rows_(std::min(t.query.shape[2], kMostTaskRows)),
         problem_(context, t, options, task_rows_),
-        values_(context, kKeyBlock, t.value.shape[3]),
+        values_(context, problem_.multiply, kKeyBlock, t.value.shape[3]),
         scores_(context, kStripRows, kKeyBlock),
         sums_(context, task_rows_, t.value.shape[3]),
         running_(context.Private<Running>(task_rows_)),

@@ -58,16 +58,15 @@ inline void LoadRows(const Matrix from, const Matrix to, float factor = 1) {
 // Scratch for each thread to pack a right operand of at most `rows` x `columns` into.
 class PrivatePanels {
  public:
-  PrivatePanels(Context& context, int64_t rows, int64_t columns)
-      : data_(context.Private<float>(rows, RoundUp(columns, kPanelWidth))) {}
+  PrivatePanels(Context& context, const Multiplier& multiply, int64_t rows, int64_t columns)
+      : multiply_(multiply), data_(context.Private<float>(rows, RoundUp(columns, kPanelWidth))) {}
 
   Matrix Packed(int thread, const Matrix& source) const {
-    const Matrix panels = Matrix::Panels(data_[thread], source.rows, source.columns);
-    Pack(source, panels);
-    return panels;
+    return multiply_.Packed(source, data_[thread]);
   }
 
  private:
+  const Multiplier& multiply_;
   PerThread<float> data_;
 };
 
@@ -91,7 +90,7 @@ struct ScoreProblem {
         multiply(context),
         queries(context, most_rows, t.query.shape[3]),
         windows(context.Private<Range>(most_rows)),
-        keys(context, t.key.shape[3], kKeyBlock) {}
+        keys(context, multiply, t.key.shape[3], kKeyBlock) {}
 
   double Cycles() const {
     return double(t.query.shape[0] * t.query.shape[1]) *
@@ -151,7 +150,7 @@ class ScoreTiles {
   // Writes the scores of some loaded rows and columns, padded to whole panels with hidden ones.
   void Compute(const Head& head, Range rows, Range columns, const Matrix& scores) const {
     const int64_t padded = RoundUp(columns.size(), kPanelWidth);
-    const Range span = {0, keys_.packed ? padded : columns.size()};
+    const Range span = {0, keys_.packed() ? padded : columns.size()};
     Multiply({queries_.Rows(rows - rows_.begin),
               keys_.Columns(span + (columns.begin - columns_.begin)),
               scores.Block({0, rows.size()}, span)});
@@ -169,7 +168,8 @@ class ScoreTiles {
   }
 
   void Multiply(const Product& product) const {
-    product.right.packed ? MultiplyPanels(product) : problem_.multiply(thread_, product);
+    product.right.packed() ? problem_.multiply.InCache(product)
+                           : problem_.multiply(thread_, product);
   }
 
  private:

@@ -47,18 +47,31 @@ class PrivateMatrix {
   int64_t rows_, columns_;
 };
 
-// Copies a right operand into float32 panels, which take RoundUp(columns, kPanelWidth) x rows.
+// The floats that a right operand takes in panels.
+inline int64_t PanelFloats(int64_t rows, int64_t columns) {
+  return rows * RoundUp(columns, kPanelWidth);
+}
+// Copies a right operand into float32 panels.
 void Pack(const Matrix& source, const Matrix& panels);
 // The same, with the panels shared out among a team.
 void Pack(const Team& team, const Matrix& source, const Matrix& panels);
 
-// A product whose right operand is in float32 panels, and whose `out` is not transposed.
-void MultiplyPanels(const Product& product);
+inline bool IsInFloat32Panels(const Matrix& right) {
+  return right.packed() && right.dtype == DType::kFloat32;
+}
+// Whether many products, of at most `rows` rows each, gain from one Pack() of their right operand.
+// A packed one does only if it is 16-bit and each of them would widen it again.
+inline bool GainsFromPacking(const Matrix& right, int64_t rows) {
+  return !right.packed() || (right.dtype != DType::kFloat32 && rows > kShortRows);
+}
 
 // sums = the sum of the matrix's rows, or sums += that. Does nothing if `sums` is null.
 void SumRows(const Team& team, const Matrix& matrix, float* sums, bool add = false);
 
-// Holds the scratch in which products pack their operands.
+struct Microkernel;
+
+// The driver. It chooses microkernels for the plan's precision, and holds the scratch in which they
+// pack their operands.
 class Multiplier {
  public:
   explicit Multiplier(Context& context);
@@ -66,10 +79,18 @@ class Multiplier {
   // On one thread.
   void operator()(int thread, const Product& product, Epilogue epilogue = {}) const;
   // Each member takes a block of `out`; products of one shape are cut alike. There is no barrier.
+  // This one also takes a weight from SliceOutputs().
   void operator()(const Team& team, const Product& product, Epilogue epilogue = {}) const;
 
+  // For a caller that cuts its own blocks and reuses their right operands, as attention does.
+  // Packed() needs PanelFloats() of scratch. InCache() takes its result, or a part of that, and
+  // an `out` that is not transposed.
+  Matrix Packed(const Matrix& right, float* scratch) const;
+  void InCache(const Product& product) const;
+
  private:
-  bool may_pair_;
+  const Microkernel* kernel_;
+  const Microkernel* as_given_kernel_;  // For operands that hold only values of the caller's dtype.
   int64_t column_block_;
   PerThread<float> right_;
   PerThread<float> left_;

@@ -5,13 +5,13 @@
 
 #include "base/arithmetic.h"
 #include "base/function_ref.h"
-#include "seqfuse/packed_weight.h"
+#include "base/weight_format.h"
 
 namespace seqfuse::cpu {
 
 // Element (row, column) is at row * row_stride + column * column_stride; or, if it is packed, at
-// row * kPanelWidth + column % kPanelWidth within panel column / kPanelWidth. The last panel is
-// padded with zeros.
+// row * kPanelWidth + column % kPanelWidth within panel column / kPanelWidth. The last panel
+// is whole in memory.
 struct Matrix {
   void* data = nullptr;
   int64_t rows = 0;
@@ -19,11 +19,11 @@ struct Matrix {
   int64_t row_stride = 0;
   int64_t column_stride = 1;
   DType dtype = DType::kFloat32;
-  bool packed = false;
+  WeightFormat format;
   int64_t panel_stride = kPanelWidth;
 
   static Matrix Panels(void* data, int64_t rows, int64_t columns, DType dtype = DType::kFloat32) {
-    return {data, rows, columns, kPanelWidth, 1, dtype, true, rows * kPanelWidth};
+    return {data, rows, columns, kPanelWidth, 1, dtype, kExactPanels, rows * kPanelWidth};
   }
   // The last two axes of a tensor, at the given leading indices. Empty if it is left out.
   template <class... Index>
@@ -34,17 +34,21 @@ struct Matrix {
   }
   // An [out, in] weight as the [in, out] right operand of a forward product.
   static Matrix OfWeight(const Tensor& weight) {
-    return weight.packed ? Panels(weight.data, weight.shape[1], weight.shape[0], weight.dtype)
-                         : Of(weight).Transposed();
+    if (!weight.format.packed()) return Of(weight).Transposed();
+    Matrix panels = Panels(weight.data, weight.shape[1], weight.shape[0], weight.dtype);
+    panels.format = weight.format;
+    return panels;
   }
+
+  bool packed() const { return format.packed(); }
 
   // These run for every strip and row, and the compiler would not inline them by itself.
   template <class T = float>
   [[gnu::always_inline]] T* At(int64_t row, int64_t column = 0) const {
     const auto at = static_cast<uint64_t>(column);
     const int64_t across =
-        packed ? int64_t(at / kPanelWidth) * panel_stride + int64_t(at % kPanelWidth)
-               : column * column_stride;
+        packed() ? int64_t(at / kPanelWidth) * panel_stride + int64_t(at % kPanelWidth)
+                 : column * column_stride;
     int64_t bytes = SizeOf(dtype);
     if constexpr (!std::is_void_v<T>) bytes = sizeof(T);
     return reinterpret_cast<T*>(reinterpret_cast<intptr_t>(data) +

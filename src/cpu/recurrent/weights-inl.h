@@ -24,8 +24,7 @@ class LayerWeights {
       : weights_(weights), use_(use), directions_(directions), reused_(reused), rows_(rows) {
     for (int64_t unit = 0; unit < std::ssize(weights); ++unit) {
       const Matrix source = Source(unit);
-      if (Packs(source))
-        room_ = std::max(room_, source.rows * RoundUp(source.columns, kPanelWidth));
+      if (Packs(source)) room_ = std::max(room_, PanelFloats(source.rows, source.columns));
     }
     panels_ = context.Shared<float>(directions, room_);
   }
@@ -50,9 +49,7 @@ class LayerWeights {
     const Tensor& weight = Entry(weights_, unit);
     return use_ == kForward ? Matrix::OfWeight(weight) : Matrix::Of(weight);
   }
-  bool Packs(const Matrix& source) const {
-    return reused_ && (!source.packed || (source.dtype != DType::kFloat32 && rows_ > kShortRows));
-  }
+  bool Packs(const Matrix& source) const { return reused_ && GainsFromPacking(source, rows_); }
 
   TensorList weights_;
   Use use_;

@@ -224,13 +224,21 @@ HWY_INLINE HWY_FLATTEN std::array<float, kSums> SumOver(int64_t size, const Body
 // Calls body(T{}) with the element type of a float dtype of at most 32 bits.
 template <class Body>
 HWY_INLINE void WithFloatType(DType dtype, const Body& body) {
-  if (dtype == DType::kFloat32) {
-    body(float{});
-  } else if (dtype == DType::kBFloat16) {
-    body(BFloat16{});
-  } else {
-    body(Float16{});
+  switch (dtype) {
+    case DType::kFloat32:
+      return body(float{});
+    case DType::kBFloat16:
+      return body(BFloat16{});
+    case DType::kFloat16:
+      return body(Float16{});
+    case DType::kNone:
+    case DType::kBool:
+    case DType::kInt32:
+    case DType::kInt64:
+    case DType::kFloat64:
+      break;
   }
+  Fail<ErrorCode::kUnimplemented>("the kernel does not take ", DType{dtype});
 }
 
 // For a piece of a row that is too short for the hardware to see it coming. Null is skipped.

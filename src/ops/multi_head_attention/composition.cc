@@ -2,6 +2,7 @@
 #include <array>
 #include <utility>
 
+#include "base/weight_format.h"
 #include "ops/compositions.h"
 #include "ops/token_movement/operators.h"
 #include "seqfuse/attention.h"
@@ -134,9 +135,9 @@ class Block {
 
  private:
   Triple Unstack(const Tensor& stacked) const {
-    return {stacked.Slice(0, 0, sizes.query_width()),
-            stacked.Slice(0, sizes.query_width(), sizes.key_width()),
-            stacked.Slice(0, sizes.query_width() + sizes.key_width(), sizes.value_width())};
+    return {SliceOutputs(stacked, 0, sizes.query_width()),
+            SliceOutputs(stacked, sizes.query_width(), sizes.key_width()),
+            SliceOutputs(stacked, sizes.query_width() + sizes.key_width(), sizes.value_width())};
   }
 
   Context& context_;

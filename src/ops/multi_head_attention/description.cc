@@ -90,7 +90,7 @@ std::vector<Slot> Slots() {
       Input("key_weight", &T::key_weight, kData, "key_width key_input|d_model", kProjection),
       Input("value_weight", &T::value_weight, kData, "value_width value_input|key_input|d_model",
             kProjection),
-      Input("qkv_weight", &T::qkv_weight, kData, "qkv_width d_model", kOptional | kLearned),
+      Input("qkv_weight", &T::qkv_weight, kData, "qkv_width d_model", kProjection),
       Input("output_weight", &T::output_weight, kData, "d_model context_width", kWeight),
       Bias("query_bias", &T::query_bias, "query_width"),
       Bias("key_bias", &T::key_bias, "key_width"),

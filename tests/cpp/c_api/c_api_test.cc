@@ -274,7 +274,7 @@ TEST(CApiPacking, GivesWhatPackedWeightHolds) {
   std::vector<float> memory(bytes / sizeof(float));
   ASSERT_OK(seqfuse_pack_weight(&plain, weight.data, &packed, memory.data(), &bytes));
   EXPECT_TRUE(std::equal(memory.begin(), memory.end(), PackedWeight(weight).pointer<float>()));
-  EXPECT_TRUE(c_api::FromC(packed).packed);
+  EXPECT_EQ(c_api::FromC(packed).format, PackedWeight(weight).format);
   EXPECT_EQ(seqfuse_pack_weight(&plain, memory.data(), &packed, memory.data(), &bytes),
             seqfuse_invalid_arguments);
   EXPECT_STREQ(seqfuse_last_error(), "pack: packed overlaps weight");

@@ -176,7 +176,7 @@ std::optional<Buffer> BufferFor(Choices& choices, const seqfuse_memory_desc_t& m
         layout.shape[axis] > 1 ? (layout.shape[axis] - 1) * layout.strides[axis] : 0;
     (reach < 0 ? span.begin : span.end) += reach;
   }
-  if (layout.packed) span = {0, RoundUp(layout.shape[0], 16) * layout.shape[1]};
+  if (layout.format.packed()) span = {0, RoundUp(layout.shape[0], 16) * layout.shape[1]};
   if (elements > 4096 || span.size() > 65536) return {};
   if (layout.size() == 0) return Buffer();
   const int64_t size = SizeOf(layout.dtype);

@@ -136,7 +136,7 @@ TEST_P(BadInput, ATensorThatDoesNotMatchThePlan) {
       wrong[2].dtype = DType::kFloat64;
       wrong[3].device = {DeviceType::kCuda, 0};
       wrong[4].accumulate = !right.accumulate;
-      wrong[5].packed = true;
+      wrong[5].format.layout = WeightFormat::Layout::kPanels;
       for (int axis = 0; axis < right.rank(); ++axis) {
         ++wrong.emplace_back(right).shape[axis];
         if (right.shape[axis] > 1 && right.size() > 0) ++wrong.emplace_back(right).strides[axis];
