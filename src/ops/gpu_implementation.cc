@@ -10,6 +10,9 @@ enum class Standing : uint8_t { kDefault, kUnproven, kSuperseded };
 template <Standing kStanding>
 std::string_view Refusal(DType data, bool forced) {
   if (data == DType::kFloat64) return "it computes in float32";
+  // The kernels tell these three apart, and would take any other dtype for one of them.
+  if (data != DType::kFloat32 && data != DType::kBFloat16 && data != DType::kFloat16)
+    return "it has no kernel for this dtype";
   if (forced || kStanding == Standing::kDefault) return "";
   return kStanding == Standing::kSuperseded ? "the next one is preferred"
                                             : "it has not been tested on a GPU, so it runs only "
