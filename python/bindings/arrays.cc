@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "base/arithmetic.h"
-#include "base/weight_format.h"
+#include "packed_weight.h"
 #include "torch_storage.h"
 
 namespace seqfuse::python {
@@ -61,13 +61,15 @@ const DLPackExchangeAPI* ExchangeApi(nb::handle type) {
 struct ArrayType {
   const DLPackExchangeAPI* api;
   StorageCheck check_storage;
+  bool is_packed_weight;
 };
 
 ArrayType TypeOf(nb::handle array) {
   static std::unordered_map<PyObject*, ArrayType> known;
   const nb::handle type = array.type();
   if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
-  const ArrayType learned = {ExchangeApi(type), StorageCheckFor(array)};
+  const ArrayType learned = {ExchangeApi(type), StorageCheckFor(array),
+                             nb::isinstance<BoundPackedWeight>(array)};
   known.emplace(type.inc_ref().ptr(), learned);  // Held, so that no other type gets its address.
   return learned;
 }
@@ -95,6 +97,7 @@ Tensor Export(nb::handle array, const DLPackExchangeAPI* api, std::vector<nb::ob
 Tensor ViewOf(nb::handle array, std::vector<nb::object>& keep_alive) {
   try {
     const ArrayType type = TypeOf(array);
+    if (type.is_packed_weight) return nb::cast<const BoundPackedWeight&>(array).weight;
     const Tensor view = Export(array, type.api, keep_alive);
     if (type.check_storage != nullptr) type.check_storage(array, view);
     return view;
@@ -104,21 +107,6 @@ Tensor ViewOf(nb::handle array, std::vector<nb::object>& keep_alive) {
     Fail("it must be a dense array in a device's memory (", reason.substr(0, reason.find('\n')),
          ")");
   }
-}
-
-Tensor AsPacked(Tensor panels) {
-  const int64_t out = panels.shape[0], in = panels.shape[2];
-  const Tensor dense(nullptr, panels.dtype, {DivideUp(out, kPanelWidth), in, kPanelWidth});
-  for (int axis = 0; axis < 4; ++axis) {
-    const int64_t stride = axis == 0 ? 0 : dense.strides[axis - 1];
-    Require((axis == 0 || panels.shape[axis] == dense.shape[axis - 1]) &&
-                (panels.shape[axis] == 1 || panels.strides[axis] == stride || panels.size() == 0),
-            "it must have shape [out, in] or be packed, got ", panels.shape);
-  }
-  panels.shape = {out, in};
-  panels.strides = {in, 1};
-  panels.format = kExactPanels;
-  return panels;
 }
 
 }  // namespace seqfuse::python

@@ -1,19 +1,17 @@
 // seqfuse._native. Its interface is in seqfuse/_native.pyi.
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/weight_format.h"
 #include "bound_operator.h"
 #include "gpu_call.h"
 #include "ops/registry.h"
+#include "packed_weight.h"
 #include "platform/team.h"
 #include "quick_checks.h"
 #include "rings.h"
 #include "seqfuse/lstm.h"
-#include "seqfuse/packed_weight.h"
 
 namespace seqfuse::python {
 namespace {
@@ -110,22 +108,7 @@ void BindOperators(nb::module_& module) {
       "Empties the plan cache and frees the idle scratch.");
 }
 
-void BindWeights(nb::module_& module) {
-  module.attr("PANEL_WIDTH") = kPanelWidth;
-  const nb::class_<Array> owner(module, "_Memory");
-  module.def("pack", [](nb::handle weight) {
-    std::vector<nb::object> keep_alive;
-    const PackedWeight packed(ViewOf(weight, keep_alive));
-    const size_t bytes = PackedBytes(packed);
-    return nb::ndarray<nb::numpy, uint8_t>(packed.data, {bytes}, nb::cast(Array(packed)));
-  });
-  module.def("unpack", [](nb::handle packed, nb::handle weight) {
-    std::vector<nb::object> keep_alive;
-    const Tensor from = ViewOf(packed, keep_alive);
-    Require(from.rank() == 4, "unpack: ", from, " is not a packed weight");
-    Copy(AsPacked(from), ViewOf(weight, keep_alive));
-  });
-
+void BindFlatLstmLayout(nb::module_& module) {
   // For each list of weights, the (offset, shape) of its entries in MXNet's flat vector.
   module.def(
       "flat_lstm_layout",
@@ -162,7 +145,8 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // PyTorch's registry holds the operators until the process ends.
   BindErrors(module);
   BindOperators(module);
-  BindWeights(module);
+  BindPackedWeight(module);
+  BindFlatLstmLayout(module);
   BindRings(module);
   BindGpu(module);
   BindQuickChecks(module);

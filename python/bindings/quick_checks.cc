@@ -16,7 +16,7 @@ bool IsTrue(nb::handle value) { return value.is(nb::handle(Py_True)); }
 nb::handle Item(nb::handle tuple, int index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
 
 // The places of the Python objects in the tuple `known`.
-enum Known : uint8_t { kTensor, kParameter, kFrozenWeight, kOneMatrix, kStrided, kFloats };
+enum Known : uint8_t { kTensor, kParameter, kFrozenWeight, kStrided, kFloats };
 
 bool IsOrdinary(nb::handle tensor, const nb::tuple& known) {
   return tensor.type().is(Item(known, kTensor)) || tensor.type().is(Item(known, kParameter));
@@ -43,14 +43,12 @@ bool IsDenseOnCpu(nb::handle data, const nb::tuple& known) {
 }
 
 // The packed matrix that a frozen weight has for this entry, or null.
-nb::object PackedMatrix(nb::handle weight, const nb::tuple& known, nb::handle entry,
-                        nb::handle packable) {
-  static const nb::handle packed = Name("packed"), arrangement = Name("arrangement");
-  const nb::object matrices = weight.attr(packed);
-  const bool fits = !matrices.is_none() &&
-                    nb::getattr(weight, arrangement).is(Item(known, kOneMatrix)) &&
+nb::object PackedMatrix(nb::handle weight, nb::handle entry, nb::handle packable) {
+  static const nb::handle packed = Name("packed"), is_in_out = Name("is_in_out");
+  const nb::object matrix = weight.attr(packed);
+  const bool fits = !matrix.is_none() && !IsTrue(weight.attr(is_in_out)) &&
                     PySet_Contains(packable.ptr(), entry.ptr()) == 1;
-  return fits ? nb::borrow(Item(matrices, 0)) : nb::object();
+  return fits ? matrix : nb::object();
 }
 
 // Whether the kernels can take these tensors as they are. The first is the data. If the verdict is
@@ -72,7 +70,7 @@ int Survey(const nb::dict& tensors, const nb::tuple& known, nb::handle packable,
     if (tensor.is_none()) continue;
     if (tensor.type().is(Item(known, kFrozenWeight))) {
       replacements.reserve(tensors.size());
-      replacements.push_back({name, tensor, PackedMatrix(tensor, known, name, packable)});
+      replacements.push_back({name, tensor, PackedMatrix(tensor, name, packable)});
       if (!replacements.back().matrix) return kNotPlain;
       continue;
     }

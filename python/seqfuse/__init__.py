@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from seqfuse._arguments import split_flat_lstm_weights
 from seqfuse._arrays import Operator, Result, pack_weight
-from seqfuse._native import AddTo, ArgumentError, cached_plan_count, clear_cache
+from seqfuse._native import AddTo, ArgumentError, PackedWeight, cached_plan_count, clear_cache
 
 __version__ = version("seqfuse")
 
@@ -25,6 +25,7 @@ __all__ = [
     "AddTo",
     "ArgumentError",
     "Operator",
+    "PackedWeight",
     "Result",
     "attention",
     "cached_plan_count",

@@ -25,12 +25,6 @@ def slot_of(entry: str) -> str:
     return entry.partition("[")[0]
 
 
-def packed_shape(out_features: int, in_features: int) -> tuple[int, int, int, int]:
-    """A packed weight's shape. The first axis is broadcast; it only records the true extent."""
-    panels = -(-out_features // _native.PANEL_WIDTH)
-    return out_features, panels, in_features, _native.PANEL_WIDTH
-
-
 def split_flat_lstm_weights(
     flat: Any,
     input_size: int,

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqfuse import _native
-from seqfuse._arguments import DTYPE_NAMES, flatten, packed_shape, slot_of
+from seqfuse._arguments import DTYPE_NAMES, flatten, slot_of
 
 
 def _allocate(shape: tuple[int, ...], dtype: int, model: Any, _first: Any) -> NDArray[Any]:
@@ -129,9 +129,6 @@ class Operator:
         return Result(self, tensors, options)
 
 
-def pack_weight(weight: NDArray[Any]) -> NDArray[Any]:
-    """A copy of an ``[out, in]`` weight in the order the matrix kernel reads it, for inference."""
-    if weight.ndim != 2:
-        raise _native.ArgumentError(f"pack: weight must have shape [out, in], got {weight.shape}")
-    shape = packed_shape(*weight.shape)
-    return np.broadcast_to(_native.pack(weight).view(weight.dtype).reshape(shape[1:]), shape)
+def pack_weight(weight: NDArray[Any]) -> _native.PackedWeight:
+    """A copy of an ``[out, in]`` weight in the order the matrix product reads it, for inference."""
+    return _native.PackedWeight(weight)

@@ -1,10 +1,6 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
-PANEL_WIDTH: int
 PLAIN: int
 NEEDS_GRADIENT: int
 
@@ -14,6 +10,24 @@ class AddTo:
     def __init__(self, array: Any) -> None: ...
     @property
     def array(self) -> Any: ...
+
+class WeightFormat:
+    @property
+    def precision(self) -> str: ...
+    @property
+    def layout(self) -> str: ...
+    @property
+    def scales(self) -> str: ...
+
+class PackedWeight:
+    def __init__(self, weight: Any) -> None: ...
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def dtype(self) -> Any: ...
+    @property
+    def format(self) -> WeightFormat: ...
+    def unpack_into(self, array: Any) -> None: ...
 
 class Allocator:
     def __init__(
@@ -73,8 +87,6 @@ class Operator:
 
 operators: dict[str, Operator]
 
-def pack(weight: Any) -> NDArray[np.uint8]: ...
-def unpack(packed: Any, weight: Any) -> None: ...
 def flat_lstm_layout(
     size: int,
     input_size: int,

@@ -22,7 +22,7 @@ from support import accelerated, assert_close, assert_same_state, first, packed
 from torch import nn
 
 import seqfuse.torch as sf
-from seqfuse import _native
+from seqfuse.torch import _frozen
 
 
 def matrices(model):
@@ -295,21 +295,23 @@ def test_an_interruption_at_any_line_loses_nothing(change):
     assert stop > 10
 
 
-@pytest.mark.parametrize(("change", "allocates"), [("freeze", "pack"), ("restore", "unpack")])
+@pytest.mark.parametrize(
+    ("change", "allocates"), [("freeze", "PackedWeight"), ("restore", "_unpack")]
+)
 def test_running_out_of_memory_loses_nothing(change, allocates):
     (prepare, act), stock, x = CHANGES[change], Everything().eval(), tokens()
     model, works, calls = (
         prepare(copy.deepcopy(stock)),
-        getattr(_native, allocates),
+        getattr(_frozen, allocates),
         itertools.count(),
     )
 
     def failing(*arguments):
-        if next(calls) == 9:  # Amid the three parts of an attention's weight.
+        if next(calls) == 9:  # With some weights changed and some not.
             raise MemoryError
         return works(*arguments)
 
-    with mock.patch.object(_native, allocates, failing), pytest.raises(MemoryError):
+    with mock.patch.object(_frozen, allocates, failing), pytest.raises(MemoryError):
         act(model)
     assert_close(model(x), stock(x))
     assert_same_state(model.state_dict(), stock.state_dict())

@@ -73,6 +73,31 @@ def test_lists_flat_weights_and_packing():
     np.testing.assert_array_equal(seqfuse.lstm(x=x, state_size=5, **weights).y, result.y)
 
 
+def test_a_packed_weight_tells_what_it_holds():
+    weight = normal(21, 5).astype(np.float16)
+    packed, values = seqfuse.pack_weight(weight), np.empty_like(weight)
+    assert isinstance(packed, seqfuse.PackedWeight)
+    assert (packed.shape, packed.dtype) == (weight.shape, weight.dtype)
+    assert repr(packed.format) == "WeightFormat(precision='exact', layout='panels', scales='none')"
+    packed.unpack_into(values)
+    np.testing.assert_array_equal(values, weight)
+    with pytest.raises(seqfuse.ArgumentError, match="x cannot be packed"):
+        seqfuse.linear(x=packed, weight=weight)
+    with pytest.raises(seqfuse.ArgumentError, match="must be a floating-point matrix"):
+        seqfuse.pack_weight(weight[0])
+    with pytest.raises(seqfuse.ArgumentError, match="cannot copy"):
+        packed.unpack_into(values.T)
+
+
+def test_a_stacked_weight_is_packed_like_any_other():
+    call = {"query": normal(2, 7, 10), "output_weight": normal(10, 10), "d_model": 10, "n_heads": 2}
+    weight = normal(30, 10)
+    np.testing.assert_array_equal(
+        seqfuse.multi_head_attention(qkv_weight=seqfuse.pack_weight(weight), **call).y,
+        seqfuse.multi_head_attention(qkv_weight=weight, **call).y,
+    )
+
+
 def test_the_seed_alone_decides_the_mask():
     def mask(seed, index=None):
         ones, eye = np.ones((9, 70), np.float32), np.eye(70, dtype=np.float32)

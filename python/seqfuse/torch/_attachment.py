@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from seqfuse.torch._frozen import FrozenWeight, Layout, freeze_weight
+from seqfuse.torch._frozen import FrozenWeight, freeze_weight
 from seqfuse.torch._internals import REPLICATE, parameters_of
 
 Method = Callable[..., Any]
@@ -110,7 +110,7 @@ def _reduce(module: nn.Module, protocol: Any) -> Any:
         return reduced
     constructor, arguments, state, *rest = reduced
     weights = parameters_of(module).values()
-    frozen = [(w, *w.arrangement) for w in weights if type(w) is FrozenWeight]
+    frozen = [(w, w.is_in_out) for w in weights if type(w) is FrozenWeight]
     recipe = constructor, arguments, attachment.settings(), frozen
     ours = _attached_names(state)
     return new_converted, recipe, {n: v for n, v in state.items() if n not in ours}, *rest
@@ -120,13 +120,13 @@ def new_converted(
     constructor: Callable[..., nn.Module],
     arguments: tuple[Any, ...],
     settings: dict[str, Any],
-    frozen: list[tuple[nn.Parameter, int, bool]],
+    frozen: list[tuple[Any, ...]],
 ) -> nn.Module:
     """Pickles store this name, and its arguments."""
     module = constructor(*arguments)
     attach(module, **settings)
-    for weight, *layout in frozen:
-        freeze_weight(weight, Layout(*layout))  # type: ignore[arg-type]
+    for weight, *_, is_in_out in frozen:  # Some pickles have a count of matrices in between.
+        freeze_weight(weight, is_in_out)
     return module
 
 

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch import functional
-from seqfuse.torch._frozen import QUERY_KEY_VALUE, FrozenWeight, matrices_of
 from seqfuse.torch._internals import has_one_projection, unnest, weight_of
 from seqfuse.torch._operators import Options, Tensors, lacks_kernel
 from seqfuse.torch._sharding import Shardable, Split
@@ -197,9 +196,7 @@ def attention_like_stock(
 def _projections(weights: tuple[Tensor, ...]) -> Tensors:
     """Three weights, or one with the three stacked."""
     if len(weights) == 1:
-        if type(weights[0]) is not FrozenWeight:
-            return {"qkv_weight": weights[0]}
-        weights = matrices_of(weights[0], QUERY_KEY_VALUE)
+        return {"qkv_weight": weights[0]}
     return dict(zip(_PROJECTIONS, weights, strict=True))
 
 

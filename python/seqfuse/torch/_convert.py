@@ -74,9 +74,9 @@ def freeze(model: Model, *, skip_padding: bool = False) -> Model:
     owners = Counter(id(p) for module in modules for p in parameters_of(module).values())
     left_to_stock = {id(p) for module in modules for p in _read_by_stock_code(module)}
     weights = {
-        id(weight): (weight, layout)
+        id(weight): (weight, is_in_out)
         for module in modules
-        for weight, layout in packable_weights(module)
+        for weight, is_in_out in packable_weights(module)
         if can_freeze(weight) and owners[id(weight)] == 1 and id(weight) not in left_to_stock
     }
     # The methods come first, so that the model is right wherever this is interrupted.
@@ -87,8 +87,8 @@ def freeze(model: Model, *, skip_padding: bool = False) -> Model:
                 attach(module, role="frozen stack")
             elif theirs and theirs.is_base_model(module) and not has_foreign_forward(module):
                 attach(module, role="transformers model")
-    for weight, layout in weights.values():
-        freeze_weight(weight, layout)
+    for weight, is_in_out in weights.values():
+        freeze_weight(weight, is_in_out)
     for module in modules if theirs else ():
         theirs.examine(module)
     return model

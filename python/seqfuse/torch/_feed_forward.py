@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch import functional
-from seqfuse.torch._frozen import IN_OUT, matrices_of
+from seqfuse.torch._frozen import transpose_of
 from seqfuse.torch._internals import weight_of
 from seqfuse.torch._sharding import Shardable, Split
 from seqfuse.torch._stored import Stored
@@ -158,7 +158,7 @@ class FusedFeedForward(Stored, Shardable):
         return "ln1" if self.normalize_before else "ln2"
 
     def _out_in(self, name: str) -> Tensor:
-        return matrices_of(weight_of(self, name), IN_OUT)[0]
+        return transpose_of(weight_of(self, name))
 
     def forward(self, src: Tensor, cache: Any = None) -> Tensor:
         """``cache`` is unused, as in Paddle."""

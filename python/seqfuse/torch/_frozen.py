@@ -2,7 +2,7 @@
 
 A frozen weight is in one of two states, and has one copy of its values in either:
 
-    packed: it has no memory of its own, and the operators read the packed matrices.
+    packed: it has no memory of its own, and the operators read a PackedWeight.
     plain: it is an ordinary tensor.
 
 Whatever else needs its values makes it plain first, and then works on real memory. So no read is
@@ -19,14 +19,13 @@ import weakref
 from collections.abc import Callable, Iterator
 from functools import wraps
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
-from seqfuse import _native
-from seqfuse._arguments import packed_shape
+from seqfuse._native import PackedWeight
 from seqfuse.torch import _internals
 from seqfuse.torch._internals import is_tracing, is_transformed, without_subclass_overrides
 
@@ -51,22 +50,6 @@ os.register_at_fork(
 )
 
 
-class Layout(NamedTuple):
-    """How a weight holds the [out, in] matrices that the operators take."""
-
-    bands: int = 1  # Stacked along `out`, as the three of in_proj_weight are.
-    transposed: bool = False  # The weight is [in, out].
-
-    def split(self, weight: Tensor) -> tuple[Tensor, ...]:
-        matrix = weight.t() if self.transposed else weight
-        return (matrix,) if self.bands == 1 else matrix.chunk(self.bands)
-
-
-MATRIX = Layout()
-IN_OUT = Layout(transposed=True)
-QUERY_KEY_VALUE = Layout(bands=3)
-
-
 def _on_values(function: Callable[..., Any]) -> Any:
     def method(*arguments: Any, **keywords: Any) -> Any:
         with without_subclass_overrides():
@@ -78,8 +61,9 @@ def _on_values(function: Callable[..., Any]) -> Any:
 class FrozenWeight(nn.Parameter):
     """What ``freeze`` turns a Parameter into, in place."""
 
-    arrangement = MATRIX
-    packed: tuple[Tensor, ...] | None = None  # Each matrix, unless the weight is plain.
+    is_in_out = False  # The operators take its transpose, so that is what is packed.
+    packed: PackedWeight | None = None  # Unless the weight is plain.
+    last_transpose: "FrozenWeight | None" = None  # See transpose_of().
     calls_to_wait: float = 0
 
     @classmethod
@@ -115,7 +99,7 @@ class FrozenWeight(nn.Parameter):
     set_ = _on_values(Tensor.set_)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return freeze_weight(copy.deepcopy(_as_parameter(self)), self.arrangement)
+        return freeze_weight(copy.deepcopy(_as_parameter(self)), self.is_in_out)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As an ordinary Parameter. The module that owns it freezes it again."""
@@ -127,7 +111,7 @@ class FrozenWeight(nn.Parameter):
         return repr(_as_parameter(self))
 
 
-_STATE = ("arrangement", "packed", "calls_to_wait")
+_STATE = ("is_in_out", "packed", "last_transpose", "calls_to_wait")
 _GETTERS = {
     getattr(Tensor, name).__get__
     for name in (
@@ -204,40 +188,35 @@ def _exclusive(function: Callable[[FrozenWeight], Result]) -> Callable[[FrozenWe
 def _pack(weight: FrozenWeight) -> None:
     if weight.packed or why_plain(weight):
         return
-    packed = tuple(map(_pack_matrix, weight.arrangement.split(weight.data)))
+    packed = PackedWeight(weight.data.t() if weight.is_in_out else weight.data)
     unreadable = _internals.unreadable_like(weight, _UNREADABLE)
     storage: Any = unreadable.untyped_storage()
-    storage.frozen = weight.shape, weight.arrangement, packed  # For behind_view().
+    storage.frozen = packed, weight.is_in_out  # For behind_view().
     weakref.finalize(storage, _forget, vars(weight), packed).atexit = False
     weight.packed = packed
     weight.data = unreadable
 
 
-def _forget(state: dict[str, Any], packed: tuple[Tensor, ...]) -> None:
+def _forget(state: dict[str, Any], packed: PackedWeight) -> None:
     """The weight has been given other memory, perhaps behind our back."""
     if state.get("packed") is packed:
-        state["packed"] = None
+        state["packed"] = state["last_transpose"] = None
 
 
 @_exclusive
 def _thaw(weight: FrozenWeight) -> Tensor:
     """Makes the weight plain, and returns an alias that keeps it so."""
     if weight.packed:
-        weight.data = _unpack(weight.shape, weight.arrangement, weight.packed)
-        weight.packed = None
+        weight.data = _unpack(weight.packed, weight.is_in_out)
+        weight.packed = weight.last_transpose = None
     weight.calls_to_wait = _CALLS_BEFORE_PACKING
     return weight.data
 
 
-def _pack_matrix(matrix: Tensor) -> Tensor:
-    shape = packed_shape(*matrix.shape)
-    return torch.from_numpy(_native.pack(matrix)).view(matrix.dtype).view(shape[1:]).expand(shape)
-
-
-def _unpack(shape: torch.Size, layout: Layout, packed: tuple[Tensor, ...]) -> Tensor:
-    values = packed[0].new_empty(shape)
-    for source, matrix in zip(packed, layout.split(values), strict=True):
-        _native.unpack(source, matrix)
+def _unpack(packed: PackedWeight, is_in_out: bool) -> Tensor:
+    shape = packed.shape[::-1] if is_in_out else packed.shape
+    values = torch.empty(shape, dtype=packed.dtype, device="cpu")
+    packed.unpack_into(values.t() if is_in_out else values)
     return values
 
 
@@ -245,7 +224,7 @@ def _unpack(shape: torch.Size, layout: Layout, packed: tuple[Tensor, ...]) -> Te
 def _as_parameter(weight: FrozenWeight) -> nn.Parameter:
     """For reading alone, which need not disturb the weight."""
     packed = weight.packed
-    values = _unpack(weight.shape, weight.arrangement, packed) if packed else weight.data
+    values = _unpack(packed, weight.is_in_out) if packed else weight.data
     return nn.Parameter(values, weight.requires_grad)
 
 
@@ -294,11 +273,10 @@ def can_freeze(weight: Any) -> bool:
     )
 
 
-def freeze_weight(weight: Any, layout: Layout) -> nn.Parameter:
+def freeze_weight(weight: Any, is_in_out: bool) -> nn.Parameter:
     with _lock:
         if type(weight) is not FrozenWeight:
-            # survey() compares it by address.
-            weight.arrangement = MATRIX if layout == MATRIX else layout
+            weight.is_in_out = is_in_out
             weight.__class__ = FrozenWeight
         weight.calls_to_wait = 0
         _pack(weight)
@@ -317,8 +295,8 @@ def unfreeze_weight(weight: Any) -> None:
 # What the operators take.
 
 
-def _use(weight: FrozenWeight) -> tuple[tuple[Tensor, ...] | None, Tensor]:
-    """Counts a call. Gives the packed matrices, if any, and a view of the weight as it now is."""
+def _use(weight: FrozenWeight) -> tuple[PackedWeight | None, Tensor]:
+    """Counts a call. Gives the packed matrix, if any, and a view of the weight as it now is."""
     with _lock, without_subclass_overrides():
         if not weight.packed:
             weight.calls_to_wait -= 1
@@ -328,47 +306,58 @@ def _use(weight: FrozenWeight) -> tuple[tuple[Tensor, ...] | None, Tensor]:
         return weight.packed, weight.view_as(weight)
 
 
-def matrices_of(weight: Tensor, layout: Layout) -> tuple[Tensor, ...]:
-    """``layout.split(weight)``, for an operator. It leaves a frozen weight packed."""
+def transpose_of(weight: Tensor) -> Tensor:
+    """``weight.t()`` of an ``[in, out]`` weight, for an operator. A frozen one stays packed."""
     if type(weight) is not FrozenWeight:
-        return layout.split(weight)
-    if not (is_tracing() or torch.is_grad_enabled()):
-        if (packed := weight.packed) and weight.arrangement == layout:
-            return packed
+        return weight.t()
+    infers = not (is_tracing() or torch.is_grad_enabled())
+    if infers:  # It reuses one tensor, since making a view would show in a short call's time.
+        last = weight.last_transpose
+        if last is not None and last.packed and last.packed is weight.packed:
+            return last
     elif is_compiling() and not is_transformed():
         with without_subclass_overrides():
-            return layout.split(weight)
-    if is_transformed() or weight.arrangement != layout:
-        return layout.split(weight)
+            return weight.t()
+    if is_transformed() or not weight.is_in_out:
+        return weight.t()
     packed, view = _use(weight)
-    views: Any = layout.split(view)
-    for matrix, source in zip(views, packed or (), strict=False):
-        matrix.__class__, matrix.packed = FrozenWeight, (source,)
-    return views
+    transpose: Any = view.t()
+    if packed:
+        transpose.__class__, transpose.packed = FrozenWeight, packed
+        if infers:
+            _keep_transpose(weight)
+    return transpose
 
 
-def operand_of(weight: FrozenWeight, may_be_packed: bool) -> Tensor:
+@_exclusive
+def _keep_transpose(weight: FrozenWeight) -> None:
+    """It gets a storage of its own, since keeping the weight's alive would hold off _forget()."""
+    transpose: Any = _internals.unreadable_like(weight.data.t(), _UNREADABLE)
+    transpose.__class__, transpose.packed = FrozenWeight, weight.packed
+    weight.last_transpose = transpose
+
+
+def operand_of(weight: FrozenWeight, may_be_packed: bool) -> Tensor | PackedWeight:
     """What a kernel reads in its place."""
-    if not (may_be_packed and weight.arrangement is MATRIX):
+    if weight.is_in_out or not may_be_packed:
         return _thaw(weight)
     if packed := weight.packed:
-        return packed[0]
+        return packed
     packed, view = _use(weight)
-    return packed[0] if packed else view
+    return packed or view
 
 
-def behind_view(view: Tensor, may_be_packed: bool) -> Tensor:
+def behind_view(view: Tensor, may_be_packed: bool) -> Tensor | PackedWeight:
     """The same for any other tensor. A compiled graph takes its own views of a packed weight."""
     frozen = view.is_cpu and getattr(view.untyped_storage(), "frozen", None)
     if not frozen:
         return view
-    shape, layout, packed = frozen
+    packed, is_in_out = frozen
+    outputs, inputs = packed.shape
     geometry = view.shape, view.stride(), view.storage_offset()
-    matrices = layout.split(torch.empty(shape, device="meta")) if may_be_packed else ()
-    for source, matrix in zip(packed, matrices, strict=False):
-        if geometry == (matrix.shape, matrix.stride(), matrix.storage_offset()):
-            return source
-    return _unpack(shape, layout, packed).as_strided(*geometry)
+    if may_be_packed and geometry == (packed.shape, (1, outputs) if is_in_out else (inputs, 1), 0):
+        return packed
+    return _unpack(packed, is_in_out).as_strided(*geometry)
 
 
 def values_of(tensor: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from seqfuse import _native
 from seqfuse._arguments import DTYPE_NAMES, slot_of
 from seqfuse._native import NEEDS_GRADIENT, PLAIN, is_dense_on_cpu, survey
 from seqfuse.torch._decompositions import decompose
-from seqfuse.torch._frozen import FLOATS, MATRIX, FrozenWeight, behind_view, operand_of, values_of
+from seqfuse.torch._frozen import FLOATS, FrozenWeight, behind_view, operand_of, values_of
 from seqfuse.torch._internals import (
     TRACED_TENSORS,
     has_no_memory,
@@ -35,7 +35,7 @@ Options = dict[str, Any]
 
 ORDINARY_TENSORS = (Tensor, Parameter, FrozenWeight, *TRACED_TENSORS)
 
-_SURVEYED = (Tensor, Parameter, FrozenWeight, MATRIX, torch.strided, FLOATS)
+_SURVEYED = (Tensor, Parameter, FrozenWeight, torch.strided, FLOATS)
 _TRACING = os.environ.get("SEQFUSE_TRACE") == "1"
 _DTYPES = [getattr(torch, name, None) for name in DTYPE_NAMES]
 
@@ -213,9 +213,9 @@ class Operator:
         }
         return decompose(self.name, values, options, wanted, elementary=elementary)
 
-    def _operands(self, tensors: dict[str, Tensor], may_be_packed: bool) -> dict[str, Tensor]:
+    def _operands(self, tensors: dict[str, Tensor], may_be_packed: bool) -> dict[str, Any]:
         """The tensors, with what a kernel can read in each frozen weight's place."""
-        operands = dict(tensors)
+        operands: dict[str, Any] = dict(tensors)
         for name, tensor in tensors.items():
             if type(tensor) is FrozenWeight:
                 if name not in self._packable_entries and slot_of(name) in self.packable:
@@ -243,8 +243,10 @@ class Operator:
     ) -> list[Tensor]:
         may_be_packed = self.gradient is not None and not save
         operands = {
-            name: behind_view(tensor, may_be_packed and slot_of(name) in self.packable)
-            for name, tensor in self._operands(tensors, may_be_packed).items()
+            name: behind_view(operand, may_be_packed and slot_of(name) in self.packable)
+            if isinstance(operand, Tensor)
+            else operand
+            for name, operand in self._operands(tensors, may_be_packed).items()
         }
         return self.run(operands, options, wanted, save)
 

@@ -15,7 +15,6 @@ from seqfuse.torch._attention import MultiheadAttention
 from seqfuse.torch._blocks import CODE
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer, frozen_stack_forward
 from seqfuse.torch._feed_forward import FusedFeedForward
-from seqfuse.torch._frozen import IN_OUT, MATRIX, QUERY_KEY_VALUE, Layout
 from seqfuse.torch._interception import intercepting, names_used
 from seqfuse.torch._internals import (
     ATTENTION_BLOCK,
@@ -129,27 +128,26 @@ _METHODS: dict[str, Callable[[type], dict[str, Method]]] = {
 ROLES.update({role: cache(methods) for role, methods in _METHODS.items()})
 
 
-def packable_weights(module: nn.Module) -> Iterator[tuple[Any, Layout]]:
-    """Those that the module hands to an operator's products."""
+def packable_weights(module: nn.Module) -> Iterator[tuple[Any, bool]]:
+    """Those that the module hands to an operator's products, and whether each is [in, out]."""
     own = parameters_of(module)
     linears: list[Any] = []
     if isinstance(module, nn.LSTM | nn.LSTMCell):
         prefixes = ("weight_ih", "weight_hh", "weight_hr")
         # A suffix such as _v or _orig marks a part from which a hook computes the weight.
         names = [n for n in own if n.startswith(prefixes) and not n.endswith(("_g", "_v", "_orig"))]
-        yield from ((own[name], MATRIX) for name in names)
+        yield from ((own[name], False) for name in names)
     elif isinstance(module, nn.MultiheadAttention):
-        yield own.get("in_proj_weight"), QUERY_KEY_VALUE
-        yield from ((own.get(f"{letter}_proj_weight"), MATRIX) for letter in "qkv")
+        yield from ((own.get(f"{part}_proj_weight"), False) for part in ("in", "q", "k", "v"))
         linears = [module.out_proj]
     elif isinstance(module, nn.TransformerEncoderLayer):
         linears = [children_of(module).get(name) for name in ("linear1", "linear2")]
     elif isinstance(module, FusedFeedForward):
-        yield from ((weight, IN_OUT) for name, weight in own.items() if name.endswith("_weight"))
+        yield from ((weight, True) for name, weight in own.items() if name.endswith("_weight"))
     elif isinstance(module, Linear):
         linears = [module]
     elif theirs := hugging_face():
         linears = theirs.linears_of(module)
     for linear in linears:
         if isinstance(linear, nn.Linear):
-            yield parameters_of(linear).get("weight"), MATRIX
+            yield parameters_of(linear).get("weight"), False

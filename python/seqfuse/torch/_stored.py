@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from seqfuse.torch._attachment import attach
-from seqfuse.torch._frozen import IN_OUT, MATRIX, QUERY_KEY_VALUE, can_freeze, freeze_weight
+from seqfuse.torch._frozen import can_freeze, freeze_weight
 from seqfuse.torch._internals import parameters_of
 
 
@@ -19,11 +19,8 @@ class Stored(nn.Module):
         super().__setstate__({n: v for n, v in state.items() if n not in ("_frozen", "_entries")})
         for name in frozen:
             is_in_out = name in ("linear1_weight", "linear2_weight", "gate_weight")
-            layout = (
-                QUERY_KEY_VALUE if name == "in_proj_weight" else IN_OUT if is_in_out else MATRIX
-            )
             if can_freeze(weight := parameters_of(self)[name]):
-                freeze_weight(weight, layout)
+                freeze_weight(weight, is_in_out)
                 attach(self, frozen=True)
         if "transformers.modeling_utils" in sys.modules:  # We may be part of one of their models.
             import_module("seqfuse.torch._hugging_face._classes")

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
-from seqfuse.torch._frozen import IN_OUT, matrices_of
+from seqfuse.torch._frozen import transpose_of
 from seqfuse.torch._operators import ENCODER, FEED_FORWARD, LINEAR, Tensors
 from seqfuse.torch._sharding import ring_size
 from seqfuse.torch._support import (
@@ -81,8 +81,8 @@ def fused_feedforward(
     """Paddle's function, with its ``[in, out]`` weights and its defaults."""
     return feed_forward(
         x,
-        *matrices_of(linear1_weight, IN_OUT),
-        *matrices_of(linear2_weight, IN_OUT),
+        transpose_of(linear1_weight),
+        transpose_of(linear2_weight),
         bias1=linear1_bias,
         bias2=linear2_bias,
         norm_scale=ln1_scale if pre_layer_norm else ln2_scale,
