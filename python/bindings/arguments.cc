@@ -62,7 +62,7 @@ Arguments::Output Arguments::Describe(const detail::Allocation& allocation,
     const Tensor& view = tensors_[given_[i]];
     if (&view == allocation.model) output.model = i;
     if (view.dtype != allocation.dtype || view.shape != allocation.shape || view.format.packed() ||
-        view.accumulate || view.strides.size() != view.rank() ||
+        view.accumulate || view.strides.size() != view.ndim() ||
         view.device != tensors_[given_[0]].device) {
       continue;
     }

@@ -124,7 +124,7 @@ nb::list BoundOperator::Call(const nb::dict& tensors, const nb::dict& options,
       const bool adds = array.type().is(nb::type<AddedTo>());
       Tensor tensor = ViewOf(adds ? nb::cast<AddedTo&>(array).array : array, keep_alive);
       tensor.accumulate = adds;
-      return slot.has(detail::kWeight) && tensor.rank() == 4 ? FromStoredPanels(tensor) : tensor;
+      return slot.has(detail::kWeight) && tensor.ndim() == 4 ? FromStoredPanels(tensor) : tensor;
     });
     const auto known = std::ranges::find_if(recent_, [&](Form& form) {
       return form.save == save && form.implementation == implementation &&
@@ -171,7 +171,7 @@ nb::list BoundOperator::Allocate(const nb::dict& tensors, const nb::dict& option
         extents.append(extent);
         tensor.shape.push_back(-static_cast<int64_t>(extents.size()));
       }
-      if (slot.has(detail::kWeight) && tensor.rank() == 4)  // See FromStoredPanels().
+      if (slot.has(detail::kWeight) && tensor.ndim() == 4)  // See FromStoredPanels().
         tensor.shape = {tensor.shape[0], tensor.shape[2]};
       return tensor;
     });

@@ -12,16 +12,16 @@ namespace {
 
 // Sorts the axes into the destination's order and merges neighbours, to make strips long.
 void Simplify(Tensor& from, Tensor& to) {
-  for (int axis = to.rank() - 1; axis >= 0; --axis) {
+  for (int axis = to.ndim() - 1; axis >= 0; --axis) {
     if (to.shape[axis] == 1) from = from.Select(axis, 0), to = to.Select(axis, 0);
   }
-  for (int sorted = 1; sorted < to.rank(); ++sorted) {
+  for (int sorted = 1; sorted < to.ndim(); ++sorted) {
     for (int axis = sorted; axis > 0; --axis) {
       if (std::abs(to.strides[axis - 1]) >= std::abs(to.strides[axis])) break;
       from = from.Transposed(axis - 1, axis), to = to.Transposed(axis - 1, axis);
     }
   }
-  for (int axis = to.rank() - 1; axis > 0; --axis) {
+  for (int axis = to.ndim() - 1; axis > 0; --axis) {
     const auto adjoins = [&](const Tensor& view) {
       return view.strides[axis - 1] == view.strides[axis] * view.shape[axis];
     };
@@ -32,13 +32,13 @@ void Simplify(Tensor& from, Tensor& to) {
       view->strides.erase(axis - 1);
     }
   }
-  if (to.rank() == 0) from = from.Unsqueezed(0), to = to.Unsqueezed(0);
+  if (to.ndim() == 0) from = from.Unsqueezed(0), to = to.Unsqueezed(0);
 }
 
 // The strip that starts at element `position`, counted in row-major order.
 Strip StripAt(const Tensor& view, int64_t position) {
   int64_t offset = 0;
-  for (int axis = view.rank() - 1; axis >= 0; --axis) {
+  for (int axis = view.ndim() - 1; axis >= 0; --axis) {
     offset += position % view.shape[axis] * view.strides[axis];
     position /= view.shape[axis];
   }

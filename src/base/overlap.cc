@@ -52,7 +52,7 @@ class Sums {
     return false;
   }
 
-  std::array<Term, size_t{2} * Shape::kMaxRank> terms_;  // The largest step first.
+  std::array<Term, size_t{2} * Shape::kMaxDims> terms_;  // The largest step first.
   int count_ = 0;
   int64_t reach_ = 0;
   int tries_left_ = 1 << 15;
@@ -70,7 +70,7 @@ Range AddAxes(const Tensor& view, Sums& sums) {
   if (view.format.packed()) {
     add(DivideUp(PackedBytes(view), element), 1);
   } else {
-    for (int axis = 0; axis < view.rank(); ++axis) add(view.shape[axis], view.strides[axis]);
+    for (int axis = 0; axis < view.ndim(); ++axis) add(view.shape[axis], view.strides[axis]);
   }
   return span;
 }
@@ -78,7 +78,7 @@ Range AddAxes(const Tensor& view, Sums& sums) {
 }  // namespace
 
 bool StridesOverflow(const Tensor& view) {
-  for (int axis = 0; axis < view.rank(); ++axis) {
+  for (int axis = 0; axis < view.ndim(); ++axis) {
     if (view.shape[axis] <= 1) continue;
     const int64_t limit = kMaxElements / view.shape[axis];
     if (view.strides[axis] < -limit || view.strides[axis] > limit) return true;

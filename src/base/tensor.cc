@@ -11,9 +11,9 @@
 namespace seqfuse {
 namespace {
 
-int ResolveAxis(int axis, int rank) {
-  Require(-rank <= axis && axis < rank, "axis ", axis, " does not exist in ", rank, " axes");
-  return axis < 0 ? axis + rank : axis;
+int ResolveAxis(int axis, int ndim) {
+  Require(-ndim <= axis && axis < ndim, "axis ", axis, " does not exist in ", ndim, " axes");
+  return axis < 0 ? axis + ndim : axis;
 }
 
 // Packed weights have no strides to make a view from.
@@ -24,24 +24,24 @@ Tensor ViewOf(const Tensor& tensor) {
 
 }  // namespace
 
-void Shape::FailTooManyAxes() { Fail("a tensor has at most ", kMaxRank, " axes"); }
+void Shape::FailTooManyAxes() { Fail("a tensor has at most ", kMaxDims, " axes"); }
 
 Tensor::Tensor(void* data, DType dtype, const Shape& shape, const Shape& strides, Device device)
     : data(data), shape(shape), strides(strides), dtype(dtype), device(device) {
   for (const int64_t extent : shape) Require(extent >= 0, "shape ", shape, " is negative");
   CheckedProduct(shape);
-  if (strides.size() == rank()) return;
+  if (strides.size() == ndim()) return;
   Require(strides.size() == 0, "strides ", strides, " do not go with shape ", shape);
   this->strides = shape;
   int64_t stride = 1;
-  for (int axis = rank() - 1; axis >= 0; --axis) {
+  for (int axis = ndim() - 1; axis >= 0; --axis) {
     this->strides[axis] = std::exchange(stride, stride * std::max<int64_t>(shape[axis], 1));
   }
 }
 
 Tensor Tensor::Slice(int axis, int64_t begin, int64_t count) const {
   if (!*this) return {};
-  axis = ResolveAxis(axis, rank());
+  axis = ResolveAxis(axis, ndim());
   Require(begin >= 0 && count >= 0 && count <= shape[axis] - begin, "a slice of ", count, " from ",
           begin, " does not fit axis ", axis, " of ", shape);
   Tensor view = ViewOf(*this);
@@ -53,7 +53,7 @@ Tensor Tensor::Slice(int axis, int64_t begin, int64_t count) const {
 
 Tensor Tensor::Select(int axis, int64_t index) const {
   if (!*this) return {};
-  axis = ResolveAxis(axis, rank());
+  axis = ResolveAxis(axis, ndim());
   Tensor view = Slice(axis, index, 1);
   view.shape.erase(axis);
   view.strides.erase(axis);
@@ -62,7 +62,7 @@ Tensor Tensor::Select(int axis, int64_t index) const {
 
 Tensor Tensor::Unsqueezed(int axis) const {
   if (!*this) return {};
-  axis = ResolveAxis(axis, rank() + 1);
+  axis = ResolveAxis(axis, ndim() + 1);
   Tensor view = ViewOf(*this);
   view.shape.insert(axis, 1);
   view.strides.insert(axis, 0);
@@ -71,7 +71,7 @@ Tensor Tensor::Unsqueezed(int axis) const {
 
 Tensor Tensor::Unflattened(int axis, int64_t outer, int64_t inner) const {
   if (!*this) return {};
-  axis = ResolveAxis(axis, rank());
+  axis = ResolveAxis(axis, ndim());
   Require(outer >= 0 && inner >= 0 && CheckedProduct({outer, inner}) == shape[axis], "axis ", axis,
           " of ", shape, " is not ", outer, " x ", inner);
   Tensor view = ViewOf(*this);
@@ -83,8 +83,8 @@ Tensor Tensor::Unflattened(int axis, int64_t outer, int64_t inner) const {
 
 Tensor Tensor::Transposed(int first, int second) const {
   if (!*this) return {};
-  first = ResolveAxis(first, rank());
-  second = ResolveAxis(second, rank());
+  first = ResolveAxis(first, ndim());
+  second = ResolveAxis(second, ndim());
   Tensor view = ViewOf(*this);
   std::swap(view.shape[first], view.shape[second]);
   std::swap(view.strides[first], view.strides[second]);

@@ -61,7 +61,7 @@ Tensor SliceOutputs(const Tensor& weight, int64_t begin, int64_t count) {
 }
 
 PackedWeight::PackedWeight(const Tensor& weight) {
-  Require(IsFloat(weight.dtype) && weight.rank() == 2 && weight.device == Device{},
+  Require(IsFloat(weight.dtype) && weight.ndim() == 2 && weight.device == Device{},
           "pack: weight must be a floating-point matrix on the cpu, got ", weight, " on ",
           weight.device);
   view_ = PackedLike(weight);

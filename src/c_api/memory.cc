@@ -40,7 +40,7 @@ seqfuse_status_t Guarded(FunctionRef<void()> body) noexcept {
 
 Tensor FromC(const seqfuse_memory_desc_t& desc) {
   static_assert(seqfuse_f64 == static_cast<int>(DType::kFloat64) &&
-                seqfuse_max_ndims == Shape::kMaxRank);
+                seqfuse_max_ndims == Shape::kMaxDims);
   Require(Range{0, seqfuse_max_ndims + 1}.contains(desc.ndims), "ndims must be from 0 to 8, got ",
           desc.ndims);
   Require(Range{seqfuse_bool, seqfuse_f64 + 1}.contains(desc.data_type), "there is no data type ",
@@ -59,7 +59,7 @@ Tensor FromC(const seqfuse_memory_desc_t& desc) {
 }
 
 seqfuse_memory_desc_t ToC(const Tensor& tensor) {
-  seqfuse_memory_desc_t desc = {.ndims = tensor.rank(),
+  seqfuse_memory_desc_t desc = {.ndims = tensor.ndim(),
                                 .data_type = static_cast<int>(tensor.dtype)};
   if (tensor.accumulate) desc.flags |= seqfuse_memory_add;
   if (tensor.format == kExactPanels) desc.flags |= seqfuse_memory_packed;
@@ -95,7 +95,7 @@ seqfuse_status_t seqfuse_pack_weight(const seqfuse_memory_desc_t* desc, const vo
                                      size_t* bytes) {
   return Guarded([&] {
     Tensor source = FromC(*NotNull(desc, "desc"));
-    Require(IsFloat(source.dtype) && source.rank() == 2 && !source.format.packed(),
+    Require(IsFloat(source.dtype) && source.ndim() == 2 && !source.format.packed(),
             "pack: weight must be a floating-point matrix, got ", source);
     Require(!detail::StridesOverflow(source), "pack: weight has strides ", source.strides,
             " that overflow");

@@ -36,7 +36,7 @@ Range SpannedBytes(const Tensor& tensor) {
   if (tensor.size() == 0) return {};
   if (tensor.format.packed()) return {0, PackedBytes(tensor)};
   Range span = {0, 1};
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
+  for (int axis = 0; axis < tensor.ndim(); ++axis) {
     const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis];
     (reach < 0 ? span.begin : span.end) += reach;
   }
@@ -44,7 +44,7 @@ Range SpannedBytes(const Tensor& tensor) {
 }
 
 bool SameStrides(const Tensor& a, const Tensor& b) {
-  for (int axis = 0; axis < a.rank(); ++axis) {
+  for (int axis = 0; axis < a.ndim(); ++axis) {
     if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
   }
   return true;

@@ -44,7 +44,7 @@ void WriteKey(const Description& description, std::optional<int> implementation_
                                              uint8_t(tensor.dtype),
                                              uint8_t(flags),
                                              uint8_t(tensor.device.type),
-                                             uint8_t(tensor.rank()),
+                                             uint8_t(tensor.ndim()),
                                              uint8_t(tensor.strides.size()),
                                              uint8_t(tensor.device.index),
                                              uint8_t(tensor.device.index >> 8)};

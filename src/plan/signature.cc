@@ -34,13 +34,13 @@ std::string Spell(const Slot& slot) {
 }
 
 bool DropsOptionalAxis(const Slot& slot, const Tensor& tensor) {
-  return slot.optional_axis >= 0 && tensor.rank() + 1 == std::ssize(slot.axes);
+  return slot.optional_axis >= 0 && tensor.ndim() + 1 == std::ssize(slot.axes);
 }
 
 // A sufficient test: with the axes sorted by stride, each one steps over all the smaller ones.
 bool ElementsAreDistinct(const Tensor& tensor) {
-  std::array<std::pair<int64_t, int64_t>, Shape::kMaxRank> axes{};
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
+  std::array<std::pair<int64_t, int64_t>, Shape::kMaxDims> axes{};
+  for (int axis = 0; axis < tensor.ndim(); ++axis) {
     if (tensor.shape[axis] > 1) axes[axis] = {std::abs(tensor.strides[axis]), tensor.shape[axis]};
   }
   std::ranges::sort(axes);
@@ -92,7 +92,7 @@ void Signature::Bind(const Slot& slot, size_t entry, const Tensor& tensor) {
   if (unbatched) shape.insert(slot.optional_axis, 1);
   const int leading = shape.size() - static_cast<int>(slot.axes.size());
   if (leading < 0 || (leading > 0 && !slot.has_leading)) {
-    Fail(slot.EntryName(entry), " must have shape ", Spell(slot), ", got ", tensor.rank(), " axes");
+    Fail(slot.EntryName(entry), " must have shape ", Spell(slot), ", got ", tensor.ndim(), " axes");
   }
   if (slot.has(kBroadcast)) return;
   if (slot.has_leading && !extents_.leading) {
@@ -225,7 +225,7 @@ void Signature::CheckMemory(const Slot& slot, size_t entry, const Tensor& tensor
     require(tensor.device == device_, " must be on ", device_, " like ", first_->name, ", got ",
             tensor.device);
   }
-  require(tensor.strides.size() == tensor.rank(), " has strides ", tensor.strides, " for shape ",
+  require(tensor.strides.size() == tensor.ndim(), " has strides ", tensor.strides, " for shape ",
           tensor.shape);
   CheckedProduct(tensor.shape);
   for (const int64_t extent : tensor.shape)
@@ -250,14 +250,14 @@ bool Writes(const Description& description, const Slot& slot, const void* option
 
 Tensor LayoutAfter(const Tensor& model, DType dtype, const Shape& shape) {
   Tensor layout(nullptr, dtype, shape);
-  if (layout.rank() > model.strides.size() || std::ranges::count(model.strides, 0) > 0)
+  if (layout.ndim() > model.strides.size() || std::ranges::count(model.strides, 0) > 0)
     return layout;
-  std::array<std::pair<uint64_t, int>, Shape::kMaxRank> inner_first{};
-  for (int axis = 0; axis < layout.rank(); ++axis) {
+  std::array<std::pair<uint64_t, int>, Shape::kMaxDims> inner_first{};
+  for (int axis = 0; axis < layout.ndim(); ++axis) {
     const auto stride = static_cast<uint64_t>(model.strides[axis]);
     inner_first[axis] = {std::min(stride, -stride), -axis};
   }
-  const auto axes = std::span(inner_first).first(layout.rank());
+  const auto axes = std::span(inner_first).first(layout.ndim());
   std::ranges::partial_sort(axes, axes.end());
   int64_t stride = 1;
   for (const auto& [_, negated] : axes) {

@@ -33,17 +33,17 @@ bool StridesSuit(const Slot& slot, const Tensor& view, Staging staging,
                  const Abilities& abilities) {
   if (staging == Staging::kFloat64) {
     return !view.format.packed() &&
-           (IsFloat(view.dtype) || view.rank() == 0 || view.strides[-1] == 1);
+           (IsFloat(view.dtype) || view.ndim() == 0 || view.strides[-1] == 1);
   }
-  return view.rank() == 0 || view.format.packed() || view.strides[-1] == 1 ||
+  return view.ndim() == 0 || view.format.packed() || view.strides[-1] == 1 ||
          (slot.has(kWeight) && view.strides[-2] == 1) || Mentions(abilities.any_strides, slot.name);
 }
 
 bool StridesSuitGpu(const Slot& slot, const Tensor& view) {
-  if (slot.kind > Kind::kAccumulator || slot.has(kBroadcast) || view.rank() < 2) return true;
+  if (slot.kind > Kind::kAccumulator || slot.has(kBroadcast) || view.ndim() < 2) return true;
   const auto has_rows = [](const Tensor& rows) {
     return rows.strides[-1] == 1 &&
-           (rows.rank() > 2 || rows.shape[0] <= 1 || rows.strides[0] >= rows.shape[1]);
+           (rows.ndim() > 2 || rows.shape[0] <= 1 || rows.strides[0] >= rows.shape[1]);
   };
   return has_rows(view) || (slot.has(kWeight) && has_rows(view.Transposed()));
 }
@@ -75,7 +75,7 @@ Stage PlanStage(const Slot& slot, const Tensor& given, const Shape& expected, St
   view.data = nullptr;
   view.read_only = false;
   Shape full = expected;
-  if (slot.optional_axis >= 0 && view.rank() < std::ssize(slot.axes)) {
+  if (slot.optional_axis >= 0 && view.ndim() < std::ssize(slot.axes)) {
     view = view.Unsqueezed(slot.optional_axis);
     full.insert(slot.optional_axis, 1);
   }
@@ -83,12 +83,12 @@ Stage PlanStage(const Slot& slot, const Tensor& given, const Shape& expected, St
     stage.seen = view;
     return stage;
   }
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    if (view.shape[axis] == 1) view.strides[axis] = axis == view.rank() - 1 && full[axis] == 1;
+  for (int axis = 0; axis < view.ndim(); ++axis) {
+    if (view.shape[axis] == 1) view.strides[axis] = axis == view.ndim() - 1 && full[axis] == 1;
   }
   view.shape = full;
 
-  const int leading = view.rank() - static_cast<int>(slot.axes.size());
+  const int leading = view.ndim() - static_cast<int>(slot.axes.size());
   if (staging == Staging::kGpu) return PlanGpuStage(slot, view, leading);
   const DType dtype = WantedDType(slot, given, staging, abilities);
   stage.seen = view;
@@ -104,7 +104,7 @@ Stage PlanStage(const Slot& slot, const Tensor& given, const Shape& expected, St
   const bool merges = slot.has_leading && !MergeLeading(merged, leading);
   stage.copies = true;
   stage.outside = view;
-  for (int axis = merges ? leading : 0; axis < view.rank() - 1; ++axis) {
+  for (int axis = merges ? leading : 0; axis < view.ndim() - 1; ++axis) {
     const bool merged_with_last = slot.has_leading && slot.axes.empty();
     if (view.strides[axis] == 0 && view.shape[axis] > 1 && !merged_with_last) {
       stage.outside.shape[axis] = 1;
@@ -113,7 +113,7 @@ Stage PlanStage(const Slot& slot, const Tensor& given, const Shape& expected, St
   stage.inside = Tensor(nullptr, dtype, stage.outside.shape);
   stage.bytes = stage.inside.size() * SizeOf(dtype);
   stage.seen = stage.inside;
-  for (int axis = 0; axis < view.rank(); ++axis) {
+  for (int axis = 0; axis < view.ndim(); ++axis) {
     if (view.shape[axis] != stage.inside.shape[axis]) stage.seen.strides[axis] = 0;
   }
   stage.seen.shape = view.shape;

@@ -11,7 +11,7 @@ using T = MultiHeadAttentionTensors;
 using Options = MultiHeadAttentionOptions;
 
 Sequences SequencesOf(const Tensor& x, const Tensor& lengths, const Tensor& offsets) {
-  return {x.rank() == 3 ? x.shape[0] : 1, x.shape[-2], lengths, offsets};
+  return {x.ndim() == 3 ? x.shape[0] : 1, x.shape[-2], lengths, offsets};
 }
 Sequences Queries(const T& t) { return SequencesOf(t.query, t.query_lengths, t.query_offsets); }
 Sequences NewKeys(const T& t) {

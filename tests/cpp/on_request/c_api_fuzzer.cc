@@ -170,7 +170,7 @@ std::optional<Buffer> BufferFor(Choices& choices, const seqfuse_memory_desc_t& m
   const Tensor layout = c_api::FromC(memory);
   double elements = 1;
   Range span = {0, 1};
-  for (int axis = 0; axis < layout.rank(); ++axis) {
+  for (int axis = 0; axis < layout.ndim(); ++axis) {
     elements *= double(std::max<int64_t>(layout.shape[axis], 1));
     const int64_t reach =
         layout.shape[axis] > 1 ? (layout.shape[axis] - 1) * layout.strides[axis] : 0;

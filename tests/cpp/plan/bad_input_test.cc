@@ -97,7 +97,7 @@ TEST_P(BadInput, AnOutputThatOverlapsAnotherTensor) {
         continue;
       }
       Tensor last = other.tensor;
-      while (last.rank() > 0) last = last.Select(0, last.shape[0] - 1);
+      while (last.ndim() > 0) last = last.Select(0, last.shape[0] - 1);
       Tensor moved = output.tensor;
       moved.data = reinterpret_cast<void*>(
           RoundDown(reinterpret_cast<intptr_t>(last.data), SizeOf(moved.dtype)));
@@ -137,7 +137,7 @@ TEST_P(BadInput, ATensorThatDoesNotMatchThePlan) {
       wrong[3].device = {DeviceType::kCuda, 0};
       wrong[4].accumulate = !right.accumulate;
       wrong[5].format.layout = WeightFormat::Layout::kPanels;
-      for (int axis = 0; axis < right.rank(); ++axis) {
+      for (int axis = 0; axis < right.ndim(); ++axis) {
         ++wrong.emplace_back(right).shape[axis];
         if (right.shape[axis] > 1 && right.size() > 0) ++wrong.emplace_back(right).strides[axis];
       }
@@ -152,7 +152,7 @@ TEST_P(BadInput, ATensorThatDoesNotMatchThePlan) {
 TEST_P(BadInput, SizesOrStridesThatOverflow) {
   ExpectNothingWritten([](const RightCall& call) {
     for (const Argument& argument : call.arguments) {
-      for (int axis = 0; axis < argument.tensor.rank(); ++axis) {
+      for (int axis = 0; axis < argument.tensor.ndim(); ++axis) {
         const int64_t vast = call.random.Pick({int64_t{1} << 57, INT64_MAX, INT64_MIN});
         Tensor wrong = argument.tensor;
         wrong.strides[axis] = vast;
@@ -269,11 +269,11 @@ INSTANTIATE_TEST_SUITE_P(, BadInput, testing::ValuesIn(Subjects()),
 
 std::set<intptr_t> BytesOf(const Tensor& view) {
   std::set<intptr_t> bytes;
-  if (view.rank() == 0) {
+  if (view.ndim() == 0) {
     for (int i = 0; i < SizeOf(view.dtype); ++i)
       bytes.insert(reinterpret_cast<intptr_t>(view.data) + i);
   }
-  for (int64_t i = 0; view.rank() > 0 && i < view.shape[0]; ++i)
+  for (int64_t i = 0; view.ndim() > 0 && i < view.shape[0]; ++i)
     bytes.merge(BytesOf(view.Select(0, i)));
   return bytes;
 }
