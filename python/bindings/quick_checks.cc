@@ -95,17 +95,20 @@ bool AttributesUnchanged(const nb::tuple& attributes) {
   });
 }
 
-// `code` is the (name, method) of a class, "forward" first, and the attributes that they use.
-bool IsKnownCode(nb::handle module, const nb::tuple& code) {
-  static const nb::handle own_attributes = Name("__dict__");
+// Whether the module's code is the known one, and nothing else holds its attachment, as a copy of
+// its dict would. `code` is the (name, method) of a class, "forward" first, and the attributes that
+// those use.
+bool IsUsualCall(nb::handle module, nb::handle attachment_name, const nb::tuple& code) {
+  const nb::object own = nb::steal(PyObject_GenericGetDict(module.ptr(), nullptr));
+  if (!own) throw nb::python_error();
+  PyObject* attachment = PyDict_GetItem(own.ptr(), attachment_name.ptr());
+  if (attachment == nullptr || Py_REFCNT(attachment) != 1) return false;
   bool is_forward = true;
   for (const nb::handle method : nb::borrow<nb::tuple>(Item(code, 0))) {
     const nb::handle name = Item(method, 0);
     if (!nb::getattr(module.type(), name).is(Item(method, 1))) return false;
-    if (!std::exchange(is_forward, false) &&
-        PyDict_Contains(nb::getattr(module, own_attributes).ptr(), name.ptr()) != 0) {
+    if (!std::exchange(is_forward, false) && PyDict_Contains(own.ptr(), name.ptr()) != 0)
       return false;
-    }
   }
   return AttributesUnchanged(nb::borrow<nb::tuple>(Item(code, 1)));
 }
@@ -144,7 +147,7 @@ void BindQuickChecks(nb::module_& module) {
   module.attr("NEEDS_GRADIENT") = int{kNeedsGradient};
   module.def("survey", Survey);
   module.def("is_dense_on_cpu", IsDenseOnCpu);
-  module.def("is_known_code", IsKnownCode);
+  module.def("is_usual_call", IsUsualCall);
   module.def("unchanged", Unchanged);
   module.def("attributes_unchanged", AttributesUnchanged);
 }

@@ -207,6 +207,13 @@ def test_functional_call_uses_the_given_weights_and_leaves_the_models(kind, conv
     assert all(type(p) is nn.Parameter for p in donor.parameters())
 
 
+def dict_clone(model):
+    """As libraries for meta-learning make them."""
+    twin = object.__new__(type(model))
+    twin.__dict__ = model.__dict__.copy()
+    return twin
+
+
 def replica(model):
     """As nn.DataParallel makes them, which needs GPUs."""
     twin = model._replicate_for_data_parallel()
@@ -216,7 +223,8 @@ def replica(model):
 
 
 @pytest.mark.parametrize(
-    "duplicate", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), replica]
+    "duplicate",
+    [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), replica, dict_clone],
 )
 def test_a_copy_is_converted_and_computes_from_its_own_attributes(duplicate, convert):
     model = convert(nn.LSTM(8, 4))
@@ -225,6 +233,32 @@ def test_a_copy_is_converted_and_computes_from_its_own_attributes(duplicate, con
     with our_calls() as calls:
         assert torch.equal(twin(X)[0], expected)
     assert calls == ["lstm"] and not model.batch_first
+
+
+@pytest.mark.parametrize("kind", PACKABLE)
+@torch.no_grad()
+def test_a_clone_by_its_dict_computes_with_its_own_weights(kind, convert):
+    def doubled(module):
+        twin = dict_clone(module)
+        twin._parameters = {n: p if p is None else 2 * p for n, p in module._parameters.items()}
+        twin._modules = {name: doubled(child) for name, child in module._modules.items()}
+        return twin
+
+    make, arguments = PACKABLE[kind]
+    stock = make().double().eval()
+    ours, arguments = (
+        convert(copy.deepcopy(stock)),
+        [x if x is IDS else x.double() for x in arguments],
+    )
+    ours(*arguments)
+    assert_close(first(doubled(ours)(*arguments)), first(doubled(stock)(*arguments)))
+    assert_close(first(ours(*arguments)), first(stock(*arguments)))
+
+
+def test_a_module_may_borrow_a_converted_ones_forward(convert):
+    norm, borrower = convert(nn.LayerNorm(8)), nn.Identity()
+    borrower.forward = norm.forward
+    assert torch.equal(borrower(X), norm(X))
 
 
 def test_accelerates_hooks_come_and_go(convert):

@@ -258,6 +258,48 @@ def test_gradients_flow_through_a_frozen_model(kind):
     assert_close(*results)
 
 
+@pytest.mark.parametrize("kind", PACKABLE)
+@pytest.mark.parametrize("situation", ["frozen in between", "save_on_cpu", "checkpoint"])
+def test_backward_with_weights_that_are_packed_or_saved_through_hooks(kind, situation):
+    make, arguments = PACKABLE[kind]
+    stock, results = make().eval(), []
+    for freeze, model in ((sf.freeze, accelerated(stock)), (lambda model: model, stock)):
+        if situation == "frozen in between":
+            y = model(*arguments)
+            freeze(model)
+        elif situation == "checkpoint":
+            y = torch.utils.checkpoint.checkpoint(freeze(model), *arguments, use_reentrant=False)
+        else:
+            with torch.autograd.graph.save_on_cpu(pin_memory=False):
+                y = freeze(model)(*arguments)
+        first(y).sin().sum().backward()
+        results.append([p.grad for p in model.parameters()])
+    assert_close(*results)
+
+
+def test_a_parameter_that_is_given_a_frozen_weight_as_its_data_is_not_lost():
+    stock, other = nn.LSTM(8, 4), nn.LSTM(8, 4)
+    for ours, theirs in zip(
+        other.parameters(), sf.freeze(copy.deepcopy(stock)).parameters(), strict=True
+    ):
+        ours.data = theirs
+    with pytest.raises(RuntimeError, match="restore"):
+        other(X)
+    assert_same_state(sf.restore(other).state_dict(), stock.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("need_weights", [False, True])
+@torch.no_grad()
+def test_a_frozen_attention_takes_a_nested_tensor(need_weights):
+    stock = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+    x, results = torch.nested.nested_tensor([X[0], X[1, :2]]), []
+    for model in (sf.freeze(copy.deepcopy(stock)), stock):
+        y, weights = model(x, x, x, need_weights=need_weights)
+        results.append((y.unbind(), weights))
+    assert_close(*results)
+
+
 CHANGES = {
     "freeze": (lambda model: model, sf.freeze),
     "restore": (sf.freeze, sf.restore),

@@ -60,7 +60,14 @@ def test_no_private_name_has_moved(file):
     owners = [
         *(torch, torch._C, torch._C._functorch, torch._C._autograd, torch.autograd.forward_ad),
         *(importlib.import_module("torch._dynamo.config"), torch.empty(1).untyped_storage()),
-        *(torch.empty(1), encoder_layer(), encoder_layer().self_attn, torch.nn.modules.module),
+        *(
+            torch.empty(1),
+            encoder_layer(),
+            encoder_layer().self_attn,
+            torch.nn.modules.module,
+            torch.nn.LSTM(1, 1),
+            torch.overrides,
+        ),
         *(model.config, model.encoder.layer[0], transformers.AttentionInterface()),
     ]
     tree = TREES[file]

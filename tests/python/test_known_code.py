@@ -12,7 +12,9 @@ import transformers
 from models import IDS, X, bert, encoder_layer
 from support import assert_close, assert_same, first, leaf, our_calls, packed, randomized
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils.rnn import pack_sequence
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers import activations, masking_utils
 from transformers.models.bert import modeling_bert
@@ -92,19 +94,24 @@ def test_a_subclasss_attributes_are_not_taken_for_our_options(convert):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("part", ["stack", "layer", "attention", "block"])
+@pytest.mark.parametrize("part", ["stack", "layer", "attention", "block", "parent"])
 @torch.no_grad()
 def test_subclasses_in_an_encoder_that_strips_its_padding(part, convert):
     class Flipping(nn.TransformerEncoderLayer):
         def _ff_block(self, x):
             return -super()._ff_block(x)
 
+    class Pooling(nn.Sequential):
+        def forward(self, x, **masks):
+            y = self[0](x, **masks)
+            return F.scaled_dot_product_attention(y, y, y)
+
     kinds = {"layer": doubling(nn.TransformerEncoderLayer), "block": Flipping}
     layer = randomized(encoder_layer(kinds.get(part, nn.TransformerEncoderLayer)))
     if part == "attention":
         layer.self_attn.__class__ = type("Renamed", (nn.MultiheadAttention,), {})
     stack = doubling(nn.TransformerEncoder) if part == "stack" else nn.TransformerEncoder
-    stock = stack(layer, 2).eval()
+    stock = (Pooling(stack(layer, 2)) if part == "parent" else stack(layer, 2)).eval()
     ours = convert(copy.deepcopy(stock))
     assert_close(ours(X, src_key_padding_mask=PADDING), stock(X, src_key_padding_mask=PADDING))
 
@@ -170,11 +177,35 @@ def renamed(model):
     model.set_attn_implementation("uniform")
 
 
+def clamp_large_values(model):
+    block = model.encoder.layer[0].intermediate
+    block.dense.weight.mul_(30)
+    block.intermediate_act_fn.act = lambda x: F.gelu(x).clamp(max=9)
+
+
+def replace_buffer(model):
+    table = model.embeddings.position_embeddings
+    values = table.weight.detach().clone()
+    del table.weight
+    table.register_buffer("weight", values)
+    model(IDS)
+    table.weight = 3 * values
+
+
+class Negating(TorchFunctionMode):
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        return (
+            -result if function in (F.gelu, F.embedding, F.scaled_dot_product_attention) else result
+        )
+
+
 F = nn.functional
 ATTENTION = transformers.AttentionInterface
 MODELS = {
     "lstm": (lambda: nn.LSTM(8, 4), X),
     "layer": (lambda: randomized(encoder_layer(batch_first=False, activation=nn.GELU())), X),
+    "cell": (lambda: nn.LSTMCell(8, 4, bias=False), X[0]),
     "bert": (bert, IDS),
     "eager bert": (lambda: bert(attn_implementation="eager"), IDS),
 }
@@ -205,6 +236,15 @@ PATCHES = {
         "bert",
         lambda m: setattr(m.encoder.layer[0].intermediate.intermediate_act_fn, "act", torch.sin),
     ),
+    "an activation that differs only for large values": ("bert", clamp_large_values),
+    "a table that is a buffer": ("bert", replace_buffer),
+    "the list of weights": (
+        "lstm",
+        lambda m: setattr(m, "_flat_weights", [-w for w in m._flat_weights]),
+    ),
+    "a weight in the dict": ("layer", lambda m: vars(m.linear1).update(weight=-m.linear1.weight)),
+    "a cell's late bias": ("cell", lambda m: setattr(m, "bias_ih", nn.Parameter(torch.ones(16)))),
+    "a function mode": ("bert", lambda _: Negating()),
     "eager attention": ("eager bert", lambda _: negating(modeling_bert, "eager_attention_forward")),
     "registered as eager": ("eager bert", lambda _: registering(ATTENTION, "eager", uniform)),
     "registered as sdpa": ("bert", lambda _: registering(ATTENTION, "sdpa", uniform)),
@@ -238,6 +278,30 @@ def test_a_patch_is_obeyed(patch, converted_first, convert):
     assert not torch.allclose(results[1], unpatched, atol=1e-3)
     assert_close(*results)
     assert all(entry.fused for entry in sf.report(convert(make())))  # Patches leave no trace.
+
+
+def narrow_one_block(model):
+    layer = model.encoder.layer[1]
+    layer.intermediate.dense, layer.output.dense = nn.Linear(8, 5), nn.Linear(5, 8)
+
+
+def wrap_one_layer(model):
+    model.encoder.layer[0] = checkpoint_wrapper(model.encoder.layer[0])
+
+
+@pytest.mark.parametrize(
+    "change", [narrow_one_block, wrap_one_layer, lambda m: m.embeddings.word_embeddings.half()]
+)
+@pytest.mark.parametrize("frozen_first", [False, True])
+@torch.no_grad()
+def test_a_frozen_model_whose_parts_are_not_alike(change, frozen_first):
+    def result(freeze):
+        torch.manual_seed(0)
+        model = freeze(bert()) if frozen_first else bert()
+        change(model)
+        return (model if frozen_first else freeze(model))(IDS)[0]
+
+    assert_close(result(sf.freeze), result(lambda model: model))
 
 
 def test_report_names_what_keeps_a_block_unfused():

@@ -7,9 +7,10 @@ import sys
 import pytest
 import torch
 from models import Everything, tokens
-from support import accelerated, assert_close, leaf, packed, run
+from support import accelerated, assert_close, leaf, packed, randomized, run
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import seqfuse.torch as sf
 
@@ -162,6 +163,43 @@ def test_autocast_gives_stocks_dtypes():
         arguments = (tokens(),)
         narrowed = run(ours, arguments)
     assert_close(narrowed, run(stock, arguments), torch.bfloat16)
+
+
+@pytest.mark.parametrize("state", [None, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["cell", "packed", "projected"])
+def test_autocast_keeps_a_cell_state_as_wide_as_stock_does(kind, state):
+    x, sizes = torch.randn(3, 2, 4), {"cell": (2, 5), "packed": (1, 2, 5), "projected": (1, 2, 5)}
+    stock = (
+        torch.nn.LSTMCell(4, 5)
+        if kind == "cell"
+        else torch.nn.LSTM(4, 5, proj_size=3 * (kind == "projected"))
+    )
+    x = x[0] if kind == "cell" else pack_padded_sequence(x, [3, 1]) if kind == "packed" else x
+    c = torch.randn(sizes[kind]).to(state)
+    hx = state and (c[..., :3] if kind == "projected" else c, c)
+    with torch.autocast("cpu"):
+        ours, theirs = (tree_leaves(model(x, hx)) for model in (accelerated(stock), stock))
+    assert [t if t is None else t.dtype for t in ours] == [
+        t if t is None else t.dtype for t in theirs
+    ]
+    assert_close(ours, theirs, torch.bfloat16)
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize(
+    "dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float16)]
+)
+def test_an_rms_norm_takes_a_scale_of_another_dtype(dtypes):
+    stock, x = randomized(torch.nn.RMSNorm(8, 1e-3)).to(dtypes[1]), torch.randn(3, 8).to(dtypes[0])
+    assert accelerated(stock)(x).dtype == stock(x).dtype
+    assert_close(accelerated(stock)(x), stock(x))
+
+
+def test_a_registered_operator_takes_a_call_from_before_its_last_options():
+    x, weight = leaf(3, 4), leaf(2, 4)
+    (y,) = torch.ops.seqfuse.linear([x, weight], "x weight", "y", False, "relu")
+    expected = (x @ weight.T).relu()
+    assert_close(*((t, torch.autograd.grad(t.sum(), (x, weight))) for t in (y, expected)))
 
 
 def test_inference_mode():

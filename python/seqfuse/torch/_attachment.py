@@ -1,5 +1,6 @@
 """Attaching our methods to one instance of a stock class, which stays what it is."""
 
+import copy
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -69,6 +70,9 @@ def has_foreign_forward(module: nn.Module) -> bool:
 def attach(module: nn.Module, **settings: Any) -> Attachment:
     """Adds to what is attached already. A method that the instance has of its own stays."""
     attachment = attachment_of(module) or Attachment()
+    if getattr(vars(module).get(REPLICATE), "__self__", module) is not module:
+        detach(module)  # It has a copy of another module's dict.
+        attachment = copy.deepcopy(attachment)
     vars(attachment).update(settings)
     methods = ROLES[attachment.role](type(module)) | _COPYING
     attachment.has_forward = "forward" in methods
@@ -120,12 +124,12 @@ def new_converted(
     constructor: Callable[..., nn.Module],
     arguments: tuple[Any, ...],
     settings: dict[str, Any],
-    frozen: list[tuple[Any, ...]],
+    frozen: list[tuple[nn.Parameter, bool]],
 ) -> nn.Module:
     """Pickles store this name, and its arguments."""
     module = constructor(*arguments)
     attach(module, **settings)
-    for weight, *_, is_in_out in frozen:  # Some pickles have a count of matrices in between.
+    for weight, is_in_out in frozen:
         freeze_weight(weight, is_in_out)
     return module
 
@@ -133,9 +137,7 @@ def new_converted(
 def _replicate(module: nn.Module) -> nn.Module:
     """For nn.DataParallel."""
     replica = getattr(type(module), REPLICATE)(module)
-    detach(replica)
-    if attachment := attachment_of(module):
-        attach(replica, **attachment.settings())
+    attach(replica)
     return replica
 
 

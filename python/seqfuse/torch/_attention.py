@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch import functional
-from seqfuse.torch._internals import has_one_projection, unnest, weight_of
-from seqfuse.torch._operators import Options, Tensors, lacks_kernel
+from seqfuse.torch._frozen import values_of
+from seqfuse.torch._internals import has_one_projection, stand_in, unnest, weight_of
+from seqfuse.torch._operators import Options, Tensors
+from seqfuse.torch._routing import lacks_kernel
 from seqfuse.torch._sharding import Shardable, Split
 from seqfuse.torch._stored import Stored
 from seqfuse.torch.functional._attention import Integers, KeyValueCache, Window, as_bias
@@ -97,8 +99,9 @@ class MultiheadAttention(Stored, Shardable, nn.MultiheadAttention):
                 return nest(y), None
             if lacks_kernel(query, "multi_head_attention"):
                 assert key is not None and value is not None
+                # Stock takes a nested tensor only on its fast path, which frozen weights turn off.
                 return nn.MultiheadAttention.forward(
-                    self,
+                    stand_in(self, values_of) if is_packed(query) else self,
                     query,
                     key,
                     value,

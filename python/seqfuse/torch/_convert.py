@@ -14,7 +14,7 @@ from seqfuse.torch._attachment import attach, detach, has_foreign_forward
 from seqfuse.torch._attention import has_extras
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer, blocks_of
 from seqfuse.torch._feed_forward import FusedFeedForward
-from seqfuse.torch._frozen import can_freeze, freeze_weight, unfreeze_weight
+from seqfuse.torch._frozen import can_freeze, freeze_weight, repair, unfreeze_weight
 from seqfuse.torch._internals import parameters_of
 from seqfuse.torch._layers import Linear
 from seqfuse.torch._roles import (
@@ -44,6 +44,8 @@ def accelerate(model: Model, *, skip_padding: bool = False) -> Model:
 
 
 def _accelerate(model: nn.Module, skip_padding: bool) -> None:
+    for parameter in model.parameters():
+        repair(parameter)
     theirs, found = hugging_face(), False
     for module in model.modules():
         role = "" if has_foreign_forward(module) else role_for(module)
@@ -114,6 +116,7 @@ def restore(model: Model) -> Model:
     """
     for weight in model.parameters():
         unfreeze_weight(weight)
+        repair(weight)
     theirs = hugging_face()
     for module in model.modules():
         if theirs:

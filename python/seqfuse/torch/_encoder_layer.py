@@ -35,7 +35,7 @@ from seqfuse.torch._internals import (
 )
 from seqfuse.torch._known_code import KnownCode
 from seqfuse.torch._layers import LayerNorm
-from seqfuse.torch._operators import lacks_kernel
+from seqfuse.torch._routing import lacks_kernel
 from seqfuse.torch.functional._attention import Integers, KeyValueCache
 
 # Each block's stock method, and its children with the types that it can absorb.

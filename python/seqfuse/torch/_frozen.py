@@ -292,6 +292,14 @@ def unfreeze_weight(weight: Any) -> None:
                 vars(weight).pop(name, None)
 
 
+def repair(parameter: Tensor) -> None:
+    """``parameter.data = frozen_weight`` comes to no method of ours, and leaves it unreadable."""
+    if type(parameter) is nn.Parameter and parameter.layout == torch.strided:
+        values: Any = behind_view(parameter, False)
+        if values is not parameter:
+            parameter.data = values
+
+
 # What the operators take.
 
 

@@ -5,7 +5,7 @@ Their code decides what is computed, so this is right for any subclass and any m
 
 import inspect
 from collections.abc import Callable
-from functools import lru_cache, wraps
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -16,10 +16,11 @@ from torch.overrides import TorchFunctionMode
 
 from seqfuse.torch import functional
 from seqfuse.torch._attention import attention_like_stock
+from seqfuse.torch._forward import forward_through
 from seqfuse.torch._frozen import FLOATS, REPLACEMENTS
 from seqfuse.torch._internals import autograd_region
 from seqfuse.torch._lstm import lstm_cell_like_stock, lstm_like_stock
-from seqfuse.torch._operators import ORDINARY_TENSORS, why_no_kernel
+from seqfuse.torch._routing import ORDINARY_TENSORS, why_no_kernel
 
 
 def _replacing(
@@ -83,11 +84,10 @@ class Interception(TorchFunctionMode):
 
 
 def intercepting(
-    kind: type, operator: str, applies: Callable[[Any], bool] | None = None
+    kind: Any, operator: str, applies: Callable[[Any], bool] | None = None
 ) -> Callable[..., Any]:
     """A forward that runs the class's own, wherever ``operator`` has a kernel for its input."""
 
-    @wraps(kind.forward)  # type: ignore[attr-defined]  # Trainers and exporters read the signature.
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         data: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
         if isinstance(data, tuple) and data:  # A PackedSequence, say.
@@ -98,7 +98,7 @@ def intercepting(
         with Interception():
             return type(self).forward(self, *arguments, **keywords)
 
-    return forward
+    return forward_through(forward, like=kind.forward)
 
 
 @lru_cache(256)

@@ -25,6 +25,8 @@ Result = TypeVar("Result")
 TRACED_TENSORS = (FakeTensor, FunctionalTensor)  # What a tracer has in an ordinary tensor's place.
 is_autocast_on = torch._C._is_any_autocast_enabled
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+count_function_modes = torch._C._len_torch_function_stack
+function_modes = torch.overrides._get_current_function_mode_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_func_transform = torch._C._are_functorch_transforms_active
 _is_batch_in_disguise = torch._C._functorch.is_legacy_batchedtensor
@@ -47,9 +49,13 @@ def is_tracing() -> bool:
     )
 
 
+def saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def autograd_region() -> tuple[bool, Any]:
     """What changes on entering a checkpoint of either kind."""
-    return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return torch.is_grad_enabled(), saved_tensor_hooks()
 
 
 def has_no_memory(gradient: Tensor) -> bool:
@@ -126,8 +132,20 @@ def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
 
 def weight_of(module: nn.Module, name: str = "weight") -> Any:
     """``getattr``, without the microsecond that Module.__getattr__ takes to find a parameter."""
-    parameter = module._parameters.get(name)
-    return getattr(module, name) if parameter is None else parameter
+    parameters = module._parameters
+    if name in parameters and name not in module.__dict__:
+        return parameters[name]
+    return getattr(module, name)
+
+
+def recurrent_weights(layer: nn.RNNBase) -> list[Any]:
+    """The list that the stock forward computes with. Some people replace it or its entries."""
+    parameters, weights = layer._parameters, layer._flat_weights
+    for name, weight in zip(layer._flat_weights_names, weights, strict=False):
+        if parameters.get(name) is not weight or name in layer.__dict__:
+            layer._update_flat_weights()
+            return layer._flat_weights
+    return weights
 
 
 def has_one_projection(attention: nn.MultiheadAttention) -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from seqfuse import _native
-from seqfuse.torch._internals import GLOBAL_HOOKS, children_of, hooks_of, parameters_of
+from seqfuse.torch._internals import GLOBAL_HOOKS, buffers_of, children_of, hooks_of, parameters_of
 
 Attribute = tuple[Any, str, Any]  # An owner, a name, and the value that it had.
 
@@ -54,14 +54,14 @@ class KnownCode:
         for function in self.functions:
             if _is_shipped(found := getattr(function[0], function[1], None), function[1], library):
                 function[2] = found
-        # For _native.is_known_code(), which is why_changed() without the reason, and quicker.
+        # For _native.is_usual_call(), which is why_changed() without the reason, and quicker.
         self.flat = tuple(self.methods.items()), tuple(map(tuple, self.functions))
 
     def why_changed(self, module: nn.Module, again: bool = False) -> str:
         """The caller answers for an instance's own ``forward``, which may be ours."""
         kind, own = type(module), module.__dict__
         for name, method in self.methods.items():
-            if getattr(kind, name) is not method or (name in own and name != "forward"):
+            if getattr(kind, name, False) is not method or (name in own and name != "forward"):
                 break
         else:
             for owner, name, function in self.functions:
@@ -113,7 +113,7 @@ class Snapshot:
         watched = [*{id(table): table for table in tables}.values(), *GLOBAL_HOOKS]
         for module in self._modules:
             watched += [vars(module), children_of(module), *hooks_of(module)]
-            watched += [parameters_of(module)] if with_parameters else []
+            watched += [parameters_of(module), buffers_of(module)] if with_parameters else []
         self._tables = tuple(watched)
         held: list[Any] = [*map(type, self._modules)]
         for table in watched:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from seqfuse.torch import functional
 from seqfuse.torch._frozen import FLOATS
 from seqfuse.torch._internals import weight_of
-from seqfuse.torch._operators import ORDINARY_TENSORS, lacks_kernel
+from seqfuse.torch._routing import ORDINARY_TENSORS, lacks_kernel
 from seqfuse.torch._sharding import Shardable, Split
 from seqfuse.torch._stored import Stored
 from seqfuse.torch.functional._norms import normalize

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch import _operators, functional
-from seqfuse.torch._internals import let_compiler_trace_lstms, weight_of
-from seqfuse.torch._operators import Options, Tensors, lacks_kernel
+from seqfuse.torch._internals import let_compiler_trace_lstms, recurrent_weights, weight_of
+from seqfuse.torch._operators import Options, Tensors
+from seqfuse.torch._routing import lacks_kernel
 from seqfuse.torch._stored import Stored
 from seqfuse.torch._support import as_tensor, run_with_products
 from seqfuse.torch.functional._lstm import run_lstm
@@ -57,8 +58,13 @@ def _tensors(module: Any, x: Tensor, state: State | None, shape: tuple[Any, ...]
     if state is not None:
         tensors["hx"], tensors["cx"] = state
     entries = _list_entries if is_dynamo_compiling() else _known_entries
-    for entry, name in entries(*shape):
-        tensors[entry] = weight_of(module, name)
+    layers, *_, layer_norm = shape
+    if not layers or layer_norm or is_compiling():
+        for entry, name in entries(*shape):
+            tensors[entry] = weight_of(module, name)
+    else:
+        for (entry, _), weight in zip(entries(*shape), recurrent_weights(module), strict=True):
+            tensors[entry] = weight
     return tensors
 
 
@@ -227,7 +233,7 @@ class LSTM(_Cell, nn.LSTM):
 
         tensors = _tensors(self, x, hx, shape)
         tensors["lengths"], tensors["resets"] = as_tensor(lengths), resets
-        y, state, *cells = run_lstm(tensors, options, return_cells)
+        y, state, *cells = run_lstm(tensors, options, return_cells, data is not input)
 
         if unbatched:
             return (
@@ -273,7 +279,7 @@ def lstm_like_stock(data: Tensor, *arguments: Any) -> Any:
         "p": dropout,
         "training": training,
     }
-    y, (hy, cy) = run_lstm(tensors, options, False)
+    y, (hy, cy) = run_lstm(tensors, options, False, places is not None)
     if places is not None:
         y = functional.embedding(places, y.flatten(0, 1))
     return y.transpose(0, 1) if batch_first else y, hy, cy
@@ -323,7 +329,7 @@ class LSTMCell(_Cell, nn.LSTMCell):
             state = hx if hx is None else (hx[0][None], hx[1][None])
             h, c = LSTMCell.forward(self, input[None], state)
             return h[0], c[0]
-        shape = 0, False, self.bias, False, extras.get("norm")
+        shape = 0, False, True, False, extras.get("norm")
         extras["state_size"] = self.hidden_size
         return _step(_tensors(self, input, hx, shape), extras)
 
@@ -348,6 +354,6 @@ def _step(tensors: Any, options: Options) -> State:
     is_wider = "hx" in tensors and tensors["hx"].dtype != tensors["x"].dtype
     wanted = ("y", "cy", "hy") if is_wider else ("y", "cy")
     outputs = run_with_products(
-        _operators.LSTM, tensors, options, wanted, weight=tensors["weight_hh[0]"]
+        _operators.LSTM, tensors, options, wanted, weight=tensors["weight_hh[0]"], like_state=wanted
     )
     return outputs[2 if is_wider else 0], outputs[1]

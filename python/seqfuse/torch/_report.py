@@ -11,7 +11,6 @@ from seqfuse.torch._encoder_layer import blocks_of
 from seqfuse.torch._feed_forward import FusedFeedForward
 from seqfuse.torch._frozen import FrozenWeight, why_plain
 from seqfuse.torch._layers import Linear
-from seqfuse.torch._operators import why_no_kernel
 from seqfuse.torch._roles import (
     BLOCK_CODE,
     hugging_face,
@@ -20,6 +19,7 @@ from seqfuse.torch._roles import (
     packable_weights,
     role_for,
 )
+from seqfuse.torch._routing import why_no_kernel
 
 
 @dataclass(frozen=True)

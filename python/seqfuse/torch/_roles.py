@@ -2,19 +2,18 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, partial, wraps
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
-from seqfuse._native import is_known_code
 from seqfuse.torch._attachment import ROLES, Method
 from seqfuse.torch._attention import MultiheadAttention
 from seqfuse.torch._blocks import CODE
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer, frozen_stack_forward
 from seqfuse.torch._feed_forward import FusedFeedForward
+from seqfuse.torch._forward import forward_through
 from seqfuse.torch._interception import intercepting, names_used
 from seqfuse.torch._internals import (
     ATTENTION_BLOCK,
@@ -65,7 +64,8 @@ def layer_of(kind: type) -> Layer | None:
 
 
 def overrides(kind: type, code: KnownCode) -> bool:
-    return any(getattr(kind, name) is not getattr(code.kind, name) for name in code.methods)
+    names = (*code.methods, "__getattr__", "__getattribute__")
+    return any(getattr(kind, name) is not getattr(code.kind, name) for name in names)
 
 
 def role_for(module: nn.Module) -> str:
@@ -74,21 +74,11 @@ def role_for(module: nn.Module) -> str:
         return "" if isinstance(module, layer.ours) else "layer"
     if (theirs := hugging_face()) and (role := theirs.role_for(module)):
         return role
-    is_ours = kind.__module__.startswith("seqfuse.")
-    return "attention" if "scaled_dot_product_attention" in names_used(kind) and not is_ours else ""
-
-
-def _while_unchanged(code: KnownCode, ours: Method) -> Method:
-    @wraps(ours)
-    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        is_known = not is_dynamo_compiling() and is_known_code(self, code.flat)
-        if not is_known and code.why_changed(self):
-            return type(self).forward(self, *arguments, **keywords)
-        if keywords or len(arguments) != 1:
-            return ours(self, *arguments, **keywords)
-        return ours(self, arguments[0])  # Unpacking takes 3% of a small norm's time.
-
-    return forward
+    if "scaled_dot_product_attention" not in names_used(kind):
+        return ""
+    # Under interception a stock stack would keep its padding, and give other values there.
+    has_stack = any(isinstance(inner, nn.TransformerEncoder) for inner in module.modules())
+    return "" if has_stack else "attention"
 
 
 def _layer_methods(kind: type) -> dict[str, Method]:
@@ -97,7 +87,7 @@ def _layer_methods(kind: type) -> dict[str, Method]:
     if layer.ours is LSTM:
         let_compiler_trace_lstms()
     if not overrides(kind, layer.code):
-        methods = {"forward": _while_unchanged(layer.code, layer.ours.forward)}
+        methods = {"forward": forward_through(layer.ours.forward, layer.code)}
         if layer.ours is MultiheadAttention and not hasattr(kind, "new_cache"):
             methods["new_cache"] = MultiheadAttention.new_cache
         return methods
@@ -114,7 +104,7 @@ def _hugging_face_methods(role: str, kind: type) -> dict[str, Method]:
 _METHODS: dict[str, Callable[[type], dict[str, Method]]] = {
     "layer": _layer_methods,
     "attention": lambda kind: {"forward": intercepting(kind, "attention")},
-    "frozen stack": lambda _: {"forward": _while_unchanged(STACK_CODE, frozen_stack_forward)},
+    "frozen stack": lambda _: {"forward": forward_through(frozen_stack_forward, STACK_CODE)},
     **{
         role: partial(_hugging_face_methods, role)
         for role in (

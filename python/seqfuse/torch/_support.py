@@ -72,13 +72,14 @@ def run_with_products(
     *,
     weight: Tensor | None,
     keeps_residual: bool = False,
+    like_state: tuple[str, ...] = (),
 ) -> Sequence[Tensor]:
     """Runs an operator that autocast narrows, and gives y the dtype that stock PyTorch would.
 
     The CPU's kernels multiply in float32 whatever they are given, so narrowing the weights would
     only cost time and accuracy. The other operands follow the weights instead. A GPU's operands are
     narrowed, unless a cache is updated in place. A block that adds its input to its output returns
-    that input's dtype.
+    that input's dtype. On the CPU, the outputs in ``like_state`` are as wide as the cell state.
     """
     if not ON_GPU and not is_autocast_on():
         return operator(tensors, options, wanted)
@@ -97,8 +98,12 @@ def run_with_products(
         if t is not None and _narrowable(t) and not (on_gpu and slot_of(name) in operator.of_norms)
     }
     result = torch.promote_types(first.dtype, narrow) if keeps_residual else narrow
+    dtypes = dict.fromkeys(wanted, result)
+    if like_state and not on_gpu:
+        state = first if (given := tensors.get("cx")) is None else given
+        dtypes |= dict.fromkeys(like_state, torch.promote_types(state.dtype, narrow))
     outputs = operator(cast, options, wanted)
     return [
-        t if name in operator.cache_outputs else t.to(result)
+        t if name in operator.cache_outputs else t.to(dtypes[name])
         for name, t in zip(wanted, outputs, strict=False)
     ]

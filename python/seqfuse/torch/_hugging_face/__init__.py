@@ -1,11 +1,11 @@
 """Hugging Face models. This package is imported only once transformers has been."""
 
-from functools import wraps
 from typing import Any
 
 from torch import nn
 
 from seqfuse.torch._attachment import Method, role_of
+from seqfuse.torch._forward import forward_through
 from seqfuse.torch._hugging_face import _layer, _model, _stack
 from seqfuse.torch._hugging_face._attention import is_wrapped, wrap_sdpa
 from seqfuse.torch._hugging_face._classes import migrate_config
@@ -52,11 +52,10 @@ def methods_for(role: str, kind: Any) -> dict[str, Method]:
         return {}
     _layer.learn_code(family)
 
-    @wraps(kind.forward)  # Trainers and pipelines read the signature.
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         return ours(self, family, *arguments, **keywords)
 
-    return {"forward": forward}
+    return {"forward": forward_through(forward, like=kind.forward)}
 
 
 def why_stock(module: nn.Module) -> str:

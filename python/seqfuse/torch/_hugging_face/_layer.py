@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +40,7 @@ from seqfuse.torch._hugging_face._internals import (
 from seqfuse.torch._interception import names_used
 from seqfuse.torch._internals import children_of, weight_of
 from seqfuse.torch._known_code import KnownCode, has_hooks
-from seqfuse.torch._operators import why_no_kernel
+from seqfuse.torch._routing import why_no_kernel
 from seqfuse.torch.functional._attention import as_bias
 
 # Keywords that reach a layer and change nothing in it. With any other, the stock code runs.
@@ -163,7 +164,13 @@ def _activation_name(activation: Any, examiner: Examiner) -> str | None:
     kind = type(activation)
     if kind.__module__ != activations.__name__ or kind not in CODE:
         return examiner.activation_name(activation)
-    return None if examiner.why_not_plain("", activation, (kind,)) else ACTIVATIONS[kind.__name__]
+    if examiner.why_not_plain("", activation, (kind,)):
+        return None
+    # The GELUs keep the function that they call in an attribute.
+    function = getattr(activation, "act", nn.functional.gelu)
+    is_stock = (function.func if isinstance(function, partial) else function) is nn.functional.gelu
+    is_own = isinstance(function, MethodType) and function.__func__.__module__ == kind.__module__
+    return ACTIVATIONS[kind.__name__] if is_stock or is_own else None
 
 
 def takes(

@@ -7,6 +7,7 @@ few of PyTorch's own operators as it can: each takes 50 microseconds or more fro
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 from transformers import masking_utils, modeling_outputs
 
 from seqfuse._arguments import flatten
+from seqfuse._native import ArgumentError
+from seqfuse.torch._attachment import role_of
 from seqfuse.torch._blocks import (
     CODE,
     DROPOUTS,
@@ -31,7 +34,8 @@ from seqfuse.torch._hugging_face._families import Family
 from seqfuse.torch._hugging_face._internals import implementation_of, records_outputs, tables_of
 from seqfuse.torch._hugging_face._layer import Parts, kinds_of
 from seqfuse.torch._internals import buffers_of, children_of, is_tracing, weight_of
-from seqfuse.torch._operators import ENCODER, LINEAR, ORDINARY_TENSORS, Options, Tensors
+from seqfuse.torch._operators import ENCODER, LINEAR, Options, Tensors
+from seqfuse.torch._routing import ORDINARY_TENSORS
 
 Operands = tuple[Tensors, Options]
 
@@ -43,9 +47,11 @@ _TABLES = ("word_embeddings", "token_type_embeddings", "position_embeddings")
 def forward(model: Any, family: Family, *arguments: Any, **keywords: Any) -> Any:
     inputs = None if is_tracing() or torch.is_grad_enabled() else _plain_inputs(arguments, keywords)
     operands = inputs and operands_of(model, family)
-    if not inputs or not operands:
-        return type(model).forward(model, *arguments, **keywords)
-    return _encode(model, family, operands, *inputs)
+    if inputs and operands:
+        # It refuses layers of several shapes or dtypes, which a change of `.data` can bring about.
+        with suppress(ArgumentError):
+            return _encode(model, family, operands, *inputs)
+    return type(model).forward(model, *arguments, **keywords)
 
 
 def operands_of(model: nn.Module, family: Family) -> Operands | None:
@@ -137,7 +143,11 @@ def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
         return None
     (_, embeddings), (stack_name, stack) = containers.items()
     # Each layer is examined afresh, so that the examiner knows what to watch.
-    layers = [_layer.examine(layer, family, examiner) for layer in stack.layer]
+    layers = [
+        _layer.examine(layer, family, examiner)
+        for layer in stack.layer
+        if role_of(layer) == "transformers layer"
+    ]
     if not (_layer.plain_parts(stack, family, (), {}) and _has_plain_tables(embeddings, examiner)):
         return None
     if not all(type(p) in ORDINARY_TENSORS and p.is_cpu for p in model.parameters()):

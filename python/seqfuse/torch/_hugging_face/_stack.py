@@ -10,7 +10,7 @@ from seqfuse.torch._blocks import CODE
 from seqfuse.torch._hugging_face._families import Family
 from seqfuse.torch._hugging_face._layer import RealTokens, is_known_mask, plain_parts
 from seqfuse.torch._internals import is_tracing
-from seqfuse.torch._operators import why_no_kernel
+from seqfuse.torch._routing import why_no_kernel
 
 # Estimates of the padding, in tokens and as a share, that repays gathering the real tokens.
 _LEAST_PADDING = 64

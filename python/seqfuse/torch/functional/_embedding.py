@@ -4,14 +4,9 @@ import torch
 from torch import Tensor
 
 from seqfuse import _native
+from seqfuse.torch._autograd import needs_more_than_kernels
 from seqfuse.torch._internals import is_tracing
-from seqfuse.torch._operators import (
-    ALLOCATOR,
-    EMBEDDING,
-    SPARSE_EMBEDDING_BACKWARD,
-    Options,
-    needs_more_than_kernels,
-)
+from seqfuse.torch._operators import ALLOCATOR, EMBEDDING, SPARSE_EMBEDDING_BACKWARD, Options
 
 _RENORM = _native.operators["embedding_renorm"]
 
@@ -42,7 +37,9 @@ class _SparseLookup(torch.autograd.Function):
             inputs, options = {"indices": indices, "weight": table}, ctx.options | {"sparse": True}
             return (
                 None,
-                EMBEDDING.differentiate(inputs, options, ("y",), (False, True), [grad_y])[1],
+                EMBEDDING.autograd.differentiate(inputs, options, ("y",), (False, True), [grad_y])[
+                    1
+                ],
                 None,
             )
         tensors = {"indices": indices.flatten(), "grad_y": grad_y.reshape(indices.numel(), width)}

@@ -36,12 +36,18 @@ def lstm(
     return run_lstm(tensors, options, return_cells)
 
 
-def run_lstm(tensors: Tensors, options: Options, return_cells: bool) -> Any:
+def run_lstm(
+    tensors: Tensors, options: Options, return_cells: bool, was_packed: bool = False
+) -> Any:
     if options.get("training"):
         between_layers = options.get("p", 0) if options["num_layers"] > 1 else 0
         within = options.get("recurrent_dropout", 0)
         tensors["seed"] = draw_seed(tensors["x"], True, between_layers, within)
     wanted = ("y", "hy", "cy", "cells") if return_cells else ("y", "hy", "cy")
-    outputs = run_with_products(LSTM, tensors, options, wanted, weight=tensors["weight_hh[0]"])
+    # Stock narrows all of them only in its oneDNN kernel, which takes neither of these.
+    like_state = ("cy", "cells") if options.get("projection_size") else wanted if was_packed else ()
+    outputs = run_with_products(
+        LSTM, tensors, options, wanted, weight=tensors["weight_hh[0]"], like_state=like_state
+    )
     result = outputs[0], (outputs[1].contiguous(), outputs[2].contiguous())
     return (*result, outputs[3]) if return_cells else result

@@ -78,5 +78,7 @@ def rms_norm(
     return_sum: bool = False,
 ) -> Any:
     """``torch.nn.functional.rms_norm``, with the extras of ``layer_norm``."""
+    if weight is not None and weight.dtype != input.dtype:  # Stock takes any mix.
+        weight = weight.to(torch.promote_types(input.dtype, torch.float32))
     epsilon = default_rms_epsilon(input.dtype) if eps is None else eps
     return normalize(input, normalized_shape, weight, None, epsilon, True, residual, return_sum)

@@ -1,0 +1,60 @@
+"""The forward that a converted instance is given. It steps aside whenever ours might differ."""
+
+import sys
+from functools import wraps
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from seqfuse._native import is_usual_call
+from seqfuse.torch._attachment import ATTACHMENT, Method, attach, attachment_of
+from seqfuse.torch._internals import count_function_modes, function_modes
+from seqfuse.torch._known_code import KnownCode
+
+_ANY_CODE = KnownCode(nn.Module, ())
+
+
+def has_foreign_mode() -> bool:
+    """A user's TorchFunctionMode may change any stock function, as a patch would."""
+    if is_dynamo_compiling():
+        return False
+    packages = (type(mode).__module__.partition(".")[0] for mode in function_modes())
+    return any(package not in ("torch", "seqfuse") for package in packages)
+
+
+def _called_module(bound: nn.Module, caller: Any) -> nn.Module:
+    """A clone made by copying a module's dict has methods that are bound to the original.
+
+    So the forward is handed the wrong module, and only the frame of Module.__call__ has the right
+    one. That is then given methods of its own.
+    """
+    attachment = attachment_of(bound)
+    if caller is bound or attachment is None or not isinstance(caller, nn.Module):
+        return bound
+    if attachment_of(caller) is not attachment:
+        return bound
+    attach(caller)
+    return caller
+
+
+def forward_through(
+    ours: Method, code: KnownCode = _ANY_CODE, like: Method | None = None
+) -> Method:
+    """It calls ``ours`` while ``code`` is unchanged. Trainers and exporters read its signature."""
+    extras = set() if like else set(ours.__kwdefaults__ or ())
+
+    @wraps(like or ours)
+    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        if is_dynamo_compiling():
+            if code.why_changed(self):
+                return type(self).forward(self, *arguments, **keywords)
+        elif count_function_modes() or not is_usual_call(self, ATTACHMENT, code.flat):
+            self = _called_module(self, sys._getframe(1).f_locals.get("self"))
+            if code.why_changed(self) or (has_foreign_mode() and extras.isdisjoint(keywords)):
+                return type(self).forward(self, *arguments, **keywords)
+        if keywords or len(arguments) != 1:
+            return ours(self, *arguments, **keywords)
+        return ours(self, arguments[0])  # Unpacking takes 3% of a small norm's time.
+
+    return forward
