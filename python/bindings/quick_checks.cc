@@ -55,8 +55,7 @@ nb::object PackedMatrix(nb::handle weight, nb::handle entry, nb::handle packable
 // kPlain, each frozen weight in `tensors` has been replaced with its packed matrix.
 int Survey(const nb::dict& tensors, const nb::tuple& known, nb::handle packable,
            bool grad_enabled) {
-  static const nb::handle is_complex = Name("is_complex"), is_neg = Name("is_neg"),
-                          requires_grad = Name("requires_grad");
+  static const nb::handle is_neg = Name("is_neg"), requires_grad = Name("requires_grad");
   struct Replacement {
     nb::handle name, weight;
     nb::object matrix;
@@ -76,8 +75,7 @@ int Survey(const nb::dict& tensors, const nb::tuple& known, nb::handle packable,
     }
     // DLPack would drop a pending negation.
     if (!IsOrdinary(tensor, known) || Ask(tensor, is_neg)) return kNotPlain;
-    if (std::exchange(is_data, false) && (!IsOnCpu(tensor) || Ask(tensor, is_complex)))
-      return kNotPlain;
+    if (std::exchange(is_data, false) && !IsOnCpu(tensor)) return kNotPlain;
     note_gradient(tensor);
   }
   // Last, as a frozen weight answers through Python.

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Options = dict[str, Any]
 
+_ORDINARY_GRADIENTS = frozenset((*ORDINARY_TENSORS, type(None)))
+
 
 @dataclass(frozen=True)
 class Tape:
@@ -97,21 +99,36 @@ class Autograd:
     ) -> list[Tensor | None]:
         if self.operator.gradient is None:
             raise RuntimeError(f"seqfuse's {self.operator.name} has no derivative of its own")
-        _, tape, options, shape, dtype = ctx.call
         kept = ctx.saved_tensors
-        if needs_more_than_kernels(gradients):
-            inputs = dict(zip(tape.kept_names, kept, strict=True))
-            for index, place in enumerate(tape.left_out):
-                size, kind = ctx.left_out[index]
-                inputs[tape.inputs[place]] = torch.zeros(
-                    size, dtype=kind, device=kept[0].device, requires_grad=True
-                )
-            inputs = {name: inputs[name] for name in tape.inputs}
-            return self.differentiate(inputs, options, tape.wanted, needed, gradients)
+        if not needs_more_than_kernels(gradients):
+            try:
+                return self._by_kernel(ctx.call, kept, needed, gradients)
+            except RuntimeError:  # Asking beforehand would slow every call.
+                if not any(g is not None and has_no_memory(g) for g in gradients):
+                    raise
+        _, tape, options, *_ = ctx.call
+        inputs = dict(zip(tape.kept_names, kept, strict=True))
+        for index, place in enumerate(tape.left_out):
+            size, kind = ctx.left_out[index]
+            inputs[tape.inputs[place]] = torch.zeros(
+                size, dtype=kind, device=kept[0].device, requires_grad=True
+            )
+        inputs = {name: inputs[name] for name in tape.inputs}
+        return self.differentiate(inputs, options, tape.wanted, needed, gradients)
 
+    def _by_kernel(
+        self,
+        call: tuple[Any, ...],
+        kept: Sequence[Tensor],
+        needed: Sequence[bool],
+        gradients: Sequence[Tensor | None],
+    ) -> list[Tensor | None]:
+        _, tape, options, shape, dtype = call
+        backward = self.operator.gradient
+        assert backward is not None
         if not tape.saves:
             tape, kept = self._run_again(dict(zip(tape.inputs, kept, strict=True)), options, tape)
-        tensors = dict(zip(tape.kept_names, kept, strict=True))
+        tensors: Any = dict(zip(tape.kept_names, kept, strict=True))
         for name in tape.unread:
             del tensors[name]
         if gradients[0] is None:  # Only the optional outputs were used.
@@ -119,8 +136,7 @@ class Autograd:
         for name, gradient in zip(tape.incoming, gradients, strict=False):
             if name:
                 tensors[name] = gradient
-        asked = tuple(compress(tape.outgoing, needed))
-        found = iter(self.operator.gradient(tensors, options, asked))
+        found = iter(backward(tensors, options, tuple(compress(tape.outgoing, needed))))
         return [next(found) if needs else None for needs in needed]
 
     def differentiate(
@@ -170,12 +186,7 @@ def needs_more_than_kernels(gradients: Sequence[Tensor | None]) -> bool:
     """Whether a backward pass is itself being differentiated or batched."""
     if is_grad_enabled() or is_transformed():
         return True
-    for gradient in gradients:
-        if gradient is not None and (
-            type(gradient) not in ORDINARY_TENSORS or has_no_memory(gradient)
-        ):
-            return True
-    return False
+    return not _ORDINARY_GRADIENTS.issuperset(map(type, gradients))
 
 
 class _Eager(torch.autograd.Function):

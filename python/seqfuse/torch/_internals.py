@@ -132,17 +132,16 @@ def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
 
 def weight_of(module: nn.Module, name: str = "weight") -> Any:
     """``getattr``, without the microsecond that Module.__getattr__ takes to find a parameter."""
-    parameters = module._parameters
-    if name in parameters and name not in module.__dict__:
-        return parameters[name]
-    return getattr(module, name)
+    own = module.__dict__
+    parameters = own["_parameters"]
+    return parameters[name] if name in parameters and name not in own else getattr(module, name)
 
 
 def recurrent_weights(layer: nn.RNNBase) -> list[Any]:
     """The list that the stock forward computes with. Some people replace it or its entries."""
-    parameters, weights = layer._parameters, layer._flat_weights
-    for name, weight in zip(layer._flat_weights_names, weights, strict=False):
-        if parameters.get(name) is not weight or name in layer.__dict__:
+    find, own, weights = layer._parameters.get, layer.__dict__, layer._flat_weights
+    for index, name in enumerate(layer._flat_weights_names):
+        if find(name) is not weights[index] or name in own:
             layer._update_flat_weights()
             return layer._flat_weights
     return weights

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from seqfuse._native import ArgumentError
@@ -36,17 +36,17 @@ def _suffixes(layers: int, bidirectional: bool) -> list[str]:
 
 def _list_entries(
     layers: int, bidirectional: bool, bias: bool, projects: bool, layer_norm: str | None
-) -> list[tuple[str, str]]:
+) -> dict[str, str]:
     """Each parameter's name in the operator and in the module, in PyTorch's order."""
     kinds = ["weight_ih", "weight_hh"]
     kinds += ["bias_ih", "bias_hh"] if bias else []
     kinds += ["weight_hr"] if projects else []
     kinds += [norm + part for norm in _NORM_PARAMETERS[layer_norm] for part in ("_scale", "_shift")]
-    return [
-        (f"{kind}[{unit}]", kind + suffix)
+    return {
+        f"{kind}[{unit}]": kind + suffix
         for unit, suffix in enumerate(_suffixes(layers, bidirectional))
         for kind in kinds
-    ]
+    }
 
 
 _known_entries = cache(_list_entries)
@@ -54,17 +54,14 @@ _known_entries = cache(_list_entries)
 
 def _tensors(module: Any, x: Tensor, state: State | None, shape: tuple[Any, ...]) -> Tensors:
     """``shape`` is the arguments of ``_list_entries``."""
-    tensors: Tensors = {"x": x}
-    if state is not None:
-        tensors["hx"], tensors["cx"] = state
-    entries = _list_entries if is_dynamo_compiling() else _known_entries
-    layers, *_, layer_norm = shape
-    if not layers or layer_norm or is_compiling():
-        for entry, name in entries(*shape):
+    tensors: Tensors = {"x": x} if state is None else {"x": x, "hx": state[0], "cx": state[1]}
+    compiling = is_compiling()
+    entries = _list_entries(*shape) if compiling else _known_entries(*shape)
+    if compiling or shape[0] == 0 or shape[-1]:  # A cell or a norm has weights in no such list.
+        for entry, name in entries.items():
             tensors[entry] = weight_of(module, name)
     else:
-        for (entry, _), weight in zip(entries(*shape), recurrent_weights(module), strict=True):
-            tensors[entry] = weight
+        tensors.update(zip(entries, recurrent_weights(module)))  # noqa: B905 (strict is slow)
     return tensors
 
 
@@ -193,26 +190,25 @@ class LSTM(_Cell, nn.LSTM):
         The cell states are ``[layers x directions, steps, batch, hidden]``, likewise.
         """
         data = input.data if isinstance(input, PackedSequence) else input
-        options = {
-            "state_size": self.hidden_size,
-            "num_layers": self.num_layers,
-            "bidirectional": self.bidirectional,
-            "projection_size": self.proj_size or None,
-            "p": self.dropout,
-            "training": self.training,
-        }
+        layers, bidirectional, projection = self.num_layers, self.bidirectional, self.proj_size
+        options: Options = {"state_size": self.hidden_size, "num_layers": layers}
+        if bidirectional or projection:  # Each option that is passed shows in a stream's step.
+            options.update(bidirectional=bidirectional, projection_size=projection or None)
+        if self.training:
+            options.update(training=True, p=self.dropout)
         extras = self._extra_options() if isinstance(self, LSTM) else None
         layer_norm = extras.get("norm") if extras else None
-        shape = self.num_layers, self.bidirectional, self.bias, self.proj_size > 0, layer_norm
+        shape = layers, bidirectional, self.bias, projection > 0, layer_norm
         if extras:
             options.update(extras)
         elif lengths is None and resets is None and not return_cells:
             if lacks_kernel(data, "lstm"):
                 return nn.LSTM.forward(self, input, hx)
             if data is input and data.dim() == 3:  # The usual call needs nothing of what follows.
-                x = data.transpose(0, 1) if self.batch_first else data
-                y, state = run_lstm(_tensors(self, x, hx, shape), options, False)
-                return y.transpose(0, 1) if self.batch_first else y, state
+                if not self.batch_first:
+                    return run_lstm(_tensors(self, data, hx, shape), options, False)
+                y, state = run_lstm(_tensors(self, data.transpose(0, 1), hx, shape), options, False)
+                return y.transpose(0, 1), state
 
         unbatched = data is input and data.dim() == 2
         if isinstance(input, PackedSequence):
@@ -270,7 +266,7 @@ def lstm_like_stock(data: Tensor, *arguments: Any) -> Any:
     output_size, state_size = state[0].shape[-1], state[1].shape[-1]
     entries = _list_entries(layers, bidirectional, bias, output_size != state_size, None)
     tensors: Tensors = {"x": x, "hx": state[0], "cx": state[1], "lengths": lengths}
-    tensors |= {entry: weight for (entry, _), weight in zip(entries, weights, strict=True)}
+    tensors.update(zip(entries, weights, strict=True))
     options = {
         "state_size": state_size,
         "num_layers": layers,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from seqfuse import _native
 from seqfuse.torch._autograd import needs_more_than_kernels
-from seqfuse.torch._internals import is_tracing
+from seqfuse.torch._internals import has_no_memory, is_tracing
 from seqfuse.torch._operators import ALLOCATOR, EMBEDDING, SPARSE_EMBEDDING_BACKWARD, Options
 
 _RENORM = _native.operators["embedding_renorm"]
@@ -32,7 +32,7 @@ class _SparseLookup(torch.autograd.Function):
         (indices,) = ctx.saved_tensors
         width = grad_y.shape[-1]
         shape = (ctx.options["num_embeddings"], width)
-        if needs_more_than_kernels([grad_y]):
+        if needs_more_than_kernels([grad_y]) or has_no_memory(grad_y):
             table = torch.zeros(shape, dtype=grad_y.dtype, device=grad_y.device, requires_grad=True)
             inputs, options = {"indices": indices, "weight": table}, ctx.options | {"sparse": True}
             return (

@@ -5,7 +5,6 @@ import torch
 from torch import Tensor
 
 from seqfuse._native import ArgumentError
-from seqfuse.torch._internals import is_autocast_on
 from seqfuse.torch._operators import LAYER_NORM, Tensors
 
 
@@ -25,7 +24,7 @@ def normalize(
     return_sum: bool = False,
 ) -> Any:
     tensors: Tensors = {"x": x, "residual": residual, "scale": scale, "shift": shift}
-    if is_autocast_on() and not rms and x.is_cuda and torch.is_autocast_enabled("cuda"):
+    if x.is_cuda and not rms and torch.is_autocast_enabled("cuda"):
         # There, stock's result is float32.
         tensors = {name: t if t is None else t.float() for name, t in tensors.items()}
     axes, sizes = len(shape), x.shape
