@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from enum import Enum
 from types import MethodType
 from typing import Any
 
@@ -15,10 +16,23 @@ Method = Callable[..., Any]
 ATTACHMENT = "_seqfuse"
 
 
+class Role(Enum):
+    """What a converted module is to us. Pickles store the values."""
+
+    NONE = ""
+    LAYER = "layer"  # One of torch.nn's, or a subclass.
+    ATTENTION = "attention"  # Anybody's module that calls scaled_dot_product_attention.
+    FROZEN_STACK = "frozen stack"
+    TRANSFORMERS_ATTENTION = "transformers attention"
+    TRANSFORMERS_LAYER = "transformers layer"
+    TRANSFORMERS_STACK = "transformers stack"
+    TRANSFORMERS_MODEL = "transformers model"
+
+
 class Attachment:
     """What a converted module holds, beside the methods themselves."""
 
-    role = ""  # A key of ROLES.
+    role = Role.NONE
     has_forward = False  # The role comes with one.
     frozen = False  # It holds frozen weights, or a submodule does.
     skips_padding = False
@@ -37,8 +51,8 @@ class Attachment:
         return twin
 
 
-# For each role, the methods that it gives an instance of a class. Pickles store the keys.
-ROLES: dict[str, Callable[[type], dict[str, Method]]] = {"": lambda _: {}}
+# For each role, the methods that it gives an instance of a class. _roles.py fills this in.
+ROLES: dict[Role, Callable[[type], dict[str, Method]]] = {Role.NONE: lambda _: {}}
 _OUR_FUNCTIONS: set[Any] = set()
 
 
@@ -46,13 +60,13 @@ def attachment_of(module: nn.Module) -> Attachment | None:
     return module.__dict__.get(ATTACHMENT)
 
 
-def role_of(module: nn.Module) -> str:
-    """Nothing if the forward that goes with the role has been taken away."""
+def role_of(module: nn.Module) -> Role:
+    """None if the forward that goes with the role has been taken away."""
     attachment = attachment_of(module)
     if attachment is None:
-        return ""
+        return Role.NONE
     is_intact = not attachment.has_forward or _is_ours(module.__dict__.get("forward"))
-    return attachment.role if is_intact else ""
+    return attachment.role if is_intact else Role.NONE
 
 
 def _is_ours(method: Any) -> bool:
@@ -115,7 +129,7 @@ def _reduce(module: nn.Module, protocol: Any) -> Any:
     constructor, arguments, state, *rest = reduced
     weights = parameters_of(module).values()
     frozen = [(w, w.is_in_out) for w in weights if type(w) is FrozenWeight]
-    recipe = constructor, arguments, attachment.settings(), frozen
+    recipe = constructor, arguments, attachment.settings() | {"role": attachment.role.value}, frozen
     ours = _attached_names(state)
     return new_converted, recipe, {n: v for n, v in state.items() if n not in ours}, *rest
 
@@ -128,7 +142,7 @@ def new_converted(
 ) -> nn.Module:
     """Pickles store this name, and its arguments."""
     module = constructor(*arguments)
-    attach(module, **settings)
+    attach(module, **settings | {"role": Role(settings["role"])})
     for weight, is_in_out in frozen:
         freeze_weight(weight, is_in_out)
     return module

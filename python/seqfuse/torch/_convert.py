@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from seqfuse.torch._attachment import attach, detach, has_foreign_forward
+from seqfuse.torch._attachment import Role, attach, detach, has_foreign_forward
 from seqfuse.torch._attention import has_extras
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer, blocks_of
 from seqfuse.torch._feed_forward import FusedFeedForward
@@ -48,10 +48,10 @@ def _accelerate(model: nn.Module, skip_padding: bool) -> None:
         repair(parameter)
     theirs, found = hugging_face(), False
     for module in model.modules():
-        role = "" if has_foreign_forward(module) else role_for(module)
-        if role:
+        role = Role.NONE if has_foreign_forward(module) else role_for(module)
+        if role is not Role.NONE:
             attach(module, role=role).skips_padding |= skip_padding
-        found |= isinstance(module, _BLOCKS) or role not in ("", "layer")
+        found |= isinstance(module, _BLOCKS) or role not in (Role.NONE, Role.LAYER)
     for module in model.modules():  # The trials run now, so that no call has to wait for one.
         if isinstance(module, nn.TransformerEncoderLayer):
             blocks_of(module)
@@ -86,9 +86,9 @@ def freeze(model: Model, *, skip_padding: bool = False) -> Model:
         if any(id(p) in weights for p in module.parameters()):
             attach(module, frozen=True)
             if isinstance(module, nn.TransformerEncoder) and _is_known_stack(module):
-                attach(module, role="frozen stack")
+                attach(module, role=Role.FROZEN_STACK)
             elif theirs and theirs.is_base_model(module) and not has_foreign_forward(module):
-                attach(module, role="transformers model")
+                attach(module, role=Role.TRANSFORMERS_MODEL)
     for weight, is_in_out in weights.values():
         freeze_weight(weight, is_in_out)
     for module in modules if theirs else ():

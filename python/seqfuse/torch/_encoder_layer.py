@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from seqfuse.torch import functional
-from seqfuse.torch._attachment import attach, role_of
+from seqfuse.torch._attachment import Role, attach, role_of
 from seqfuse.torch._attention import Heads, MultiheadAttention, has_extras, is_packed
 from seqfuse.torch._blocks import (
     ATTENTIONS,
@@ -130,7 +130,9 @@ def _examine(layer: Any, examiner: Examiner) -> Blocks:
         yield _forward(twin, blocks, x, None, padding, False, {}), twin(x, None, padding)
 
     # A trial would run the user's own children, and stock knows nothing of our extras.
-    has_trial = role_of(layer) and not any(reasons) and not has_extras(layer.self_attn)
+    has_trial = (
+        role_of(layer) is Role.LAYER and not any(reasons) and not has_extras(layer.self_attn)
+    )
     if has_trial and not passes_trial(layer, both_ways):
         return Blocks(FAILED_TRIAL, FAILED_TRIAL, None)
     return blocks

@@ -34,6 +34,12 @@ def _suffixes(layers: int, bidirectional: bool) -> list[str]:
     return [f"_l{layer}{direction}" for layer in range(layers) for direction in directions] or [""]
 
 
+def matrix_names(module: nn.LSTM | nn.LSTMCell) -> list[str]:
+    """All that it may have."""
+    shape = (module.num_layers, module.bidirectional) if isinstance(module, nn.LSTM) else (0, False)
+    return list(_list_entries(*shape, False, True, None).values())
+
+
 def _list_entries(
     layers: int, bidirectional: bool, bias: bool, projects: bool, layer_norm: str | None
 ) -> dict[str, str]:

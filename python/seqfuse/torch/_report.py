@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from seqfuse.torch._attachment import has_foreign_forward, role_of
+from seqfuse.torch._attachment import Role, has_foreign_forward, role_of
 from seqfuse.torch._encoder_layer import blocks_of
 from seqfuse.torch._feed_forward import FusedFeedForward
 from seqfuse.torch._frozen import FrozenWeight, why_plain
@@ -20,6 +20,12 @@ from seqfuse.torch._roles import (
     role_for,
 )
 from seqfuse.torch._routing import why_no_kernel
+
+_OPERATORS = {
+    Role.ATTENTION: "attention",
+    Role.TRANSFORMERS_ATTENTION: "attention",
+    Role.TRANSFORMERS_LAYER: "multi_head_attention",
+}
 
 
 @dataclass(frozen=True)
@@ -47,58 +53,49 @@ def report(model: nn.Module) -> Report:
     entries, absorbed = Report(), set[nn.Module]()
     for name, module in model.named_modules():
         role = role_for(module)
-        if role == "transformers attention" and module in absorbed:
+        operator = _operator_of(module, role)
+        if not operator or (role is Role.TRANSFORMERS_ATTENTION and module in absorbed):
             continue
-        for part, why_stock, detail in _parts(module, role):
-            entries.append(
-                Entry(name, type(module).__name__ + part, not why_stock, why_stock or detail)
-            )
-            if role == "transformers layer" and not why_stock:
+        obstacle = _why_none_of_it(module, role, operator)
+        for part, why, detail in _parts(module, role):
+            why = obstacle or why
+            entries.append(Entry(name, type(module).__name__ + part, not why, why or detail))
+            if role is Role.TRANSFORMERS_LAYER and not why:
                 absorbed.update(module.modules())
     return entries
 
 
-def _parts(module: Any, role: str) -> Iterator[tuple[str, str, str]]:
-    """For each part of the module: its name, why it runs stock code, and else how it runs."""
-    layer = layer_of(type(module))
+def _operator_of(module: nn.Module, role: Role) -> str:
+    if layer := layer_of(type(module)):
+        return layer.operator
     if isinstance(module, FusedFeedForward | Linear):
-        operator = "linear" if isinstance(module, Linear) else "feed_forward"
-    elif layer:
-        operator = layer.operator
-    elif role in ("attention", "transformers attention", "transformers layer"):
-        operator = "multi_head_attention" if role == "transformers layer" else "attention"
-    else:
-        return
-    why = next(filter(None, (why_no_kernel(p, operator) for p in module.parameters())), "")
-    if has_foreign_forward(module):
-        why = "forward has been replaced"
-    elif role and not role_of(module):
-        why = "not accelerated"
+        return "linear" if isinstance(module, Linear) else "feed_forward"
+    return _OPERATORS.get(role, "")
 
-    packing = _packing(module)
-    if role == "layer" and layer and overrides(type(module), layer.code):
-        is_block = isinstance(module, nn.TransformerEncoderLayer)
-        why = why or (BLOCK_CODE.why_changed(module) if is_block else "")
-        yield (
-            "",
-            why,
-            ", ".join(filter(None, ("where its own code reaches the stock one", packing))),
-        )
-    elif layer:
-        why = why or (layer.code.why_changed(module) if role else "")
-        if isinstance(module, nn.TransformerEncoderLayer):
-            yield " (attention)", why or blocks_of(module).attention, ""
-            yield " (feed-forward)", why or blocks_of(module).feed_forward, packing
-        else:
-            yield "", why, packing
-    elif role.startswith("transformers"):
-        yield (
-            "",
-            why or hugging_face().why_stock(module),
-            packing if role.endswith("layer") else "the attention core",
-        )
+
+def _why_none_of_it(module: nn.Module, role: Role, operator: str) -> str:
+    if has_foreign_forward(module):
+        return "forward has been replaced"
+    if role is not Role.NONE and role_of(module) is Role.NONE:
+        return "not accelerated"
+    return next(filter(None, (why_no_kernel(p, operator) for p in module.parameters())), "")
+
+
+def _parts(module: Any, role: Role) -> Iterator[tuple[str, str, str]]:
+    """For each part of the module: its name, why it runs stock code, and else how it runs."""
+    layer, packing = layer_of(type(module)), _packing(module)
+    is_block = isinstance(module, nn.TransformerEncoderLayer)
+    why = layer.code.why_changed(module) if layer and role is Role.LAYER else ""
+    if layer and role is Role.LAYER and overrides(type(module), layer.code):
+        detail = "where its own code reaches the stock one" + (packing and f", {packing}")
+        yield "", BLOCK_CODE.why_changed(module) if is_block else "", detail
+    elif is_block:
+        yield " (attention)", why or blocks_of(module).attention, ""
+        yield " (feed-forward)", why or blocks_of(module).feed_forward, packing
     else:
-        yield "", why, "the attention core" if role else packing
+        if role in (Role.TRANSFORMERS_ATTENTION, Role.TRANSFORMERS_LAYER):
+            why = hugging_face().why_stock(module)
+        yield "", why, "the attention core" if _OPERATORS.get(role) == "attention" else packing
 
 
 def _packing(module: nn.Module) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from seqfuse.torch._attachment import ROLES, Method
+from seqfuse.torch._attachment import ROLES, Method, Role
 from seqfuse.torch._attention import MultiheadAttention
 from seqfuse.torch._blocks import CODE
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer, frozen_stack_forward
@@ -24,7 +24,7 @@ from seqfuse.torch._internals import (
 )
 from seqfuse.torch._known_code import KnownCode, stock_code
 from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm
-from seqfuse.torch._lstm import LSTM, LSTMCell
+from seqfuse.torch._lstm import LSTM, LSTMCell, matrix_names
 
 
 class Layer(NamedTuple):
@@ -68,17 +68,17 @@ def overrides(kind: type, code: KnownCode) -> bool:
     return any(getattr(kind, name) is not getattr(code.kind, name) for name in names)
 
 
-def role_for(module: nn.Module) -> str:
+def role_for(module: nn.Module) -> Role:
     kind: type = type(module)
     if layer := layer_of(kind):
-        return "" if isinstance(module, layer.ours) else "layer"
-    if (theirs := hugging_face()) and (role := theirs.role_for(module)):
+        return Role.NONE if isinstance(module, layer.ours) else Role.LAYER
+    if (theirs := hugging_face()) and (role := theirs.role_for(module)) is not Role.NONE:
         return role
     if "scaled_dot_product_attention" not in names_used(kind):
-        return ""
+        return Role.NONE
     # Under interception a stock stack would keep its padding, and give other values there.
     has_stack = any(isinstance(inner, nn.TransformerEncoder) for inner in module.modules())
-    return "" if has_stack else "attention"
+    return Role.NONE if has_stack else Role.ATTENTION
 
 
 def _layer_methods(kind: type) -> dict[str, Method]:
@@ -97,21 +97,21 @@ def _layer_methods(kind: type) -> dict[str, Method]:
     return {"forward": intercepting(kind, layer.operator, applies)}
 
 
-def _hugging_face_methods(role: str, kind: type) -> dict[str, Method]:
+def _hugging_face_methods(role: Role, kind: type) -> dict[str, Method]:
     return import_module("seqfuse.torch._hugging_face").methods_for(role, kind)
 
 
-_METHODS: dict[str, Callable[[type], dict[str, Method]]] = {
-    "layer": _layer_methods,
-    "attention": lambda kind: {"forward": intercepting(kind, "attention")},
-    "frozen stack": lambda _: {"forward": forward_through(frozen_stack_forward, STACK_CODE)},
+_METHODS: dict[Role, Callable[[type], dict[str, Method]]] = {
+    Role.LAYER: _layer_methods,
+    Role.ATTENTION: lambda kind: {"forward": intercepting(kind, "attention")},
+    Role.FROZEN_STACK: lambda _: {"forward": forward_through(frozen_stack_forward, STACK_CODE)},
     **{
         role: partial(_hugging_face_methods, role)
         for role in (
-            "transformers attention",
-            "transformers layer",
-            "transformers stack",
-            "transformers model",
+            Role.TRANSFORMERS_ATTENTION,
+            Role.TRANSFORMERS_LAYER,
+            Role.TRANSFORMERS_STACK,
+            Role.TRANSFORMERS_MODEL,
         )
     },
 }
@@ -123,17 +123,14 @@ def packable_weights(module: nn.Module) -> Iterator[tuple[Any, bool]]:
     own = parameters_of(module)
     linears: list[Any] = []
     if isinstance(module, nn.LSTM | nn.LSTMCell):
-        prefixes = ("weight_ih", "weight_hh", "weight_hr")
-        # A suffix such as _v or _orig marks a part from which a hook computes the weight.
-        names = [n for n in own if n.startswith(prefixes) and not n.endswith(("_g", "_v", "_orig"))]
-        yield from ((own[name], False) for name in names)
+        yield from ((own.get(name), False) for name in matrix_names(module))
     elif isinstance(module, nn.MultiheadAttention):
         yield from ((own.get(f"{part}_proj_weight"), False) for part in ("in", "q", "k", "v"))
         linears = [module.out_proj]
     elif isinstance(module, nn.TransformerEncoderLayer):
         linears = [children_of(module).get(name) for name in ("linear1", "linear2")]
     elif isinstance(module, FusedFeedForward):
-        yield from ((weight, True) for name, weight in own.items() if name.endswith("_weight"))
+        yield from ((own.get(f"{part}_weight"), True) for part in ("linear1", "gate", "linear2"))
     elif isinstance(module, Linear):
         linears = [module]
     elif theirs := hugging_face():

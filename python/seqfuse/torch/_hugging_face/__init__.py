@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from seqfuse.torch._attachment import Method, role_of
+from seqfuse.torch._attachment import Method, Role, role_of
 from seqfuse.torch._forward import forward_through
 from seqfuse.torch._hugging_face import _layer, _model, _stack
 from seqfuse.torch._hugging_face._attention import is_wrapped, wrap_sdpa
@@ -23,19 +23,19 @@ __all__ = [
     "why_stock",
 ]
 
-_FORWARDS: dict[str, Method] = {
-    "transformers layer": _layer.forward,
-    "transformers stack": _stack.forward,
-    "transformers model": _model.forward,
+_FORWARDS: dict[Role, Method] = {
+    Role.TRANSFORMERS_LAYER: _layer.forward,
+    Role.TRANSFORMERS_STACK: _stack.forward,
+    Role.TRANSFORMERS_MODEL: _model.forward,
 }
 
 
-def role_for(module: nn.Module) -> str:
+def role_for(module: nn.Module) -> Role:
     kind: type = type(module)
     family = family_of(kind)
     if family and kind.__name__ in (family.layer, family.stack) and is_recognised():
-        return "transformers layer" if kind.__name__ == family.layer else "transformers stack"
-    return "transformers attention" if REGISTRY in names_used(kind) else ""
+        return Role.TRANSFORMERS_LAYER if kind.__name__ == family.layer else Role.TRANSFORMERS_STACK
+    return Role.TRANSFORMERS_ATTENTION if REGISTRY in names_used(kind) else Role.NONE
 
 
 def is_base_model(module: nn.Module) -> bool:
@@ -43,8 +43,8 @@ def is_base_model(module: nn.Module) -> bool:
     return family is not None and type(module).__name__ == family.model and is_recognised()
 
 
-def methods_for(role: str, kind: Any) -> dict[str, Method]:
-    if role == "transformers attention":
+def methods_for(role: Role, kind: Any) -> dict[str, Method]:
+    if role is Role.TRANSFORMERS_ATTENTION:
         wrap_sdpa()
         return {}
     family, ours = family_of(kind), _FORWARDS[role]
@@ -60,7 +60,7 @@ def methods_for(role: str, kind: Any) -> dict[str, Method]:
 
 def why_stock(module: nn.Module) -> str:
     family = family_of(type(module))
-    if family and role_of(module) == "transformers layer":
+    if family and role_of(module) is Role.TRANSFORMERS_LAYER:
         return _layer.parts_of(module, family).why_unfused
     name = implementation_of(getattr(module, "config", None))
     if name not in (None, "sdpa"):
@@ -70,19 +70,19 @@ def why_stock(module: nn.Module) -> str:
 
 def examine(module: nn.Module) -> None:
     migrate_config(module)
-    if role_of(module) == "transformers attention":
+    if role_of(module) is Role.TRANSFORMERS_ATTENTION:
         wrap_sdpa()  # Again, if another function has been registered since.
     family = family_of(type(module))
-    if family and role_of(module) == "transformers layer":
+    if family and role_of(module) is Role.TRANSFORMERS_LAYER:
         _layer.parts_of(module, family)
-    elif family and role_of(module) == "transformers model":
+    elif family and role_of(module) is Role.TRANSFORMERS_MODEL:
         _model.operands_of(module, family)
 
 
 def linears_of(module: nn.Module) -> list[nn.Module | None]:
     """Those of a layer that we can fuse."""
     family = family_of(type(module))
-    if family is None or role_of(module) != "transformers layer":
+    if family is None or role_of(module) is not Role.TRANSFORMERS_LAYER:
         return []
     children = dict(module.named_modules())
     return [children.get(path) for path in family.layout.linears]

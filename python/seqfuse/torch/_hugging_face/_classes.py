@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from seqfuse.torch._attachment import attach
+from seqfuse.torch._attachment import Role, attach
 from seqfuse.torch._hugging_face._families import Family
 from seqfuse.torch._hugging_face._internals import EAGER, implementation_of, set_implementation
 
@@ -20,7 +20,11 @@ _STOCK_NAMES = {"seqfuse_sdpa": "sdpa", "seqfuse_eager": "eager"}
 
 def _new(family: Family, name: str) -> nn.Module:
     module: nn.Module = object.__new__(getattr(import_module(family.module), name))
-    role = {family.layer: "layer", family.stack: "stack"}.get(name, "model")
+    role = {
+        family.layer: Role.TRANSFORMERS_LAYER,
+        family.stack: Role.TRANSFORMERS_STACK,
+        family.model: Role.TRANSFORMERS_MODEL,
+    }[name]
 
     def set_state(state: dict[str, Any]) -> None:
         del vars(module)["__setstate__"]
@@ -28,9 +32,7 @@ def _new(family: Family, name: str) -> nn.Module:
         module.__setstate__(state)
         for inner in module.modules():
             migrate_config(inner)
-        attach(
-            module, role=f"transformers {role}", skips_padding=skips_padding, frozen=role == "model"
-        )
+        attach(module, role=role, skips_padding=skips_padding, frozen=name == family.model)
 
     vars(module)["__setstate__"] = set_state
     return module

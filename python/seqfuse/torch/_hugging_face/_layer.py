@@ -14,7 +14,7 @@ from transformers import AttentionInterface, activations
 from transformers.integrations import sdpa_attention
 
 from seqfuse.torch import functional
-from seqfuse.torch._attachment import role_of
+from seqfuse.torch._attachment import Role, role_of
 from seqfuse.torch._blocks import (
     CODE,
     DROPOUTS,
@@ -272,7 +272,7 @@ def plain_parts(
     """Each layer's parts, if all will run fused and nothing will look between them."""
     found = []
     for layer in stack.layer:
-        if role_of(layer) != "transformers layer" or has_hooks(layer, records_outputs):
+        if role_of(layer) is not Role.TRANSFORMERS_LAYER or has_hooks(layer, records_outputs):
             return []
         parts = parts_of(layer, family)
         if not takes(parts, family.layout, arguments, keywords):

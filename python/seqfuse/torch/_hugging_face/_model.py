@@ -16,7 +16,7 @@ from transformers import masking_utils, modeling_outputs
 
 from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
-from seqfuse.torch._attachment import role_of
+from seqfuse.torch._attachment import Role, role_of
 from seqfuse.torch._blocks import (
     CODE,
     DROPOUTS,
@@ -146,7 +146,7 @@ def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
     layers = [
         _layer.examine(layer, family, examiner)
         for layer in stack.layer
-        if role_of(layer) == "transformers layer"
+        if role_of(layer) is Role.TRANSFORMERS_LAYER
     ]
     if not (_layer.plain_parts(stack, family, (), {}) and _has_plain_tables(embeddings, examiner)):
         return None
