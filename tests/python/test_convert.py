@@ -255,6 +255,16 @@ def test_a_clone_by_its_dict_computes_with_its_own_weights(kind, convert):
     assert_close(first(ours(*arguments)), first(stock(*arguments)))
 
 
+def test_a_clone_by_its_dict_does_not_inherit_the_verdict_on_its_children():
+    layer = encoder_layer(sf.TransformerEncoderLayer)
+    before, twin = layer(X), dict_clone(layer)
+    twin._modules = layer._modules | {"dropout2": nn.Tanh()}
+    stock = encoder_layer()
+    stock.load_state_dict(layer.state_dict())
+    stock.dropout2 = nn.Tanh()
+    assert_close((twin(X), layer(X)), (stock(X), before))
+
+
 def test_a_module_may_borrow_a_converted_ones_forward(convert):
     norm, borrower = convert(nn.LayerNorm(8)), nn.Identity()
     borrower.forward = norm.forward

@@ -114,7 +114,7 @@ def examined(
     attachment = attachment_of(block)
     if attachment is None or is_dynamo_compiling():
         return examine(block, Examiner(harmless_hook))
-    if (last := attachment.examined) and last[0].holds():
+    if (last := attachment.examined) and last[0].holds_for(block):
         return last[1]
     finding = examine(block, examiner := Examiner(harmless_hook))
     if not is_tracing():

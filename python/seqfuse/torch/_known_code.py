@@ -120,7 +120,10 @@ class Snapshot:
             held += [*chain.from_iterable(dict.items(table)), None]
         self._held = tuple(held)
 
-    def holds(self) -> bool:
-        return _native.unchanged(
-            self._modules, self._tables, self._held
-        ) and _native.attributes_unchanged(self._attributes)
+    def holds_for(self, block: nn.Module) -> bool:
+        """A copy of a block's dict brings the original's snapshot along."""
+        return (
+            block is self._modules[0]
+            and _native.unchanged(self._modules, self._tables, self._held)
+            and _native.attributes_unchanged(self._attributes)
+        )
