@@ -42,23 +42,25 @@ bool IsDenseOnCpu(nb::handle data, const nb::tuple& known) {
          PySequence_Contains(Item(known, kFloats).ptr(), nb::getattr(data, dtype).ptr()) == 1;
 }
 
-// The packed matrix that a frozen weight has for this entry, or null.
-nb::object PackedMatrix(nb::handle weight, nb::handle entry, nb::handle packable) {
-  static const nb::handle packed = Name("packed"), is_in_out = Name("is_in_out");
-  const nb::object matrix = weight.attr(packed);
-  const bool fits = !matrix.is_none() && !IsTrue(weight.attr(is_in_out)) &&
-                    PySet_Contains(packable.ptr(), entry.ptr()) == 1;
-  return fits ? matrix : nb::object();
+// What a kernel reads for this entry in a frozen weight's place: its packed matrix, or the values
+// that it keeps. Null if it has no such thing now, or if `is_packable` does not know the entry yet.
+nb::object OperandOf(nb::handle weight, nb::handle entry, const nb::dict& is_packable) {
+  static const nb::handle packed = Name("packed"), kept = Name("kept"),
+                          is_in_out = Name("is_in_out");
+  const nb::handle packable = PyDict_GetItem(is_packable.ptr(), entry.ptr());
+  if (!packable || IsTrue(weight.attr(is_in_out))) return {};
+  const nb::object operand = weight.attr(IsTrue(packable) ? packed : kept);
+  return operand.is_none() ? nb::object() : operand;
 }
 
 // Whether the kernels can take these tensors as they are. The first is the data. If the verdict is
-// kPlain, each frozen weight in `tensors` has been replaced with its packed matrix.
-int Survey(const nb::dict& tensors, const nb::tuple& known, nb::handle packable,
+// kPlain, each frozen weight in `tensors` has been replaced with its operand.
+int Survey(const nb::dict& tensors, const nb::tuple& known, const nb::dict& is_packable,
            bool grad_enabled) {
   static const nb::handle is_neg = Name("is_neg"), requires_grad = Name("requires_grad");
   struct Replacement {
     nb::handle name, weight;
-    nb::object matrix;
+    nb::object operand;
   };
   std::vector<Replacement> replacements;
   bool is_data = true, needs_gradient = false;
@@ -69,8 +71,8 @@ int Survey(const nb::dict& tensors, const nb::tuple& known, nb::handle packable,
     if (tensor.is_none()) continue;
     if (tensor.type().is(Item(known, kFrozenWeight))) {
       replacements.reserve(tensors.size());
-      replacements.push_back({name, tensor, PackedMatrix(tensor, name, packable)});
-      if (!replacements.back().matrix) return kNotPlain;
+      replacements.push_back({name, tensor, OperandOf(tensor, name, is_packable)});
+      if (!replacements.back().operand) return kNotPlain;
       continue;
     }
     // DLPack would drop a pending negation.
@@ -81,8 +83,8 @@ int Survey(const nb::dict& tensors, const nb::tuple& known, nb::handle packable,
   // Last, as a frozen weight answers through Python.
   for (const Replacement& frozen : replacements) note_gradient(frozen.weight);
   if (needs_gradient) return kNeedsGradient;
-  for (const auto& [name, weight, matrix] : replacements)
-    PyDict_SetItem(tensors.ptr(), name.ptr(), matrix.ptr());
+  for (const auto& [name, weight, operand] : replacements)
+    PyDict_SetItem(tensors.ptr(), name.ptr(), operand.ptr());
   return kPlain;
 }
 

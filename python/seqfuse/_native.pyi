@@ -96,7 +96,10 @@ def flat_lstm_layout(
     projection_size: int | None,
 ) -> dict[str, list[tuple[int, list[int]]]]: ...
 def survey(
-    tensors: dict[str, Any], known: tuple[Any, ...], packable: set[str], grad_enabled: bool
+    tensors: dict[str, Any],
+    known: tuple[Any, ...],
+    is_packable: dict[str, bool],
+    grad_enabled: bool,
 ) -> int: ...
 def unchanged(
     objects: tuple[Any, ...], tables: tuple[dict[Any, Any], ...], held: tuple[Any, ...]

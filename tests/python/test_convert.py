@@ -57,7 +57,7 @@ def test_the_root_is_converted_too_and_takes_our_extras(convert):
 @pytest.mark.filterwarnings("error")
 def test_accelerate_warns_if_it_finds_no_block():
     sf.accelerate(Everything())
-    with pytest.warns(UserWarning, match="found no LSTM, attention or feed-forward block"):
+    with pytest.warns(UserWarning, match="found no linear, recurrent or attention layer"):
         sf.accelerate(nn.Sequential(nn.GRU(4, 4), nn.LayerNorm(4)))
 
 

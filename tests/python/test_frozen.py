@@ -27,7 +27,7 @@ from seqfuse.torch import _frozen
 
 def matrices(model):
     names = [name for name, p in model.named_parameters() if p.dim() == 2]
-    return [name for name in names if "embedding" not in name and "pooler" not in name]
+    return [name for name in names if "embedding" not in name]
 
 
 @torch.no_grad()
@@ -206,11 +206,11 @@ def test_another_process_writes_through_shared_memory():
     assert "shared memory" in str(sf.report(model))
 
 
-def test_a_tied_weight_stays_as_it_is():
-    model = nn.ModuleList([nn.Embedding(16, 4), nn.LSTM(4, 4)])
-    model[1].weight_ih_l0 = model[0].weight
+def test_a_weight_that_is_taken_both_ways_round_stays_as_it_is():
+    model = nn.ModuleList([sf.FusedFeedForward(4, 16), nn.Linear(16, 4)])
+    model[1].weight = model[0].linear1_weight
     sf.freeze(model)
-    assert model[1].weight_ih_l0 is model[0].weight and packed(model) == ["1.weight_hh_l0"]
+    assert model[1].weight is model[0].linear1_weight and packed(model) == ["0.linear2_weight"]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

@@ -184,7 +184,7 @@ def test_freeze_pickle_and_restore():
     ids = torch.randint(30, (2, 5))
     for _ in range(5):
         assert_close(frozen(ids).logits, stock(ids).logits)
-    assert len(packed(frozen)) == 12
+    assert len(packed(frozen)) == 15
     assert [type(m) for m in sf.restore(frozen).modules()] == [type(m) for m in stock.modules()]
     assert frozen.config._attn_implementation == "sdpa"
 

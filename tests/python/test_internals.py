@@ -66,6 +66,7 @@ def test_no_private_name_has_moved(file):
             encoder_layer().self_attn,
             torch.nn.modules.module,
             torch.nn.LSTM(1, 1),
+            torch.nn.Conv1d,
             torch.overrides,
         ),
         *(model.config, model.encoder.layer[0], transformers.AttentionInterface()),

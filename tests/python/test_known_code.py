@@ -304,12 +304,16 @@ def test_a_frozen_model_whose_parts_are_not_alike(change, frozen_first):
     assert_close(result(sf.freeze), result(lambda model: model))
 
 
+def why_stock(model):
+    return {entry.detail for entry in sf.report(model) if not entry.fused}
+
+
 def test_report_names_what_keeps_a_block_unfused():
     model = sf.accelerate(bert())
     with negating(modeling_bert.BertOutput, "forward"):
-        assert "stock  output: forward has been replaced" in str(sf.report(model))
+        assert why_stock(model) == {"output: forward has been replaced"}
     renamed(model)
-    assert "stock  its attention implementation is uniform" in str(sf.report(model))
+    assert why_stock(model) == {"its attention implementation is uniform"}
 
 
 @pytest.mark.parametrize("kind", ["bert", "layer"])
@@ -338,7 +342,7 @@ def test_an_unknown_transformers_gets_the_general_tier(convert):
         ours = convert(copy.deepcopy(stock))
     with our_calls() as calls:
         assert_close(ours(IDS)[0], stock(IDS)[0])
-    assert set(calls) == {"embedding", "layer_norm", "attention"}
+    assert set(calls) == {"embedding", "layer_norm", "linear", "attention"}
 
 
 @pytest.mark.parametrize("kind", ["bert", "eager bert"])

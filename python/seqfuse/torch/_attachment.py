@@ -21,6 +21,9 @@ class Role(Enum):
 
     NONE = ""
     LAYER = "layer"  # One of torch.nn's, or a subclass.
+    CONV1D = "Conv1D"  # transformers' linear layer.
+    PATCHES = "patches"  # A convolution whose stride equals its kernel.
+    RMS_NORM = "RMS norm"  # One that is written out in elementary operations.
     ATTENTION = "attention"  # Anybody's module that calls scaled_dot_product_attention.
     FROZEN_STACK = "frozen stack"
     TRANSFORMERS_ATTENTION = "transformers attention"
@@ -128,7 +131,7 @@ def _reduce(module: nn.Module, protocol: Any) -> Any:
         return reduced
     constructor, arguments, state, *rest = reduced
     weights = parameters_of(module).values()
-    frozen = [(w, w.is_in_out) for w in weights if type(w) is FrozenWeight]
+    frozen = [(w, *w.packing) for w in weights if type(w) is FrozenWeight]
     recipe = constructor, arguments, attachment.settings() | {"role": attachment.role.value}, frozen
     ours = _attached_names(state)
     return new_converted, recipe, {n: v for n, v in state.items() if n not in ours}, *rest
@@ -138,13 +141,13 @@ def new_converted(
     constructor: Callable[..., nn.Module],
     arguments: tuple[Any, ...],
     settings: dict[str, Any],
-    frozen: list[tuple[nn.Parameter, bool]],
+    frozen: list[tuple[Any, ...]],
 ) -> nn.Module:
     """Pickles store this name, and its arguments."""
     module = constructor(*arguments)
     attach(module, **settings | {"role": Role(settings["role"])})
-    for weight, is_in_out in frozen:
-        freeze_weight(weight, is_in_out)
+    for weight, *packing in frozen:
+        freeze_weight(weight, *packing)
     return module
 
 

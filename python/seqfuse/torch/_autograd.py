@@ -32,6 +32,7 @@ class Tape:
     kept_names: tuple[str, ...]
     unread: tuple[str, ...]  # Those of them that only a second derivative needs.
     left_out: tuple[int, ...]  # The inputs that are not kept.
+    idle: str | None  # The one of those whose shape the backward operator needs.
     incoming: tuple[str | None, ...]  # For each output, the name of its gradient if it has one.
     outgoing: tuple[str, ...]  # The same for each input.
 
@@ -43,20 +44,21 @@ class Autograd:
         self.operator = operator
         self._tapes: dict[tuple[Any, ...], Tape] = {}
 
-    def tape(self, inputs: tuple[str, ...], wanted: tuple[str, ...], saves: bool) -> Tape:
-        key = inputs, wanted, saves
+    def tape(
+        self, inputs: tuple[str, ...], wanted: tuple[str, ...], saves: bool, idle: str | None = None
+    ) -> Tape:
+        key = inputs, wanted, saves, idle
         tape = self._tapes.get(key)
         if tape is None:
             slots = self.operator.gradient.slot_names if self.operator.gradient else frozenset()
             outputs = wanted + self.operator.saved_names if saves else wanted
             # A call that saves nothing keeps all its inputs, to run again.
             names = inputs + outputs if saves else inputs
+            unneeded = [n for n in self.operator.linear_in if n not in slots] if saves else [idle]
             kept = {
                 i: name
                 for i, name in enumerate(names)
-                if not saves
-                or slot_of(name) in slots
-                or (i < len(inputs) and name not in self.operator.linear_in)
+                if (name not in unneeded if i < len(inputs) else slot_of(name) in slots)
             }
             has_gradient = [
                 self.operator.gradient is None or "grad." + name in slots for name in outputs
@@ -74,6 +76,7 @@ class Autograd:
                 tuple(kept.values()),
                 tuple(name for name in kept.values() if slot_of(name) not in slots),
                 tuple(i for i in range(len(inputs)) if i not in kept),
+                idle,
                 incoming,
                 outgoing,
             )
@@ -102,7 +105,7 @@ class Autograd:
         kept = ctx.saved_tensors
         if not needs_more_than_kernels(gradients):
             try:
-                return self._by_kernel(ctx.call, kept, needed, gradients)
+                return self._by_kernel(ctx, kept, needed, gradients)
             except RuntimeError:  # Asking beforehand would slow every call.
                 if not any(g is not None and has_no_memory(g) for g in gradients):
                     raise
@@ -118,19 +121,21 @@ class Autograd:
 
     def _by_kernel(
         self,
-        call: tuple[Any, ...],
+        ctx: Any,
         kept: Sequence[Tensor],
         needed: Sequence[bool],
         gradients: Sequence[Tensor | None],
     ) -> list[Tensor | None]:
-        _, tape, options, shape, dtype = call
+        _, tape, options, shape, dtype = ctx.call
         backward = self.operator.gradient
         assert backward is not None
-        if not tape.saves:
+        if not (tape.saves or tape.idle or self.operator.is_product(tape.inputs, options)):
             tape, kept = self._run_again(dict(zip(tape.inputs, kept, strict=True)), options, tape)
         tensors: Any = dict(zip(tape.kept_names, kept, strict=True))
         for name in tape.unread:
             del tensors[name]
+        if tape.idle:  # Memory that is never touched takes no time.
+            tensors[tape.idle] = kept[0].new_empty(ctx.left_out[0][0], dtype=dtype)
         if gradients[0] is None:  # Only the optional outputs were used.
             gradients = [kept[0].new_zeros((), dtype=dtype).expand(shape), *gradients[1:]]
         for name, gradient in zip(tape.incoming, gradients, strict=False):

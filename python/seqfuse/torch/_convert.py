@@ -5,32 +5,30 @@ Parameter objects and its state_dict stay as they are.
 """
 
 import warnings
-from collections import Counter
-from typing import TypeVar
+from collections import defaultdict
+from typing import Any, TypeVar
 
 from torch import nn
 
 from seqfuse.torch._attachment import Role, attach, detach, has_foreign_forward
 from seqfuse.torch._attention import has_extras
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer, blocks_of
-from seqfuse.torch._feed_forward import FusedFeedForward
 from seqfuse.torch._frozen import can_freeze, freeze_weight, repair, unfreeze_weight
 from seqfuse.torch._internals import parameters_of
-from seqfuse.torch._layers import Linear
 from seqfuse.torch._roles import (
     BLOCK_CODE,
     LAYERS,
     STACK_CODE,
     hugging_face,
+    module_of,
     overrides,
     packable_weights,
     role_for,
 )
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model")  # A module, or a transformers pipeline.
 
-_BLOCKS = (nn.LSTM, nn.LSTMCell, nn.MultiheadAttention, FusedFeedForward)
-_STOCK = {layer.ours: layer.code.kind for layer in LAYERS} | {Linear: nn.Linear}
+_STOCK = {layer.ours: layer.code.kind for layer in LAYERS}
 
 
 def accelerate(model: Model, *, skip_padding: bool = False) -> Model:
@@ -39,7 +37,7 @@ def accelerate(model: Model, *, skip_padding: bool = False) -> Model:
     With ``skip_padding``, a Hugging Face encoder computes only its real tokens, and its last hidden
     state is zero at the masked ones.
     """
-    _accelerate(model, skip_padding)
+    _accelerate(module_of(model), skip_padding)
     return model
 
 
@@ -51,7 +49,7 @@ def _accelerate(model: nn.Module, skip_padding: bool) -> None:
         role = Role.NONE if has_foreign_forward(module) else role_for(module)
         if role is not Role.NONE:
             attach(module, role=role).skips_padding |= skip_padding
-        found |= isinstance(module, _BLOCKS) or role not in (Role.NONE, Role.LAYER)
+        found |= any(packable_weights(module)) or role not in (Role.NONE, Role.LAYER, Role.RMS_NORM)
     for module in model.modules():  # The trials run now, so that no call has to wait for one.
         if isinstance(module, nn.TransformerEncoderLayer):
             blocks_of(module)
@@ -59,28 +57,19 @@ def _accelerate(model: nn.Module, skip_padding: bool) -> None:
             theirs.examine(module)
     if not found:
         warnings.warn(
-            "seqfuse found no LSTM, attention or feed-forward block to convert. It cannot see into "
+            "seqfuse found no linear, recurrent or attention layer to convert. It cannot see into "
             "TorchScript or quantised modules; print seqfuse.torch.report(model) for the rest.",
             stacklevel=3,
         )
 
 
 def freeze(model: Model, *, skip_padding: bool = False) -> Model:
-    """Accelerates the model, puts it in eval mode and packs its weights, in place. Returns it.
-
-    A weight that is tied to another stays as it is.
-    """
-    model.eval()
-    _accelerate(model, skip_padding)
-    modules, theirs = list(model.modules()), hugging_face()
-    owners = Counter(id(p) for module in modules for p in parameters_of(module).values())
-    left_to_stock = {id(p) for module in modules for p in _read_by_stock_code(module)}
-    weights = {
-        id(weight): (weight, is_in_out)
-        for module in modules
-        for weight, is_in_out in packable_weights(module)
-        if can_freeze(weight) and owners[id(weight)] == 1 and id(weight) not in left_to_stock
-    }
+    """Accelerates the model, puts it in eval mode and packs its weights, in place. Returns it."""
+    root = module_of(model)
+    root.eval()
+    _accelerate(root, skip_padding)
+    modules, theirs = list(root.modules()), hugging_face()
+    weights = _weights_to_freeze(modules)
     # The methods come first, so that the model is right wherever this is interrupted.
     for module in modules:
         if any(id(p) in weights for p in module.parameters()):
@@ -89,11 +78,29 @@ def freeze(model: Model, *, skip_padding: bool = False) -> Model:
                 attach(module, role=Role.FROZEN_STACK)
             elif theirs and theirs.is_base_model(module) and not has_foreign_forward(module):
                 attach(module, role=Role.TRANSFORMERS_MODEL)
-    for weight, is_in_out in weights.values():
-        freeze_weight(weight, is_in_out)
+    for weight, *packing in weights.values():
+        freeze_weight(weight, *packing)
     for module in modules if theirs else ():
         theirs.examine(module)
     return model
+
+
+def _weights_to_freeze(modules: list[nn.Module]) -> dict[int, tuple[Any, bool, bool]]:
+    """By id: each weight, whether it is [in, out], and whether it is tied to a table."""
+    uses: dict[int, set[bool | None]] = defaultdict(set)
+    for module in modules:
+        is_in_out = {id(weight): order for weight, order in packable_weights(module)}
+        for weight in parameters_of(module).values():
+            uses[id(weight)].add(is_in_out.get(id(weight)))
+    left_to_stock = {id(p) for module in modules for p in _read_by_stock_code(module)}
+    return {
+        id(weight): (weight, True in use, None in use)
+        for module in modules
+        for weight in parameters_of(module).values()
+        if len((use := uses[id(weight)]) - {None}) == 1
+        and can_freeze(weight)
+        and id(weight) not in left_to_stock
+    }
 
 
 def _is_known_stack(stack: nn.TransformerEncoder) -> bool:
@@ -114,11 +121,12 @@ def restore(model: Model) -> Model:
 
     One of seqfuse's own modules becomes its stock twin, unless it uses options that PyTorch lacks.
     """
-    for weight in model.parameters():
+    root = module_of(model)
+    for weight in root.parameters():
         unfreeze_weight(weight)
         repair(weight)
     theirs = hugging_face()
-    for module in model.modules():
+    for module in root.modules():
         if theirs:
             theirs.migrate_config(module)
         if type(module) in _STOCK and not _has_extras(module):

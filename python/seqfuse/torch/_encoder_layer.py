@@ -111,6 +111,16 @@ def blocks_of(layer: nn.Module) -> Blocks:
     return examined(layer, _examine)
 
 
+def children_of_blocks(layer: nn.Module) -> Iterator[tuple[str, str, list[nn.Module]]]:
+    """Each block's name, why it is not fused, and the children that its operator stands for."""
+    blocks, children = blocks_of(layer), dict(layer.named_children())
+    for name, why, (_, kinds) in (
+        ("attention", blocks.attention, _ATTENTION),
+        ("feed-forward", blocks.feed_forward, _FEED_FORWARD),
+    ):
+        yield name, why, [children[child] for child in kinds if child in children]
+
+
 def _examine(layer: Any, examiner: Examiner) -> Blocks:
     reasons = []
     for code, children in (_ATTENTION, _FEED_FORWARD):

@@ -6,13 +6,32 @@ from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
 
 from seqfuse._native import is_usual_call
 from seqfuse.torch._attachment import ATTACHMENT, Method, attach, attachment_of
-from seqfuse.torch._internals import count_function_modes, function_modes
+from seqfuse.torch._internals import (
+    count_function_modes,
+    function_mode_at,
+    function_modes,
+    pop_function_mode,
+    push_function_mode,
+)
 from seqfuse.torch._known_code import KnownCode
 
 _ANY_CODE = KnownCode(nn.Module, ())
+
+
+class OurMode(TorchFunctionMode):
+    """A converted module lifts it for its own call, where it would only cost time."""
+
+
+def _without_our_mode(ours: Method, /, *arguments: Any, **keywords: Any) -> Any:
+    mode = pop_function_mode()
+    try:
+        return ours(*arguments, **keywords)
+    finally:
+        push_function_mode(mode)
 
 
 def has_foreign_mode() -> bool:
@@ -49,7 +68,10 @@ def forward_through(
         if is_dynamo_compiling():
             if code.why_changed(self):
                 return type(self).forward(self, *arguments, **keywords)
-        elif count_function_modes() or not is_usual_call(self, ATTACHMENT, code.flat):
+        elif (modes := count_function_modes()) or not is_usual_call(self, ATTACHMENT, code.flat):
+            is_intercepted = modes == 1 and isinstance(function_mode_at(0), OurMode)
+            if is_intercepted and is_usual_call(self, ATTACHMENT, code.flat):
+                return _without_our_mode(ours, self, *arguments, **keywords)
             self = _called_module(self, sys._getframe(1).f_locals.get("self"))
             if code.why_changed(self) or (has_foreign_mode() and extras.isdisjoint(keywords)):
                 return type(self).forward(self, *arguments, **keywords)

@@ -1,8 +1,9 @@
 """Frozen weights: Parameters that hold their values in packed form while nobody else needs them.
 
-A frozen weight is in one of two states, and has one copy of its values in either:
+A frozen weight is in one of two states:
 
-    packed: it has no memory of its own, and the operators read a PackedWeight.
+    packed: it has no memory of its own, and the operators read a PackedWeight. That is the only
+        copy of its values, unless it is also a table. Then it keeps them too, out of reach.
     plain: it is an ordinary tensor.
 
 Whatever else needs its values makes it plain first, and then works on real memory. So no read is
@@ -19,7 +20,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -58,13 +59,25 @@ def _on_values(function: Callable[..., Any]) -> Any:
     return method
 
 
+class Packing(NamedTuple):
+    """How a weight is frozen. Pickles store these in order."""
+
+    is_in_out: bool  # The operators take its transpose, so that is what is packed.
+    is_tied: bool  # Another module reads it as it is, as an embedding does an output head's.
+
+
 class FrozenWeight(nn.Parameter):
     """What ``freeze`` turns a Parameter into, in place."""
 
-    is_in_out = False  # The operators take its transpose, so that is what is packed.
+    is_in_out = is_tied = False
     packed: PackedWeight | None = None  # Unless the weight is plain.
-    last_transpose: "FrozenWeight | None" = None  # See transpose_of().
+    kept: Tensor | None = None  # Its values while it is packed, if it keeps them.
+    last_matrix: "FrozenWeight | None" = None  # See _as_matrix().
     calls_to_wait: float = 0
+
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.is_in_out, self.is_tied)
 
     @classmethod
     def __torch_function__(
@@ -99,7 +112,7 @@ class FrozenWeight(nn.Parameter):
     set_ = _on_values(Tensor.set_)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return freeze_weight(copy.deepcopy(_as_parameter(self)), self.is_in_out)
+        return freeze_weight(copy.deepcopy(_as_parameter(self)), *self.packing)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As an ordinary Parameter. The module that owns it freezes it again."""
@@ -111,7 +124,7 @@ class FrozenWeight(nn.Parameter):
         return repr(_as_parameter(self))
 
 
-_STATE = ("is_in_out", "packed", "last_transpose", "calls_to_wait")
+_STATE = ("is_in_out", "is_tied", "packed", "kept", "last_matrix", "calls_to_wait")
 _GETTERS = {
     getattr(Tensor, name).__get__
     for name in (
@@ -188,44 +201,57 @@ def _exclusive(function: Callable[[FrozenWeight], Result]) -> Callable[[FrozenWe
 def _pack(weight: FrozenWeight) -> None:
     if weight.packed or why_plain(weight):
         return
-    packed = PackedWeight(weight.data.t() if weight.is_in_out else weight.data)
+    packed = PackedWeight(_matrix(weight.data, weight.is_in_out))
+    kept = weight.data if weight.is_tied else None
     unreadable = _internals.unreadable_like(weight, _UNREADABLE)
     storage: Any = unreadable.untyped_storage()
-    storage.frozen = packed, weight.is_in_out  # For behind_view().
+    storage.frozen = packed, weight.is_in_out, kept  # For behind_view().
     weakref.finalize(storage, _forget, vars(weight), packed).atexit = False
-    weight.packed = packed
+    vars(weight).update(packed=packed, kept=kept)
     weight.data = unreadable
 
 
 def _forget(state: dict[str, Any], packed: PackedWeight) -> None:
     """The weight has been given other memory, perhaps behind our back."""
     if state.get("packed") is packed:
-        state["packed"] = state["last_transpose"] = None
+        state.update(packed=None, kept=None, last_matrix=None)
 
 
 @_exclusive
 def _thaw(weight: FrozenWeight) -> Tensor:
     """Makes the weight plain, and returns an alias that keeps it so."""
     if weight.packed:
-        weight.data = _unpack(weight.packed, weight.is_in_out)
-        weight.packed = weight.last_transpose = None
+        weight.data = _values(weight)
+        vars(weight).update(packed=None, kept=None, last_matrix=None)
     weight.calls_to_wait = _CALLS_BEFORE_PACKING
+    return weight.data
+
+
+def _matrix(values: Tensor, is_in_out: bool) -> Tensor:
+    """The [out, in] view that the operators take."""
+    return values.t() if is_in_out else values.flatten(1)
+
+
+@_exclusive
+def _values(weight: FrozenWeight) -> Tensor:
+    """For reading alone, which need not disturb the weight."""
+    if weight.kept is not None:
+        return weight.kept
+    if weight.packed:
+        return _unpack(weight.packed, weight.is_in_out).view(weight.shape).detach()
     return weight.data
 
 
 def _unpack(packed: PackedWeight, is_in_out: bool) -> Tensor:
     shape = packed.shape[::-1] if is_in_out else packed.shape
     values = torch.empty(shape, dtype=packed.dtype, device="cpu")
-    packed.unpack_into(values.t() if is_in_out else values)
+    packed.unpack_into(_matrix(values, is_in_out))
     return values
 
 
 @_exclusive
 def _as_parameter(weight: FrozenWeight) -> nn.Parameter:
-    """For reading alone, which need not disturb the weight."""
-    packed = weight.packed
-    values = _unpack(packed, weight.is_in_out) if packed else weight.data
-    return nn.Parameter(values, weight.requires_grad)
+    return nn.Parameter(_values(weight), weight.requires_grad)
 
 
 _SOLE_OWNER = _internals.count_owners(torch.empty(1, device="cpu"))
@@ -267,16 +293,17 @@ def can_freeze(weight: Any) -> bool:
         and weight.is_cpu
         and weight.layout == torch.strided
         and weight.dtype in FLOATS
-        and weight.dim() == 2
+        and weight.dim() >= 2
         and weight.numel() > 0
         and weight.is_contiguous()
     )
 
 
-def freeze_weight(weight: Any, is_in_out: bool) -> nn.Parameter:
+def freeze_weight(weight: Any, is_in_out: bool, is_tied: bool = False) -> nn.Parameter:
     with _lock:
-        if type(weight) is not FrozenWeight:
-            weight.is_in_out = is_in_out
+        if type(weight) is not FrozenWeight or weight.packing != (is_in_out, is_tied):
+            unfreeze_weight(weight)
+            vars(weight).update(is_in_out=is_in_out, is_tied=is_tied)
             weight.__class__ = FrozenWeight
         weight.calls_to_wait = 0
         _pack(weight)
@@ -297,7 +324,7 @@ def repair(parameter: Tensor) -> None:
     if type(parameter) is nn.Parameter and parameter.layout == torch.strided:
         values: Any = behind_view(parameter, False)
         if values is not parameter:
-            parameter.data = values
+            parameter.data = values.clone()
 
 
 # What the operators take.
@@ -316,39 +343,55 @@ def _use(weight: FrozenWeight) -> tuple[PackedWeight | None, Tensor]:
 
 def transpose_of(weight: Tensor) -> Tensor:
     """``weight.t()`` of an ``[in, out]`` weight, for an operator. A frozen one stays packed."""
-    if type(weight) is not FrozenWeight:
-        return weight.t()
+    return _as_matrix(weight, True) if type(weight) is FrozenWeight else weight.t()
+
+
+def rows_of(weight: Tensor) -> Tensor:
+    """Likewise ``weight.flatten(1)``, of a convolution's weight."""
+    return _as_matrix(weight, False) if type(weight) is FrozenWeight else weight.flatten(1)
+
+
+def _as_matrix(weight: FrozenWeight, is_in_out: bool) -> Tensor:
+    if weight.is_in_out != is_in_out:
+        return _matrix(weight, is_in_out)
     infers = not (is_tracing() or torch.is_grad_enabled())
     if infers:  # It reuses one tensor, since making a view would show in a short call's time.
-        last = weight.last_transpose
+        last = weight.last_matrix
         if last is not None and last.packed and last.packed is weight.packed:
             return last
-    elif is_compiling() and not is_transformed():
+    elif is_transformed():
+        return _matrix(weight, is_in_out)
+    elif is_compiling():
         with without_subclass_overrides():
-            return weight.t()
-    if is_transformed() or not weight.is_in_out:
-        return weight.t()
-    packed, view = _use(weight)
-    transpose: Any = view.t()
-    if packed:
-        transpose.__class__, transpose.packed = FrozenWeight, packed
-        if infers:
-            _keep_transpose(weight)
-    return transpose
+            return _matrix(weight, is_in_out)
+    with _lock:
+        packed, view = _use(weight)
+        matrix = _matrix(view, is_in_out)
+        if packed:
+            _stand_for(weight, matrix, packed)
+            if infers:
+                _keep_matrix(weight)
+    return matrix
+
+
+def _stand_for(weight: FrozenWeight, matrix: Any, packed: PackedWeight | None) -> None:
+    kept = weight.kept if weight.kept is None else _matrix(weight.kept, weight.is_in_out)
+    vars(matrix).update(packed=packed, kept=kept)
+    matrix.__class__ = FrozenWeight
 
 
 @_exclusive
-def _keep_transpose(weight: FrozenWeight) -> None:
+def _keep_matrix(weight: FrozenWeight) -> None:
     """It gets a storage of its own, since keeping the weight's alive would hold off _forget()."""
-    transpose: Any = _internals.unreadable_like(weight.data.t(), _UNREADABLE)
-    transpose.__class__, transpose.packed = FrozenWeight, weight.packed
-    weight.last_transpose = transpose
+    matrix: Any = _internals.unreadable_like(_matrix(weight.data, weight.is_in_out), _UNREADABLE)
+    _stand_for(weight, matrix, weight.packed)
+    weight.last_matrix = matrix
 
 
 def operand_of(weight: FrozenWeight, may_be_packed: bool) -> Tensor | PackedWeight:
     """What a kernel reads in its place."""
     if weight.is_in_out or not may_be_packed:
-        return _thaw(weight)
+        return _values(weight) if weight.is_tied else _thaw(weight)
     if packed := weight.packed:
         return packed
     packed, view = _use(weight)
@@ -360,12 +403,13 @@ def behind_view(view: Tensor, may_be_packed: bool) -> Tensor | PackedWeight:
     frozen = view.is_cpu and getattr(view.untyped_storage(), "frozen", None)
     if not frozen:
         return view
-    packed, is_in_out = frozen
+    packed, is_in_out, kept = frozen
     outputs, inputs = packed.shape
     geometry = view.shape, view.stride(), view.storage_offset()
     if may_be_packed and geometry == (packed.shape, (1, outputs) if is_in_out else (inputs, 1), 0):
         return packed
-    return _unpack(packed, is_in_out).as_strided(*geometry)
+    values = _unpack(packed, is_in_out) if kept is None else kept
+    return values.as_strided(*geometry[:2], values.storage_offset() + geometry[2])
 
 
 def values_of(tensor: Tensor) -> Tensor:

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as stock
-from torch.overrides import TorchFunctionMode
 
 from seqfuse.torch import functional
 from seqfuse.torch._attention import attention_like_stock
-from seqfuse.torch._forward import forward_through
+from seqfuse.torch._forward import OurMode, forward_through
 from seqfuse.torch._frozen import FLOATS, REPLACEMENTS
-from seqfuse.torch._internals import autograd_region
+from seqfuse.torch._internals import autograd_region, is_tracing
 from seqfuse.torch._lstm import lstm_cell_like_stock, lstm_like_stock
+from seqfuse.torch._products import addmm_like_stock, linear_like_stock
 from seqfuse.torch._routing import ORDINARY_TENSORS, why_no_kernel
 
 
@@ -44,14 +44,10 @@ def _embedding(input: Tensor, weight: Tensor, *arguments: Any, **keywords: Any) 
     )
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    is_known = weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
-    return functional.linear(input, weight, bias) if is_known else NotImplemented
-
-
 _INTERCEPTED: dict[Any, Callable[..., Any]] = {
     stock.embedding: _replacing(_embedding, "embedding"),
     stock.layer_norm: _replacing(functional.layer_norm, "layer_norm"),
+    stock.linear: linear_like_stock,
     stock.rms_norm: _replacing(functional.rms_norm, "layer_norm"),
     stock.multi_head_attention_forward: _replacing(attention_like_stock, "multi_head_attention"),
     stock.scaled_dot_product_attention: _replacing(
@@ -63,10 +59,13 @@ _INTERCEPTED: dict[Any, Callable[..., Any]] = {
 # A frozen weight brings its products here from anywhere, and so stays packed.
 for _function in (stock.multi_head_attention_forward, torch.lstm, torch.lstm_cell):
     REPLACEMENTS[_function] = _INTERCEPTED[_function]
-REPLACEMENTS[stock.linear] = _replacing(_linear, "linear")
+REPLACEMENTS.update(
+    {function: _INTERCEPTED[function] for function in (stock.embedding, stock.linear)}
+)
+REPLACEMENTS[torch.addmm] = _replacing(addmm_like_stock, "linear", by_keyword=False)
 
 
-class Interception(TorchFunctionMode):
+class Interception(OurMode):
     """It passes over what the code checkpoints itself, as that is recomputed with no mode on."""
 
     def __init__(self) -> None:
@@ -83,6 +82,13 @@ class Interception(TorchFunctionMode):
         return function(*arguments, **keywords)
 
 
+def _is_one_token(data: Any) -> bool:
+    """For one query, our attention core does not win back the time that interception takes."""
+    return (
+        type(data) is Tensor and not is_tracing() and data.dim() == 3 and data.shape[:2] == (1, 1)
+    )
+
+
 def intercepting(
     kind: Any, operator: str, applies: Callable[[Any], bool] | None = None
 ) -> Callable[..., Any]:
@@ -93,7 +99,11 @@ def intercepting(
         if isinstance(data, tuple) and data:  # A PackedSequence, say.
             data = data[0]
         is_elsewhere = hasattr(data, "device") and why_no_kernel(data, operator)
-        if is_elsewhere or (applies and not applies(self)):
+        if (
+            is_elsewhere
+            or (operator == "attention" and _is_one_token(data))
+            or (applies and not applies(self))
+        ):
             return type(self).forward(self, *arguments, **keywords)
         with Interception():
             return type(self).forward(self, *arguments, **keywords)

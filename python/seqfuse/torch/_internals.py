@@ -27,6 +27,9 @@ is_autocast_on = torch._C._is_any_autocast_enabled
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 count_function_modes = torch._C._len_torch_function_stack
 function_modes = torch.overrides._get_current_function_mode_stack
+function_mode_at = torch._C._get_function_stack_at
+pop_function_mode = torch._C._pop_torch_function_stack
+push_function_mode = torch._C._push_on_torch_function_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_func_transform = torch._C._are_functorch_transforms_active
 _is_batch_in_disguise = torch._C._functorch.is_legacy_batchedtensor
@@ -110,6 +113,7 @@ def let_compiler_trace_lstms() -> None:
 
 REPLICATE = "_replicate_for_data_parallel"
 ATTENTION_BLOCK, FEED_FORWARD_BLOCK = "_sa_block", "_ff_block"  # nn.TransformerEncoderLayer's.
+CONVOLVE = "_conv_forward"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = tuple(getattr(all_modules, "_global" + name) for name in _HOOKS)
 
@@ -159,6 +163,10 @@ def call_attention_block(
 
 def call_feed_forward_block(layer: nn.TransformerEncoderLayer, x: Tensor) -> Tensor:
     return layer._ff_block(x)
+
+
+def convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return layer._conv_forward(x, weight, bias)
 
 
 def stand_in(module: nn.Module, change: Callable[[Tensor], Tensor]) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from seqfuse.torch import functional
 from seqfuse.torch._frozen import FLOATS
 from seqfuse.torch._internals import weight_of
+from seqfuse.torch._products import linear_like_stock
 from seqfuse.torch._routing import ORDINARY_TENSORS, lacks_kernel
 from seqfuse.torch._sharding import Shardable, Split
 from seqfuse.torch._stored import Stored
@@ -94,6 +95,6 @@ class Linear(Stored, nn.Linear):
     """``torch.nn.Linear``."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if lacks_kernel(input, "linear"):
-            return nn.Linear.forward(self, input)
-        return functional.linear(input, weight_of(self), weight_of(self, "bias"))
+        weight, bias = weight_of(self), weight_of(self, "bias")
+        y = linear_like_stock(input, weight, bias)
+        return nn.functional.linear(input, weight, bias) if y is NotImplemented else y

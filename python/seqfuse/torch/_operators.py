@@ -3,7 +3,7 @@
 All of it is derived from the operators' descriptions, so nothing here knows any one operator.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -66,16 +66,24 @@ class Operator:
     """
 
     def __init__(
-        self, name: str, *, cheap_to_keep: tuple[str, ...] = (), linear_in: tuple[str, ...] = ()
+        self,
+        name: str,
+        *,
+        cheap_to_keep: tuple[str, ...] = (),
+        linear_in: tuple[str, ...] = (),
+        product: tuple[str, ...] = (),
     ) -> None:
         """``cheap_to_keep`` names optional outputs that make the backward pass faster.
 
         ``linear_in`` names inputs whose values enter no derivative, so that they need not be kept.
+
+        ``product`` names a, b and c, if with no other input or option the operator is a · b + c.
         """
         self.name = name
         self.native = _native.operators[name]
         self.cheap_to_keep = cheap_to_keep
         self.linear_in = linear_in
+        self.product = product
         self.option_names = tuple(option.name for option in self.native.options)
         self.slot_names = frozenset(slot.name for slot in self.native.slots)
         self.saved_names = tuple(slot.name for slot in self.native.slots if slot.role == "saved")
@@ -88,7 +96,7 @@ class Operator:
         self.caches = frozenset(slot.name for slot in self.native.slots if slot.is_cache)
         self.cache_outputs = self.caches & {s.name for s in self.native.slots if s.role == "output"}
         self.of_norms = frozenset(slot.name for slot in self.native.slots if slot.is_of_norm)
-        self._packable_entries: set[str] = set()  # Those met so far.
+        self._is_packable: dict[str, bool] = {}  # Of the entries met so far.
         self.gradient = Operator(self.native.backward) if self.native.backward else None
         self.autograd = Autograd(self)
         self.registered = self._register()
@@ -99,7 +107,7 @@ class Operator:
         """Returns the wanted outputs in order. Others may follow them."""
         verdict = None
         if not is_tracing():
-            verdict = survey(tensors, SURVEYED, self._packable_entries, is_grad_enabled())
+            verdict = survey(tensors, SURVEYED, self._is_packable, is_grad_enabled())
             if verdict == PLAIN:
                 return self.run(tensors, options, wanted, False)
 
@@ -110,17 +118,19 @@ class Operator:
                 return self.decomposed(given, options, wanted)
             needs_gradient = is_grad_enabled() and any(t.requires_grad for t in given.values())
             if verdict is None or any(t.is_neg() for t in given.values()):
-                save = needs_gradient and self._can_save(given)
+                save = needs_gradient and self._saves(given, options)
                 return self.dispatch(given, options, wanted + self.cheap_to_keep * save, save)
             if not needs_gradient:
                 return self.run(self._operands(given, True), options, wanted, False)
 
-        save = self._can_save(given)
-        if not save and saved_tensor_hooks():  # They get what is saved as a plain tensor.
-            given = {name: values_of(tensor) for name, tensor in given.items()}
-            save = self._can_save(given)
-        tape = self.autograd.tape(tuple(given), wanted + self.cheap_to_keep * save, save)
-        operands = given if save else self._operands(given, True)
+        operands, save, idle = given, self.gradient is not None, None
+        if FrozenWeight in map(type, given.values()):
+            operands, save = self._operands(given, True), False
+            if saved_tensor_hooks():  # They get what is saved as a plain tensor.
+                given = {name: values_of(tensor) for name, tensor in given.items()}
+        if self.is_product(given, options):
+            save, idle = False, self._idle_factor(given)
+        tape = self.autograd.tape(tuple(given), wanted + self.cheap_to_keep * save, save, idle)
         return apply_eager((self.autograd, operands, options, tape, len(wanted)), *given.values())
 
     def run(
@@ -169,16 +179,26 @@ class Operator:
         operands: dict[str, Any] = dict(tensors)
         for name, tensor in tensors.items():
             if type(tensor) is FrozenWeight:
-                if name not in self._packable_entries and slot_of(name) in self.packable:
-                    self._packable_entries.add(name)
-                operands[name] = operand_of(
-                    tensor, may_be_packed and name in self._packable_entries
-                )
+                if name not in self._is_packable:
+                    self._is_packable[name] = slot_of(name) in self.packable
+                operands[name] = operand_of(tensor, may_be_packed and self._is_packable[name])
         return operands
 
-    def _can_save(self, tensors: dict[str, Tensor]) -> bool:
+    def _saves(self, tensors: dict[str, Tensor], options: Options) -> bool:
         """A frozen model's backward pass is rare, so it runs the forward pass again."""
-        return self.gradient is not None and FrozenWeight not in map(type, tensors.values())
+        is_frozen = FrozenWeight in map(type, tensors.values())
+        return not (self.gradient is None or is_frozen or self.is_product(tensors, options))
+
+    def is_product(self, names: Iterable[str], options: Options) -> bool:
+        """Then its backward pass needs nothing of the forward one but the factors."""
+        if not self.product or any(options.values()):
+            return False
+        return all(name in self.product for name in names)
+
+    def _idle_factor(self, tensors: dict[str, Tensor]) -> str | None:
+        """Each enters only the other's gradient. So a layer that does not train keeps no input."""
+        a, b, _ = self.product
+        return a if not tensors[b].requires_grad else None if tensors[a].requires_grad else b
 
     def dispatch(
         self, tensors: dict[str, Tensor], options: Options, wanted: tuple[str, ...], save: bool
@@ -247,7 +267,7 @@ EMBEDDING = Operator("embedding", linear_in=("weight",))
 ENCODER = Operator("encoder")
 FEED_FORWARD = Operator("feed_forward")
 LAYER_NORM = Operator("layer_norm", cheap_to_keep=("mean", "variance"))
-LINEAR = Operator("linear", linear_in=("residual",))
+LINEAR = Operator("linear", linear_in=("residual",), product=("x", "weight", "bias"))
 LSTM = Operator("lstm")
 MULTI_HEAD_ATTENTION = Operator("multi_head_attention")
 SPARSE_EMBEDDING_BACKWARD = Operator("sparse_embedding_backward")

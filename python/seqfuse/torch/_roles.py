@@ -8,23 +8,24 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from seqfuse.torch._attachment import ROLES, Method, Role
+from seqfuse.torch import _products, _rms_norms
+from seqfuse.torch._attachment import ROLES, Method, Role, role_of
 from seqfuse.torch._attention import MultiheadAttention
 from seqfuse.torch._blocks import CODE
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer, frozen_stack_forward
 from seqfuse.torch._feed_forward import FusedFeedForward
 from seqfuse.torch._forward import forward_through
-from seqfuse.torch._interception import intercepting, names_used
+from seqfuse.torch._interception import intercepting
 from seqfuse.torch._internals import (
     ATTENTION_BLOCK,
     FEED_FORWARD_BLOCK,
-    children_of,
     let_compiler_trace_lstms,
     parameters_of,
 )
 from seqfuse.torch._known_code import KnownCode, stock_code
 from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm
 from seqfuse.torch._lstm import LSTM, LSTMCell, matrix_names
+from seqfuse.torch._reach import calls_attention, calls_linear
 
 
 class Layer(NamedTuple):
@@ -40,6 +41,7 @@ STACK_CODE = stock_code(nn.TransformerEncoder)
 LAYERS = (
     Layer(CODE[nn.Embedding], Embedding, "embedding"),
     Layer(CODE[nn.LayerNorm], LayerNorm, "layer_norm"),
+    Layer(CODE[nn.Linear], Linear, "linear"),
     Layer(CODE[nn.RMSNorm], RMSNorm, "layer_norm"),
     Layer(stock_code(nn.LSTM, methods=["permute_hidden"]), LSTM, "lstm"),
     Layer(stock_code(nn.LSTMCell), LSTMCell, "lstm"),
@@ -59,6 +61,16 @@ def hugging_face() -> Any:
     return import_module("seqfuse.torch._hugging_face")
 
 
+def module_of(model: Any) -> nn.Module:
+    """The model itself, or the one in a transformers pipeline."""
+    pipeline = getattr(sys.modules.get("transformers.pipelines.base"), "Pipeline", ())
+    module = model.model if isinstance(model, pipeline) else model
+    if not isinstance(module, nn.Module):
+        kind = type(module).__name__
+        raise TypeError(f"model must be a torch.nn.Module or a transformers pipeline, got {kind}")
+    return module
+
+
 def layer_of(kind: type) -> Layer | None:
     return next((layer for layer in LAYERS if issubclass(kind, layer.code.kind)), None)
 
@@ -68,14 +80,27 @@ def overrides(kind: type, code: KnownCode) -> bool:
     return any(getattr(kind, name) is not getattr(code.kind, name) for name in names)
 
 
+def _multiplies_itself(kind: type) -> bool:
+    """A subclass of nn.Linear whose forward never comes to the stock function."""
+    return (
+        issubclass(kind, nn.Linear) and overrides(kind, CODE[nn.Linear]) and not calls_linear(kind)
+    )
+
+
 def role_for(module: nn.Module) -> Role:
     kind: type = type(module)
     if layer := layer_of(kind):
-        return Role.NONE if isinstance(module, layer.ours) else Role.LAYER
+        return (
+            Role.NONE if isinstance(module, layer.ours) or _multiplies_itself(kind) else Role.LAYER
+        )
+    if code := _products.conv1d_code(kind):
+        return Role.NONE if overrides(kind, code) else Role.CONV1D
+    if (code := _products.convolution_code(kind)) and not overrides(kind, code):
+        return Role.PATCHES if _products.cuts_patches(module) else Role.NONE
     if (theirs := hugging_face()) and (role := theirs.role_for(module)) is not Role.NONE:
         return role
-    if "scaled_dot_product_attention" not in names_used(kind):
-        return Role.NONE
+    if not calls_attention(module):
+        return Role.RMS_NORM if _rms_norms.is_rms_norm(module) else Role.NONE
     # Under interception a stock stack would keep its padding, and give other values there.
     has_stack = any(isinstance(inner, nn.TransformerEncoder) for inner in module.modules())
     return Role.NONE if has_stack else Role.ATTENTION
@@ -97,12 +122,23 @@ def _layer_methods(kind: type) -> dict[str, Method]:
     return {"forward": intercepting(kind, layer.operator, applies)}
 
 
+def _product_methods(forward: Method, code: KnownCode | None) -> dict[str, Method]:
+    return {"forward": forward_through(forward, code)} if code else {}
+
+
 def _hugging_face_methods(role: Role, kind: type) -> dict[str, Method]:
     return import_module("seqfuse.torch._hugging_face").methods_for(role, kind)
 
 
-_METHODS: dict[Role, Callable[[type], dict[str, Method]]] = {
+_METHODS: dict[Role, Callable[[Any], dict[str, Method]]] = {
     Role.LAYER: _layer_methods,
+    Role.CONV1D: lambda kind: _product_methods(
+        _products.conv1d_forward, _products.conv1d_code(kind)
+    ),
+    Role.PATCHES: lambda kind: _product_methods(
+        _products.patches_forward, _products.convolution_code(kind)
+    ),
+    Role.RMS_NORM: lambda kind: {"forward": forward_through(_rms_norms.forward, like=kind.forward)},
     Role.ATTENTION: lambda kind: {"forward": intercepting(kind, "attention")},
     Role.FROZEN_STACK: lambda _: {"forward": forward_through(frozen_stack_forward, STACK_CODE)},
     **{
@@ -121,20 +157,16 @@ ROLES.update({role: cache(methods) for role, methods in _METHODS.items()})
 def packable_weights(module: nn.Module) -> Iterator[tuple[Any, bool]]:
     """Those that the module hands to an operator's products, and whether each is [in, out]."""
     own = parameters_of(module)
-    linears: list[Any] = []
     if isinstance(module, nn.LSTM | nn.LSTMCell):
         yield from ((own.get(name), False) for name in matrix_names(module))
     elif isinstance(module, nn.MultiheadAttention):
         yield from ((own.get(f"{part}_proj_weight"), False) for part in ("in", "q", "k", "v"))
-        linears = [module.out_proj]
-    elif isinstance(module, nn.TransformerEncoderLayer):
-        linears = [children_of(module).get(name) for name in ("linear1", "linear2")]
     elif isinstance(module, FusedFeedForward):
         yield from ((own.get(f"{part}_weight"), True) for part in ("linear1", "gate", "linear2"))
-    elif isinstance(module, Linear):
-        linears = [module]
-    elif theirs := hugging_face():
-        linears = theirs.linears_of(module)
-    for linear in linears:
-        if isinstance(linear, nn.Linear):
-            yield parameters_of(linear).get("weight"), False
+    elif isinstance(module, nn.Linear):
+        if not _multiplies_itself(type(module)):
+            yield own.get("weight"), False
+    elif _products.conv1d_code(type(module)):
+        yield own.get("weight"), True
+    elif role_of(module) is Role.PATCHES and _products.has_wide_patches(module):
+        yield own.get("weight"), False

@@ -16,7 +16,6 @@ from seqfuse.torch._interception import names_used
 __all__ = [
     "examine",
     "is_base_model",
-    "linears_of",
     "methods_for",
     "migrate_config",
     "role_for",
@@ -77,12 +76,3 @@ def examine(module: nn.Module) -> None:
         _layer.parts_of(module, family)
     elif family and role_of(module) is Role.TRANSFORMERS_MODEL:
         _model.operands_of(module, family)
-
-
-def linears_of(module: nn.Module) -> list[nn.Module | None]:
-    """Those of a layer that we can fuse."""
-    family = family_of(type(module))
-    if family is None or role_of(module) is not Role.TRANSFORMERS_LAYER:
-        return []
-    children = dict(module.named_modules())
-    return [children.get(path) for path in family.layout.linears]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from seqfuse import _native
 from seqfuse.torch._autograd import needs_more_than_kernels
+from seqfuse.torch._frozen import values_of
 from seqfuse.torch._internals import has_no_memory, is_tracing
 from seqfuse.torch._operators import ALLOCATOR, EMBEDDING, SPARSE_EMBEDDING_BACKWARD, Options
 
@@ -85,8 +86,9 @@ def embedding(
     }
     if max_norm is not None:
         options.update(max_norm=max_norm, norm_type=norm_type, keep_table=keep_table)
-    tensors: Any = {"indices": indices, "weight": weight}
     updates = max_norm is not None and not keep_table
+    weight = values_of(weight) if updates else weight
+    tensors: Any = {"indices": indices, "weight": weight}
     if (updates or sparse) and EMBEDDING.why_decomposed(tensors):
         (y,) = EMBEDDING.decomposed(tensors, options | {"sparse": sparse}, ("y",))
     else:
