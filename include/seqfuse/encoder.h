@@ -24,6 +24,10 @@ struct SEQFUSE_API EncoderTensors {
   TensorList attention_norm_scale, attention_norm_shift;
   TensorList weight1, bias1, gate_weight, gate_bias, weight2, bias2;
   TensorList feed_forward_norm_scale, feed_forward_norm_shift;
+  TensorList qkv_weight, qkv_bias;  // Instead of the query's, the key's and the value's.
+  TensorList rotary_cos, rotary_sin;
+
+  Tensor position_bias;  // [n_heads, longest, longest], optional: every layer's
 
   Tensor seed;  // [], int64; needed when dropout is active
 
@@ -55,6 +59,11 @@ struct EncoderOptions {
   double attention_dropout = 0.0;  // On the attention weights.
   double act_dropout = 0.0;        // After the activation.
   bool training = false;           // Turns all three on.
+
+  bool stacked_gate = false;            // As in FeedForward.
+  std::optional<int64_t> global_every;  // Layers 0, this, twice this and so on have no window.
+  // In a pre-norm stack, the first block's norm is the embeddings', so its residual passes it too.
+  bool embedding_norm = false;
 };
 
 using Encoder = Operator<EncoderTensors, EncoderOptions>;

@@ -8,27 +8,29 @@ namespace seqfuse {
 //   u = normalize_before ? norm(x) : x
 //   h = activation(u · weight1' + bias1)
 //       or, gated: activation(u · gate_weight' + gate_bias) * (u · weight1' + bias1)
-//   r = x + dropout(dropout(h) · weight2' + bias2)
+//   r = x + output_scale * dropout(dropout(h) · weight2' + bias2)
 //   y = normalize_before ? r : norm(r)
 //
 // Weights are [out, in]; pass Transposed() of an [in, out] weight.
 struct SEQFUSE_API FeedForwardTensors {
-  Tensor x;            // [..., width]
-  Tensor weight1;      // [hidden, width]
-  Tensor bias1;        // [hidden], optional
-  Tensor gate_weight;  // [hidden, width], optional: SwiGLU with kSilu, GeGLU with kGelu
-  Tensor gate_bias;    // [hidden], optional
-  Tensor weight2;      // [width, hidden]
-  Tensor bias2;        // [width], optional
-  Tensor norm_scale;   // [width], optional
-  Tensor norm_shift;   // [width], optional
-  Tensor seed;         // [], int64; needed when dropout is active
+  Tensor x;             // [..., width]
+  Tensor weight1;       // [hidden, width]
+  Tensor bias1;         // [hidden], optional
+  Tensor gate_weight;   // [hidden, width], optional: SwiGLU with kSilu, GeGLU with kGelu
+  Tensor gate_bias;     // [hidden], optional
+  Tensor weight2;       // [width, hidden]
+  Tensor bias2;         // [width], optional
+  Tensor norm_scale;    // [width], optional
+  Tensor norm_shift;    // [width], optional
+  Tensor output_scale;  // [width], optional: a layer scale
+  Tensor seed;          // [], int64; needed when dropout is active
 
   Tensor y;  // [..., width]
 
   Tensor saved_hidden;
   Tensor saved_gate;
   Tensor saved_sum;
+  Tensor saved_unscaled;
   Tensor saved_plan;  // [], int64 in host memory, optional: backward refuses another plan's state
 };
 
@@ -52,6 +54,9 @@ struct FeedForwardOptions {
   // Each rank holds its block of the `hidden` axis, and the whole of everything else.
   int64_t nranks = 1;
   int64_t ring_id = -1;
+
+  // weight1 is [2 * hidden, width]: gate_weight, and then weight1 proper. So is bias1.
+  bool stacked_gate = false;
 };
 
 using FeedForward = Operator<FeedForwardTensors, FeedForwardOptions>;

@@ -5,17 +5,18 @@
 
 namespace seqfuse {
 
-// y = residual + dropout(activation(x · weight' + bias))
+// y = residual + output_scale * dropout(activation(x · weight' + bias))
 struct SEQFUSE_API LinearTensors {
-  Tensor x;         // [..., in]
-  Tensor weight;    // [out, in]; pass Transposed() of an [in, out] weight
-  Tensor bias;      // [out], optional
-  Tensor residual;  // [..., out], optional
-  Tensor seed;      // [], int64; needed when dropout is active
+  Tensor x;             // [..., in]
+  Tensor weight;        // [out, in]; pass Transposed() of an [in, out] weight
+  Tensor bias;          // [out], optional
+  Tensor residual;      // [..., out], optional
+  Tensor output_scale;  // [out], optional: a layer scale
+  Tensor seed;          // [], int64; needed when dropout is active
 
   Tensor y;  // [..., out]
 
-  Tensor saved_pre_activation;  // Needed by backward when there is an activation.
+  Tensor saved_pre_activation;  // Needed by backward when there is an activation or a scale.
 
   Tensor saved_plan;  // [], int64 in host memory, optional: backward refuses another plan's state
 };

@@ -8,7 +8,8 @@ namespace seqfuse {
 // Attention between projections, and optionally the rest of a Transformer's attention block:
 //
 //   u = normalize_before ? norm(query) : query
-//   r = query + dropout(project(attention(project(u), project(key), project(value))))
+//   a = attention(project(u), project(key), project(value))
+//   r = query + output_scale * dropout(project(a))
 //   y = normalize_before ? r : norm(r)
 //
 // Weights are [out, in]; pass Transposed() of an [in, out] weight. The batch axis may be left out.
@@ -28,8 +29,19 @@ struct SEQFUSE_API MultiHeadAttentionTensors {
   Tensor value_bias;
   Tensor qkv_bias;  // Instead of those three: them, stacked.
   Tensor output_bias;
-  Tensor norm_scale;  // [d_model], optional
-  Tensor norm_shift;  // [d_model], optional
+  Tensor norm_scale;    // [d_model], optional
+  Tensor norm_shift;    // [d_model], optional
+  Tensor output_scale;  // [d_model], optional: a layer scale
+
+  // Optional, and for self attention. Each head of the projected queries and keys gets an RMS norm
+  // if it has a scale, and then (a, b), its two halves, become (a, b) * cos + (-b, a) * sin.
+  Tensor query_norm_scale;  // [head_dim]
+  Tensor key_norm_scale;    // [head_dim]
+  Tensor rotary_cos;        // [batch or 1, queries, head_dim]; has no gradient
+  Tensor rotary_sin;        // Likewise.
+  // Takes the place of score_bias, for a bias that all samples share. Its positions count from each
+  // sample's start, so `longest` is `queries`, or in a packed batch at least the longest sample.
+  Tensor position_bias;  // [n_heads, longest, longest]
 
   // Optional, and as in Attention. Self attention takes the keys' lengths from the queries'.
   Tensor hide_keys;       // [batch, attended], bool
@@ -66,6 +78,7 @@ struct SEQFUSE_API MultiHeadAttentionTensors {
   Tensor saved_context;
   Tensor saved_softmax;
   Tensor saved_output;
+  Tensor saved_unscaled;
   Tensor saved_plan;  // [], int64 in host memory, optional: backward refuses another plan's state
 };
 

@@ -11,6 +11,7 @@ enum class Activation : uint8_t {
   kGelu,      // The erf form.
   kGeluTanh,  // The tanh approximation.
   kSilu,
+  kQuickGelu,  // x * sigmoid(1.702 x), as in CLIP.
 };
 
 enum class Norm : uint8_t { kNone, kLayer, kRms };

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "bound_operator.h"
@@ -42,6 +43,15 @@ void BindErrors(nb::module_& module) {
       argument_error.ptr());
 }
 
+nb::list CpuOnlyValues(const Option& option) {
+  nb::list values;
+  for (const detail::OptionValue& value : option.cpu_only) {
+    values.append(option.choices.empty() ? nb::cast(value)
+                                         : nb::cast(option.choices[std::get<int64_t>(value)]));
+  }
+  return values;
+}
+
 void BindOperators(nb::module_& module) {
   nb::class_<AddedTo>(module, "AddTo", "Marks an output to be added to, not overwritten.")
       .def(nb::init<nb::object>(), "array"_a)
@@ -64,10 +74,12 @@ void BindOperators(nb::module_& module) {
       .def_prop_ro("is_lengths", [](const Slot& slot) { return slot.has(detail::kLengths); })
       .def_prop_ro("is_cache", [](const Slot& slot) { return slot.has(detail::kCache); })
       .def_prop_ro("is_of_norm", [](const Slot& slot) { return slot.has(detail::kOfNorm); })
+      .def_prop_ro("cpu_only", [](const Slot& slot) { return slot.has(detail::kCpuOnly); })
       .def_prop_ro("packable", [](const Slot& slot) { return slot.has(detail::kWeight); });
 
   nb::class_<Option>(module, "Option")
       .def_ro("name", &Option::name)
+      .def_prop_ro("cpu_only", CpuOnlyValues)
       .def_prop_ro("type", [](const Option& option) {
         return option.choices.empty() ? std::array{"", "bool", "int", "float"}[option.type.index()]
                                       : "str";

@@ -47,11 +47,13 @@ class Slot:
     is_lengths: bool
     is_cache: bool
     is_of_norm: bool
+    cpu_only: bool
     packable: bool
 
 class Option:
     name: str
     type: Literal["bool", "int", "float", "str"]
+    cpu_only: list[Any]
 
 class Operator:
     slots: list[Slot]

@@ -17,6 +17,7 @@ std::vector<Implementation> Implementations();
 
 // These copy bytes, so they serve every dtype and instruction set.
 void MoveTokens(Context& context, const ClearRowsTensors& t, const NoOptions&);
+void MoveTokens(Context& context, const RepackTensors& t, const RepackOptions& options);
 void MoveTokens(Context& context, const AllReduceTensors& t, const Sharding&);
 void MoveTokens(Context& context, const AppendToCacheTensors& t, const NoOptions&);
 void MoveTokens(Context& context, const Backward<AppendToCacheTensors>& t, const NoOptions&);

@@ -29,6 +29,11 @@ void CheckNormParameters(Norm norm, bool given) {
   Require(norm != Norm::kNone || !given, "a norm's scale or shift is given, but norm is none");
 }
 
+void CheckOutputScale(const Tensor& scale, int64_t width) {
+  Require(!scale || scale.shape[0] == width, "output_scale must have shape [", width, "], got ",
+          scale.shape);
+}
+
 void CheckSequences(std::string_view side, const Sequences& sequences) {
   if (sequences.offsets) {
     Require(!sequences.lengths, side, "_lengths and ", side, "_offsets exclude each other");
@@ -54,6 +59,20 @@ void CheckSequenceData(std::string_view side, const Sequences& sequences) {
                                    ", got ", offset, " at position [", i, "]");
     }
     previous = offset;
+  }
+}
+
+void CheckPositionBias(const Tensor& bias, const Sequences& sequences) {
+  Require(!bias || sequences.offsets || bias.shape[1] == sequences.positions,
+          "position_bias must span the ", sequences.positions, " positions, got ", bias.shape);
+}
+
+void CheckPositionBiasData(const Tensor& bias, const Sequences& sequences) {
+  for (int64_t sample = 0; bias && sample < sequences.count(); ++sample) {
+    const int64_t length = sequences[sample].positions.size();
+    if (length <= bias.shape[1]) continue;
+    Fail<ErrorCode::kOutOfRange>("position_bias spans ", bias.shape[1], " positions, but sample ",
+                                 sample, " has ", length);
   }
 }
 

@@ -10,10 +10,15 @@ namespace seqfuse::detail {
 
 void CheckSeed(const Tensor& seed, bool drops);
 void CheckNormParameters(Norm norm, bool given);
+void CheckOutputScale(const Tensor& scale, int64_t width);
 
 // `side` is "query" or "key". CheckSequences() reads no data; CheckSequenceData() does.
 void CheckSequences(std::string_view side, const Sequences& sequences);
 void CheckSequenceData(std::string_view side, const Sequences& sequences);
+
+// The same two for a position_bias, which may be left out.
+void CheckPositionBias(const Tensor& bias, const Sequences& sequences);
+void CheckPositionBiasData(const Tensor& bias, const Sequences& sequences);
 
 // Every entry lies in `allowed`. `tensor` has any shape and strides, and may be left out.
 void CheckEntries(std::string_view name, const Tensor& tensor, Range allowed);

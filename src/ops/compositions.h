@@ -1,11 +1,16 @@
 // The operators that are made of other operators. Each is written once, for every back end.
 #pragma once
 
+#include <utility>
+
 #include "plan/description.h"
 #include "seqfuse/encoder.h"
 #include "seqfuse/multi_head_attention.h"
 
 namespace seqfuse::detail {
+
+// Returns a gradient for its first writer, and leaves it to be added to by the later ones.
+inline Tensor TakeTurn(Tensor& gradient) { return std::exchange(gradient, AddTo(gradient)); }
 
 // Of this rank.
 struct HeadSizes {
@@ -32,6 +37,7 @@ void Compose(Context& context, const MultiHeadAttentionTensors& t,
 void Compose(Context& context, const Backward<MultiHeadAttentionTensors>& t,
              const MultiHeadAttentionOptions& options);
 
+int64_t StageCount(const EncoderOptions& options);
 MultiHeadAttentionOptions AttentionOptionsOf(const EncoderOptions& options, int64_t layer);
 void Compose(Context& context, const EncoderTensors& t, const EncoderOptions& options);
 void Compose(Context& context, const Backward<EncoderTensors>& t, const EncoderOptions& options);

@@ -12,6 +12,7 @@
 #include "ops/reference.h"
 #include "plan/description.h"
 #include "plan/stamp.h"
+#include "seqfuse/options.h"
 
 namespace seqfuse::detail {
 
@@ -53,6 +54,9 @@ Slot Bias(const char* name, auto member, std::string_view pattern) {
 Slot NormParameter(const char* name, auto member, std::string_view pattern) {
   return Input(name, member, kDataOrFloat32, pattern, kOptional | kLearned | kOfNorm);
 }
+Slot OutputScale(auto member) {  // Its extent is bound only if it is given.
+  return Input("output_scale", member, kDataOrFloat32, "scaled", kOptional | kLearned | kCpuOnly);
+}
 Slot Lengths(const char* name, auto member, std::string_view pattern, unsigned traits = 0) {
   return Input(name, member, kIndex, pattern, kOptional | kLengths | traits);
 }
@@ -93,9 +97,16 @@ Option Choice(std::string_view name, auto member, std::vector<std::string_view> 
   option.choices = std::move(choices);
   return option;
 }
-Option ActivationChoice(auto member) {
-  return Choice("activation", member, {"none", "relu", "gelu", "gelu_tanh", "silu"});
+inline Option OnlyOnCpu(OptionValue value, Option option) {
+  option.cpu_only.push_back(value);
+  return option;
 }
+Option ActivationChoice(auto member) {
+  return OnlyOnCpu(
+      static_cast<int64_t>(Activation::kQuickGelu),
+      Choice("activation", member, {"none", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu"}));
+}
+Option StackedGate(auto member) { return OnlyOnCpu(true, Field("stacked_gate", member)); }
 Option NormChoice(auto member) { return Choice("norm", member, {"none", "layer", "rms"}); }
 Option Epsilon(auto member) { return Field("epsilon", member, 0, kMaxFloat); }
 Option Training(auto member) {

@@ -9,6 +9,7 @@ namespace seqfuse::reference {
 namespace {
 
 constexpr double kCubicCoefficient = 0.044715;
+constexpr double kQuickGeluFactor = 1.702;
 constexpr double kSqrtTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 
 Row NormalCdf(const Row& x) {
@@ -97,6 +98,8 @@ Row Activate(Activation activation, const Row& x) {
       return 0.5 * x * (1.0 + std::tanh(GeluTanhArgument(x)));
     case Activation::kSilu:
       return x * Sigmoid(x);
+    case Activation::kQuickGelu:
+      return x * Sigmoid(kQuickGeluFactor * x);
     case Activation::kNone:
       break;
   }
@@ -116,6 +119,8 @@ Row ActivationSlope(Activation activation, const Row& x) {
     }
     case Activation::kSilu:
       return Sigmoid(x) * (1.0 + x * (1.0 - Sigmoid(x)));
+    case Activation::kQuickGelu:
+      return ActivationSlope(Activation::kSilu, kQuickGeluFactor * x);
     case Activation::kNone:
       break;
   }

@@ -123,6 +123,17 @@ Place Description::FindEntry(std::string_view entry) const {
   return place;
 }
 
+std::string_view Description::CpuOnlyArgument(const void* tensors, const void* values) const {
+  for (const Slot& slot : slots) {
+    if (slot.has(kCpuOnly) && std::ranges::any_of(slot.In(tensors), &Tensor::operator bool))
+      return slot.name;
+  }
+  for (const Option& option : options) {
+    if (std::ranges::count(option.cpu_only, option.get(values)) > 0) return option.name;
+  }
+  return {};
+}
+
 std::string Option::Expectation() const {
   constexpr std::array kTypes = {"", "a bool", "an integer", "a number"};
   std::string text = choices.empty() ? kTypes[type.index()] : "one of";

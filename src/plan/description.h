@@ -51,6 +51,7 @@ enum Trait : uint16_t {
   kCache = 1 << 11,       // State that one call hands to the next, perhaps in place.
   kOfNorm = 1 << 12,      // A norm's scale or shift.
   kChecked = 1 << 13,     // A forward call has checked its values.
+  kCpuOnly = 1 << 14,     // The GPU's kernels do not know it, so they refuse a call that gives it.
 };
 
 // One axis of a shape pattern: the first of `choices` that is known. See Slot::pattern.
@@ -117,6 +118,7 @@ struct Option {
   double high = 1;
   std::vector<std::string_view> choices;  // For an enum, the names of its values.
   bool is_training = false;               // The switch that turns dropout on.
+  std::vector<OptionValue> cpu_only;      // The values that the GPU's kernels refuse.
 
   std::string Expectation() const;  // "an integer", for messages.
 };
@@ -177,6 +179,8 @@ struct Description {
   void Finish();
   int Find(std::string_view slot) const;          // -1 if there is none.
   Place FindEntry(std::string_view entry) const;  // By Slot::EntryName(). Throws if there is none.
+  // The name of a tensor or an option that keeps this call off a GPU, or nothing.
+  std::string_view CpuOnlyArgument(const void* tensors, const void* values) const;
   bool is_backward() const { return forward != nullptr; }
 };
 

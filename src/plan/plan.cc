@@ -83,6 +83,10 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
   if (description.sharding) sharding_ = description.sharding(options);
   Require(sharding_.nranks == 1 || sharding_.ring_id != -1, "nranks ", sharding_.nranks,
           " needs a ring_id");
+  if (device_.type != DeviceType::kCpu) {
+    if (const std::string_view name = description.CpuOnlyArgument(tensors, options); !name.empty())
+      Fail<ErrorCode::kUnimplemented>("only the cpu has kernels for this ", name);
+  }
   Choose(signature, implementation_index);
 
   stack_bytes_ = description.tensors_size;

@@ -10,10 +10,11 @@ import torch
 from seqfuse._arguments import slot_of
 from seqfuse.torch._decompositions import decompose
 
-ACTIVATIONS = ["none", "relu", "gelu", "gelu_tanh", "silu"]
+ACTIVATIONS = ["none", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu"]
 NORMS = ["none", "layer", "rms"]
 PROBLEMS = 100
 CONSTANTS = {"given_mean", "given_variance", "mean", "variance", "resets", "key_score_bias"}
+CONSTANTS |= {"rotary_cos", "rotary_sin"}
 
 
 @dataclass
@@ -24,7 +25,7 @@ class Problem:
     wanted: tuple
 
     def is_constant(self, entry):
-        return entry in CONSTANTS or (self.name, entry) == ("attention", "key_bias")
+        return slot_of(entry) in CONSTANTS or (self.name, entry) == ("attention", "key_bias")
 
     def learned(self):
         return {
@@ -150,6 +151,20 @@ class Draw(random.Random):
         self.option("dropout_layer", 2, 4095)
         self.want("weights", "mean_weights")
 
+    def rotary(self, suffix, batch, tokens, head_dim):
+        angles = 3 * torch.randn(self.choice([1, batch]), tokens, head_dim)
+        dtype = self.choice([self.dtype, self.accumulator])
+        self.tensors["rotary_cos" + suffix] = angles.cos().to(dtype)
+        self.tensors["rotary_sin" + suffix] = angles.sin().to(dtype)
+
+    def position_bias(self, heads, tokens, is_packed):
+        """Unless the problem has something that excludes it."""
+        rivals = ("hide_", "keep_", "key_score") * is_packed + ("score_bias", "key_cache")
+        if not any(name.startswith(rivals) for name in self.tensors) and not (
+            is_packed and self.wanted[1:]
+        ):
+            self.parameter("position_bias", heads, *[tokens + is_packed] * 2)
+
     def block_norm(self, default):
         """Returns whether there is one."""
         self.option("epsilon", 0.1)
@@ -196,9 +211,9 @@ class Draw(random.Random):
         names |= {("weight1", "bias1"): (hidden, d), ("weight2", "bias2"): (d, hidden)}
         has_norm = self.block_norm("layer")
         for layer in range(layers):
-            for (weight, bias), shape in names.items():
-                self.weight(f"{weight}[{layer}]", *shape)
-                self.parameter(f"{bias}[{layer}]", shape[0])
+            for (weight, bias), (rows, columns) in names.items():
+                self.weight(f"{weight}[{layer}]", rows, columns)
+                self.parameter(f"{bias}[{layer}]", rows)
             for block in ("attention", "feed_forward") if has_norm else ():
                 self.parameter(f"{block}_norm_scale[{layer}]", d)
                 self.parameter(f"{block}_norm_shift[{layer}]", d)
@@ -210,15 +225,39 @@ class Draw(random.Random):
         self.window()
         self.option("activation", *ACTIVATIONS)
         self.rates("dropout", "attention_dropout", "act_dropout")
+        if self.coin():
+            self.stack(layers, "qkv_weight", "query_weight", "key_weight", "value_weight")
+            self.stack(layers, "qkv_bias", "query_bias", "key_bias", "value_bias")
+        biases_match = len({"gate_bias[0]", "bias1[0]"} & self.tensors.keys()) != 1
+        if "gate_weight[0]" in self.tensors and biases_match and self.coin():
+            self.options["stacked_gate"] = True
+            self.stack(layers, "weight1", "gate_weight", "weight1")
+            self.stack(layers, "bias1", "gate_bias", "bias1")
+        if has_norm and self.options.get("normalize_before"):
+            self.option("embedding_norm", True)
+        for layer in range(layers * self.extra()):
+            self.rotary(f"[{layer}]", shape[0] if len(shape) == 2 else 1, tokens, 4)
+        if self.extra():
+            self.position_bias(2, tokens, len(shape) == 1)
+        self.option("global_every", 1, 2)
+
+    def stack(self, layers, whole, *parts):
+        """The same problem with one list in the place of several, unless one is left out."""
+        for layer in range(layers * all(f"{part}[0]" in self.tensors for part in parts)):
+            found = [self.tensors.pop(f"{part}[{layer}]") for part in parts]
+            self.tensors[f"{whole}[{layer}]"] = torch.cat(found)
 
     def feed_forward(self):
         width, hidden = 6, self.choice([4, 38])
         self.data("x", *self.leading(), width)
-        self.weight("weight1", hidden, width)
+        stacks = 2 if self.option("stacked_gate", True) else 1
+        self.weight("weight1", stacks * hidden, width)
         self.weight("weight2", width, hidden)
-        self.parameter("bias1", hidden)
+        self.parameter("bias1", stacks * hidden)
         self.parameter("bias2", width)
         if self.extra():
+            self.parameter("output_scale", width)
+        if stacks == 1 and self.extra():
             self.weight("gate_weight", hidden, width)
             self.parameter("gate_bias", hidden)
         if self.block_norm("layer"):
@@ -256,6 +295,7 @@ class Draw(random.Random):
         self.option("activation", *ACTIVATIONS)
         self.option("dropout_layer", 2)
         self.rates("dropout")
+        self.parameter("output_scale", width)
 
     def lstm(self):
         steps, batch, hidden = self.choice([1, 1, 3, 4]), self.randint(1, 3), 5
@@ -337,6 +377,16 @@ class Draw(random.Random):
         self.core("key_score_bias", "score_bias", batch, key_batch, heads, queries, keys)
         self.option("add_residual", True)
         self.rates("dropout", "output_dropout")
+        if self.extra():
+            self.parameter("output_scale", d)
+        if "key" in self.tensors:
+            return
+        if self.extra():
+            self.parameter("query_norm_scale", head_dim)
+            self.parameter("key_norm_scale", head_dim)
+        if head_dim % 2 == 0 and self.extra():
+            self.rotary("", batch, queries, head_dim)
+        self.position_bias(heads, queries, "query_offsets" in self.tensors)
 
 
 def draw(name, seed, dtype=torch.float64):

@@ -38,6 +38,9 @@ with FakeTensorMode(), torch.no_grad():
         norm(x)
         wide(torch.empty(4, dtype=torch.int64, **on))
         if "lstm" in sf.cuda.OPERATORS:
+            square = torch.empty(8, 8, **on)  # These two have no kernel, so they log nothing.
+            sf.functional.linear(x, square, activation="quick_gelu")
+            sf.functional.linear(x, square, output_scale=torch.empty(8, **on))
             layer(x, lengths=[5, 1])
             torch.set_autocast_enabled("cuda", True)
             assert lstm(torch.empty(2, 8, **on))[0].dtype == torch.float16

@@ -16,7 +16,7 @@ from seqfuse.torch._stored import Stored
 
 Initializer = Callable[[Tensor], Any]
 
-_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "quick_gelu")
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,10 @@ class Operator:
         self.cache_outputs = self.caches & {s.name for s in self.native.slots if s.role == "output"}
         self.of_norms = frozenset(slot.name for slot in self.native.slots if slot.is_of_norm)
         self._is_packable: dict[str, bool] = {}  # Of the entries met so far.
+        self.cpu_only_slots = frozenset(slot.name for slot in self.native.slots if slot.cpu_only)
+        self.cpu_only_options = tuple(
+            (o.name, o.cpu_only) for o in self.native.options if o.cpu_only
+        )
         self.gradient = Operator(self.native.backward) if self.native.backward else None
         self.autograd = Autograd(self)
         self.registered = self._register()
@@ -113,7 +117,7 @@ class Operator:
 
         given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         if verdict != NEEDS_GRADIENT:
-            if reason := self.why_decomposed(given):
+            if reason := self.why_decomposed(given) or self._why_off_gpu(given, options):
                 trace_stock(self.name, reason)
                 return self.decomposed(given, options, wanted)
             needs_gradient = is_grad_enabled() and any(t.requires_grad for t in given.values())
@@ -152,6 +156,13 @@ class Operator:
         # Integers, such as indices, do not tell the dtype.
         data = [t for t in tensors.values() if t.is_floating_point() or t.is_complex()]
         return why_no_kernel(data[0], self.name) if data else ""
+
+    def _why_off_gpu(self, tensors: dict[str, Tensor], options: Options) -> str:
+        if not any(tensor.is_cuda for tensor in tensors.values()):
+            return ""
+        names = [name for name in tensors if slot_of(name) in self.cpu_only_slots]
+        names += [name for name, values in self.cpu_only_options if options.get(name) in values]
+        return f"only the cpu has kernels for this {names[0]}" if names else ""
 
     def decomposed(
         self,

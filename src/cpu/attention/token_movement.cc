@@ -59,6 +59,18 @@ void MoveTokens(Context& context, const ClearRowsTensors& t, const NoOptions&) {
   });
 }
 
+void MoveTokens(Context& context, const RepackTensors& t, const RepackOptions& options) {
+  if (context.planning()) return;
+  const Tensor &packed = options.packs ? t.y : t.x, &padded = options.packs ? t.x : t.y;
+  ForEachSample(context, padded.shape[0], packed.size(), [&](int64_t sample) {
+    const Range tokens = {IndexAt(t.offsets, sample), IndexAt(t.offsets, sample + 1)};
+    const Tensor among_all = Rows(packed.Select(0, 0), 1, tokens);
+    const Tensor apart = Rows(padded.Select(0, sample), 1, {0, tokens.size()});
+    options.packs ? CopyView(apart, among_all) : CopyView(among_all, apart);
+    if (t.lengths) t.lengths.at<int64_t>(sample) = tokens.size();
+  });
+}
+
 void MoveTokens(Context& context, const AllReduceTensors& t, const Sharding&) {
   const SumOverRanks sum(context, t.y);
   if (context.planning()) return;

@@ -2,6 +2,7 @@
 // a time, so that the hidden values go from one product to the other without leaving the cache.
 #include "cpu/targets.h"
 #include "ops/block_dropout.h"
+#include "ops/feed_forward/geometry.h"
 #include "plan/sharding.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -107,13 +108,19 @@ class ForwardPass {
     };
     product(t_.weight1, t_.bias1, t_.saved_hidden, t_.gate_weight ? ungated : hidden,
             !t_.gate_weight);
-    if (t_.gate_weight) product(t_.gate_weight, t_.gate_bias, t_.saved_gate, hidden, true);
+    if (!t_.gate_weight) return;
+    // A thread reads only its own part of `ungated` as long as both products are cut alike. They
+    // are not if the second half of a stacked weight starts within a panel.
+    if (t_.weight1.format != t_.gate_weight.format) team.Barrier();
+    product(t_.gate_weight, t_.gate_bias, t_.saved_gate, hidden, true);
   }
 
   void FinishRow(int64_t row) const {
     float* y = y_.At(row);
     if (t_.bias2) AddRow(t_.bias2.pointer<float>(), y, width_);
     DropRow(output_dropout_, {row}, {0, width_}, y, y);
+    if (t_.saved_unscaled) CopyRow(y, t_.saved_unscaled.pointer<float>(row), width_);
+    if (t_.output_scale) MultiplyRows(y, t_.output_scale.pointer<float>(), y, width_);
     if (options_.add_residual) AddRow(t_.x.pointer<float>(row), y, width_);
     if (options_.norm == Norm::kNone || options_.normalize_before) return;
     if (t_.saved_sum) CopyRow(y, t_.saved_sum.pointer<float>(row), width_);
@@ -132,8 +139,9 @@ class ForwardPass {
 
 }  // namespace
 
-void FeedForwardKernel(Context& context, const FeedForwardTensors& t,
+void FeedForwardKernel(Context& context, const FeedForwardTensors& given,
                        const FeedForwardOptions& options) {
+  const FeedForwardTensors t = Unstacked(given, options);
   const int64_t rows = t.x.shape[0], width = t.x.shape[1], hidden = t.weight1.shape[0];
   const int64_t block = std::min(rows, kBlockRows);
   const int64_t normalized_rows = options.normalize_before ? block : 0;

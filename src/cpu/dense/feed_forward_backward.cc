@@ -2,6 +2,7 @@
 // of the first product here recomputes the activation along with its slope.
 #include "cpu/targets.h"
 #include "ops/block_dropout.h"
+#include "ops/feed_forward/geometry.h"
 #include "plan/sharding.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -36,6 +37,7 @@ class Branch {
         hidden_(SharedMatrix(context, grad_output_.rows, std::min(hidden_width_, kSlice))),
         grad_hidden_(SharedMatrix(context, grad_output_.rows, hidden_.columns)),
         grad_gate_(SharedMatrix(context, forward_.gate_weight ? hidden_.rows : 0, hidden_.columns)),
+        scale_terms_(SharedMatrix(context, grad_.output_scale ? grad_output_.rows : 0, width_)),
         multiply_(context) {}
 
   // `grad_input` may be `grad_sum`, and is added to if it says so.
@@ -49,11 +51,14 @@ class Branch {
         const Range rows = Range{0, rows_}.From(first, kBlockRows);
         const Range mine = team.Share(rows.size());
         for (int64_t i = mine.begin; i < mine.end; ++i) {
-          DropRow(output_dropout, {first + i}, {0, width_}, grad_sum.pointer<float>(first + i),
-                  grad_output_.At(i));
+          const float* gradient = ThroughScale(grad_sum.pointer<float>(first + i), i, first + i);
+          DropRow(output_dropout, {first + i}, {0, width_}, gradient, grad_output_.At(i));
         }
         team.Barrier();
         SumRows(team, grad_output_.Rows(rows - first), grad_.bias2.pointer<float>(), first > 0);
+        if (grad_.output_scale)
+          SumRows(team, scale_terms_.Rows(rows - first), grad_.output_scale.pointer<float>(),
+                  first > 0);
         for (int64_t column = 0; column < std::max<int64_t>(hidden_width_, 1); column += kSlice) {
           RunSlice(team, rows, Range{0, hidden_width_}.From(column, kSlice), input, grad_input);
         }
@@ -62,6 +67,16 @@ class Branch {
   }
 
  private:
+  // The gradient of a row before the layer scale. `i` places it in scratch, and `row` in the whole.
+  const float* ThroughScale(const float* gradient, int64_t i, int64_t row) const {
+    if (!forward_.output_scale) return gradient;
+    if (grad_.output_scale)
+      MultiplyRows(gradient, forward_.saved_unscaled.pointer<float>(row), scale_terms_.At(i),
+                   width_);
+    MultiplyRows(gradient, forward_.output_scale.pointer<float>(), grad_output_.At(i), width_);
+    return grad_output_.At(i);
+  }
+
   void RunSlice(const Team& team, Range rows, Range slice, const Tensor& input,
                 const Tensor& grad_input) const {
     const auto corner = [&](const Matrix& scratch) {
@@ -139,14 +154,15 @@ class Branch {
   const FeedForwardOptions& options_;
   int rank_;
   int64_t rows_, width_, hidden_width_;
-  Matrix grad_output_, hidden_, grad_hidden_, grad_gate_;
+  Matrix grad_output_, hidden_, grad_hidden_, grad_gate_, scale_terms_;
   Multiplier multiply_;
 };
 
 }  // namespace
 
-void FeedForwardBackwardKernel(Context& context, const Backward<FeedForwardTensors>& t,
+void FeedForwardBackwardKernel(Context& context, const Backward<FeedForwardTensors>& given,
                                const FeedForwardOptions& options) {
+  const Backward<FeedForwardTensors> t = Unstacked(given, options);
   const auto& [forward, grad] = t;
   const Branch branch(context, t, options);
   const auto run_branch = [&](const Tensor& input, const Tensor& grad_sum,

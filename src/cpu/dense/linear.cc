@@ -24,11 +24,13 @@ void LinearKernel(Context& context, const LinearTensors& t, const LinearOptions&
   const auto finish = [&](Range rows, Range columns) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       float* y = product.out.At(row, columns.begin);
-      if (t.bias || options.activation != Activation::kNone) {
+      if (t.bias || t.saved_pre_activation || options.activation != Activation::kNone) {
         ActivateRow(options.activation, y, t.bias.pointer<float>(columns.begin),
                     t.saved_pre_activation.pointer<float>(row, columns.begin), columns.size());
       }
       if (dropout.active()) DropRow(dropout, {row}, columns, y, y);
+      if (t.output_scale)
+        MultiplyRows(y, t.output_scale.pointer<float>(columns.begin), y, columns.size());
       if (t.residual) AddRow(t.residual.pointer<float>(row, columns.begin), y, columns.size());
     }
   };
@@ -49,9 +51,10 @@ void LinearBackwardKernel(Context& context, const Backward<LinearTensors>& t,
   const LinearTensors& grad = t.grad;
   const int64_t rows = grad.y.shape[0];
   const int64_t width = grad.y.shape[1];
-  const bool activates = options.activation != Activation::kNone;
+  const bool activates = options.activation != Activation::kNone || forward.output_scale;
   const bool plain = !activates && !(options.training && options.dropout > 0);
   const Matrix grad_product = plain ? Matrix::Of(grad.y) : SharedMatrix(context, rows, width);
+  const Matrix scale_terms = SharedMatrix(context, grad.output_scale ? rows : 0, width);
   const PrivateMatrix derivatives(context, activates ? 2 : 0, width);
   const Multiplier multiply(context);
   if (context.planning()) return;
@@ -68,6 +71,9 @@ void LinearBackwardKernel(Context& context, const Backward<LinearTensors>& t,
       const Matrix scratch = derivatives[team.thread()];
       DifferentiateRow(options.activation, forward.saved_pre_activation.pointer<float>(row),
                        scratch.At(0), scratch.At(1), width);
+      if (grad.output_scale) MultiplyRows(gradient, scratch.At(0), scale_terms.At(row), width);
+      if (forward.output_scale)
+        MultiplyRows(gradient, forward.output_scale.pointer<float>(), gradient, width);
       MultiplyRows(gradient, scratch.At(1), gradient, width);
     }
     team.Barrier();
@@ -76,6 +82,7 @@ void LinearBackwardKernel(Context& context, const Backward<LinearTensors>& t,
     multiply(team, {grad_product.Transposed(), Matrix::Of(forward.x), Matrix::Of(grad.weight),
                     grad.weight.accumulate, plain});
     SumRows(team, grad_product, grad.bias.pointer<float>());
+    SumRows(team, scale_terms, grad.output_scale.pointer<float>());
   });
 }
 

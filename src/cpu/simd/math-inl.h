@@ -142,6 +142,8 @@ HWY_INLINE Activated Activate(Vec x) {
                      Polynomial(square, kLinear, 3 * kCubic));
   } else if constexpr (kActivation == Activation::kSilu) {
     return SelfGated(x, x, Splat(1));
+  } else if constexpr (kActivation == Activation::kQuickGelu) {
+    return SelfGated(x, x * Splat(1.702f), Splat(1.702f));
   } else {
     return {x, Splat(1)};
   }

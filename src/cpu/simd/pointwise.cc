@@ -26,6 +26,8 @@ HWY_INLINE void WithActivation(Activation activation, const Body& body) {
       return body(std::integral_constant<Activation, kGeluTanh>());
     case kSilu:
       return body(std::integral_constant<Activation, kSilu>());
+    case kQuickGelu:
+      return body(std::integral_constant<Activation, kQuickGelu>());
   }
 }
 

@@ -1,9 +1,16 @@
-// The options of the attention core, which MultiHeadAttention has under the same names.
+// What the descriptions of the attention core and of the blocks around it have in common.
 #pragma once
 
 #include "ops/describe.h"
 
 namespace seqfuse::detail {
+
+inline constexpr unsigned kRotary = kOptional | kBroadcast | kConstant | kCpuOnly;
+
+Slot PositionBias(auto member) {
+  return Input("position_bias", member, kDataOrFloat32, "heads longest longest",
+               kOptional | kLearned | kCpuOnly);
+}
 
 template <class Options>
 std::vector<Option> WithCoreOptions(std::vector<Option> options) {

@@ -1,4 +1,4 @@
-// Encoder as a chain of stages on one stream of tokens: two blocks a layer, and the stack's norm.
+// Encoder as a chain of stages on one stream of tokens: two blocks a layer, and lone norms.
 #include <array>
 
 #include "ops/compositions.h"
@@ -12,18 +12,24 @@ namespace {
 // Each of these gives a stage's tensors, or their gradients, from the stack's.
 
 MultiHeadAttentionTensors AttentionOf(const EncoderTensors& t, int64_t layer, const Tensor& x,
-                                      const Tensor& y) {
+                                      const Tensor& y, const MultiHeadAttentionOptions& options) {
+  const bool has_norm = options.norm != Norm::kNone;
   return {.query = x,
           .query_weight = Entry(t.query_weight, layer),
           .key_weight = Entry(t.key_weight, layer),
           .value_weight = Entry(t.value_weight, layer),
+          .qkv_weight = Entry(t.qkv_weight, layer),
           .output_weight = Entry(t.output_weight, layer),
           .query_bias = Entry(t.query_bias, layer),
           .key_bias = Entry(t.key_bias, layer),
           .value_bias = Entry(t.value_bias, layer),
+          .qkv_bias = Entry(t.qkv_bias, layer),
           .output_bias = Entry(t.output_bias, layer),
-          .norm_scale = Entry(t.attention_norm_scale, layer),
-          .norm_shift = Entry(t.attention_norm_shift, layer),
+          .norm_scale = has_norm ? Entry(t.attention_norm_scale, layer) : Tensor(),
+          .norm_shift = has_norm ? Entry(t.attention_norm_shift, layer) : Tensor(),
+          .rotary_cos = Entry(t.rotary_cos, layer),
+          .rotary_sin = Entry(t.rotary_sin, layer),
+          .position_bias = t.position_bias,
           .hide_keys = t.hide_keys,
           .query_offsets = t.token_offsets,
           .seed = t.seed,
@@ -54,7 +60,20 @@ FeedForwardTensors FeedForwardOf(const EncoderTensors& t, int64_t layer, const T
           .saved_sum = t.saved_sum.Select(0, layer)};
 }
 
-LayerNormTensors StackNormOf(const EncoderTensors& t, const Tensor& x, const Tensor& y) {
+struct Stage {
+  enum Kind : uint8_t { kAttention, kFeedForward, kStackNorm, kEmbeddingNorm };
+  Kind kind;
+  int64_t layer;
+};
+
+LayerNormTensors NormOf(const EncoderTensors& t, Stage::Kind kind, const Tensor& x,
+                        const Tensor& y) {
+  if (kind == Stage::kEmbeddingNorm) {
+    return {.x = x,
+            .scale = Entry(t.attention_norm_scale, 0),
+            .shift = Entry(t.attention_norm_shift, 0),
+            .y = y};
+  }
   return {.x = x, .scale = t.stack_norm_scale, .shift = t.stack_norm_shift, .y = y};
 }
 
@@ -66,25 +85,19 @@ FeedForwardOptions FeedForwardOptionsOf(const EncoderOptions& options, int64_t l
           .epsilon = options.epsilon,
           .normalize_before = options.normalize_before,
           .training = options.training,
-          .dropout_layer = layer};
+          .dropout_layer = layer,
+          .stacked_gate = options.stacked_gate};
 }
 
-LayerNormOptions StackNormOptionsOf(const EncoderOptions& options) {
+LayerNormOptions NormOptionsOf(const EncoderOptions& options) {
   return {.epsilon = options.epsilon, .rms = options.norm == Norm::kRms};
 }
 
-struct Stage {
-  enum Kind : uint8_t { kAttention, kFeedForward, kStackNorm };
-  Kind kind;
-  int64_t layer;
-};
-
-int64_t StageCount(const EncoderOptions& options) {
-  return 2 * options.num_layers + (options.stack_norm ? 1 : 0);
-}
-
 Stage StageAt(const EncoderOptions& options, int64_t index) {
-  const int64_t block = options.stack_norm && !options.normalize_before ? index - 1 : index;
+  if (options.embedding_norm && index == 0) return {Stage::kEmbeddingNorm, 0};
+  const bool starts_with_norm =
+      options.normalize_before ? options.embedding_norm : options.stack_norm;
+  const int64_t block = starts_with_norm ? index - 1 : index;
   if (block < 0 || block == 2 * options.num_layers) return {Stage::kStackNorm, 0};
   return {block % 2 == 0 ? Stage::kAttention : Stage::kFeedForward, block / 2};
 }
@@ -95,17 +108,22 @@ std::array<Tensor, 2> TwoLike(Context& context, const Tensor& like) {
 
 }  // namespace
 
+int64_t StageCount(const EncoderOptions& options) {
+  return 2 * options.num_layers + (options.stack_norm ? 1 : 0) + (options.embedding_norm ? 1 : 0);
+}
+
 MultiHeadAttentionOptions AttentionOptionsOf(const EncoderOptions& options, int64_t layer) {
+  const bool global = options.global_every && layer % *options.global_every == 0;
   return {.d_model = options.d_model,
           .n_heads = options.n_heads,
           .n_key_heads = options.n_key_heads,
           .causal = options.causal,
-          .window_left = options.window_left,
-          .window_right = options.window_right,
+          .window_left = global ? std::nullopt : options.window_left,
+          .window_right = global ? std::nullopt : options.window_right,
           .dropout = options.attention_dropout,
           .output_dropout = options.dropout,
           .add_residual = true,
-          .norm = options.norm,
+          .norm = options.embedding_norm && layer == 0 ? Norm::kNone : options.norm,
           .epsilon = options.epsilon,
           .normalize_before = options.normalize_before,
           .training = options.training,
@@ -128,12 +146,12 @@ void Compose(Context& context, const EncoderTensors& t, const EncoderOptions& op
     const auto [kind, layer] = StageAt(options, index);
     const Tensor x = input_of(index), y = input_of(index + 1);
     if (kind == Stage::kAttention) {
-      context.Run<MultiHeadAttention>(AttentionOf(t, layer, x, y),
-                                      AttentionOptionsOf(options, layer));
+      const MultiHeadAttentionOptions own = AttentionOptionsOf(options, layer);
+      context.Run<MultiHeadAttention>(AttentionOf(t, layer, x, y, own), own);
     } else if (kind == Stage::kFeedForward) {
       context.Run<FeedForward>(FeedForwardOf(t, layer, x, y), FeedForwardOptionsOf(options, layer));
     } else {
-      context.Run<LayerNorm>(StackNormOf(t, x, y), StackNormOptionsOf(options));
+      context.Run<LayerNorm>(NormOf(t, kind, x, y), NormOptionsOf(options));
     }
   }
 }
@@ -141,24 +159,26 @@ void Compose(Context& context, const EncoderTensors& t, const EncoderOptions& op
 void Compose(Context& context, const Backward<EncoderTensors>& t, const EncoderOptions& options) {
   const auto& [forward, grad] = t;
   const std::array<Tensor, 2> spare = TwoLike(context, grad.y);
-  Tensor grad_y = grad.y;
+  Tensor grad_y = grad.y, grad_position_bias = grad.position_bias;
   for (int64_t index = StageCount(options) - 1; index >= 0; --index) {
     const auto [kind, layer] = StageAt(options, index);
     const Tensor& grad_x = spare[index % 2];
     // A batch with no tokens saves nothing.
     const Tensor x = forward.saved_stream ? forward.saved_stream.Select(0, index) : grad.y;
     if (kind == Stage::kAttention) {
-      context.Run<MultiHeadAttentionBackward>(
-          {AttentionOf(forward, layer, x, {}), AttentionOf(grad, layer, grad_x, grad_y)},
-          AttentionOptionsOf(options, layer));
+      const MultiHeadAttentionOptions own = AttentionOptionsOf(options, layer);
+      MultiHeadAttentionTensors gradients = AttentionOf(grad, layer, grad_x, grad_y, own);
+      gradients.position_bias = TakeTurn(grad_position_bias);
+      context.Run<MultiHeadAttentionBackward>({AttentionOf(forward, layer, x, {}, own), gradients},
+                                              own);
     } else if (kind == Stage::kFeedForward) {
       context.Run<FeedForwardBackward>(
           {FeedForwardOf(forward, layer, x, {}), FeedForwardOf(grad, layer, grad_x, grad_y)},
           FeedForwardOptionsOf(options, layer));
     } else {
       context.Run<LayerNormBackward>(
-          {StackNormOf(forward, x, {}), StackNormOf(grad, grad_x, grad_y)},
-          StackNormOptionsOf(options));
+          {NormOf(forward, kind, x, {}), NormOf(grad, kind, grad_x, grad_y)},
+          NormOptionsOf(options));
     }
     grad_y = grad_x;
   }

@@ -20,6 +20,14 @@ void CheckBlock(const T& t, const Options& options) {
   Require(t.gate_weight || !t.gate_bias, "gate_bias is given without gate_weight");
   Require(!t.gate_weight || t.gate_weight.shape == t.weight1.shape, "gate_weight must have shape ",
           t.weight1.shape, " like weight1, got ", t.gate_weight.shape);
+  Require(!options.stacked_gate || !t.gate_weight, "stacked_gate excludes gate_weight");
+  const int64_t hidden = t.weight1.shape[0];
+  Require(!options.stacked_gate || hidden % 2 == 0,
+          "with stacked_gate, weight1 must have an even number of rows, got ", hidden);
+  const Shape second = {t.weight1.shape[1], options.stacked_gate ? hidden / 2 : hidden};
+  Require(t.weight2.shape == second, "weight2 must have shape [width, hidden] = ", second, ", got ",
+          t.weight2.shape);
+  CheckOutputScale(t.output_scale, t.weight1.shape[1]);
 }
 
 }  // namespace
@@ -33,14 +41,16 @@ const Description& Describe<T>() {
                 Bias("bias1", &T::bias1, "hidden"),
                 Input("gate_weight", &T::gate_weight, kData, "gates width", kWeight | kOptional),
                 Bias("gate_bias", &T::gate_bias, "hidden"),
-                Input("weight2", &T::weight2, kData, "width hidden", kWeight),
+                Input("weight2", &T::weight2, kData, "width activated", kWeight),
                 Bias("bias2", &T::bias2, "width"),
                 NormParameter("norm_scale", &T::norm_scale, "width"),
                 NormParameter("norm_shift", &T::norm_shift, "width"), Seed(&T::seed),
                 Output("y", &T::y, kData, "... width"),
                 Saved("saved_hidden", &T::saved_hidden, kAccumulator, "... hidden"),
                 Saved("saved_gate", &T::saved_gate, kAccumulator, "... gates|0"),
-                Saved("saved_sum", &T::saved_sum, kAccumulator, "... no_post_norm|width")},
+                Saved("saved_sum", &T::saved_sum, kAccumulator, "... no_post_norm|width"),
+                OutputScale(&T::output_scale),
+                Saved("saved_unscaled", &T::saved_unscaled, kAccumulator, "... scaled|0")},
       .options = {ActivationChoice(&Options::activation),
                   Field("dropout_rate", &Options::dropout_rate),
                   Field("act_dropout_rate", &Options::act_dropout_rate),
@@ -49,7 +59,7 @@ const Description& Describe<T>() {
                   Field("normalize_before", &Options::normalize_before),
                   Field("add_residual", &Options::add_residual), Training(&Options::training),
                   DropoutLayer(&Options::dropout_layer), RankCount(&Options::nranks),
-                  RingId(&Options::ring_id)},
+                  RingId(&Options::ring_id), StackedGate(&Options::stacked_gate)},
       .bind_options = BindOptions,
       .check = CheckBlock,
   });

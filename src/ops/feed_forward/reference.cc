@@ -1,5 +1,6 @@
 #include "ops/reference.h"
 #include "ops/block_dropout.h"
+#include "ops/feed_forward/geometry.h"
 #include "ops/formulas.h"
 #include "plan/sharding.h"
 #include "seqfuse/feed_forward.h"
@@ -38,7 +39,8 @@ struct Hidden {
 }  // namespace
 
 template <>
-void Run(Context& context, const FeedForwardTensors& t, const FeedForwardOptions& options) {
+void Run(Context& context, const FeedForwardTensors& given, const FeedForwardOptions& options) {
+  const FeedForwardTensors t = Unstacked(given, options);
   const SumOverRanks product(context, t.y);
   if (context.planning()) return;
   for (int64_t row = 0; row < t.x.shape[0]; ++row) {
@@ -51,6 +53,8 @@ void Run(Context& context, const FeedForwardTensors& t, const FeedForwardOptions
   for (int64_t row = 0; row < t.x.shape[0]; ++row) {
     Row r = OutputMask(t, options, row) *
             (Read(product.part(), {row}) + Read(t.bias2, {}, t.x.shape[1]));
+    Write(t.saved_unscaled, {row}, r);
+    r *= Read(t.output_scale, {}, t.x.shape[1], 1);
     if (options.add_residual) r += Read(t.x, {row});
     Write(t.saved_sum, {row}, r);
     Write(t.y, {row},
@@ -61,12 +65,12 @@ void Run(Context& context, const FeedForwardTensors& t, const FeedForwardOptions
 template <>
 void Run(Context& context, const Backward<FeedForwardTensors>& t,
          const FeedForwardOptions& options) {
-  const FeedForwardTensors& forward = t.forward;
-  const FeedForwardTensors& grad = t.grad;
+  const FeedForwardTensors forward = Unstacked(t.forward, options);
+  const FeedForwardTensors grad = Unstacked(t.grad, options);
   const SumOverRanks grad_u(context, context.Scratch(DType::kFloat64, forward.x.shape));
   if (context.planning()) return;
   Zero({grad.weight1, grad.bias1, grad.gate_weight, grad.gate_bias, grad.weight2, grad.bias2,
-        grad.norm_scale, grad.norm_shift, grad.x});
+        grad.norm_scale, grad.norm_shift, grad.output_scale, grad.x});
   const auto through_norm = [&](bool before, int64_t row, const Row& gradient) {
     if (!HasNorm(options, before)) return gradient;
     return NormOf(Read(before ? forward.x : forward.saved_sum, {row}), options)
@@ -75,9 +79,13 @@ void Run(Context& context, const Backward<FeedForwardTensors>& t,
   for (int64_t row = 0; row < forward.x.shape[0]; ++row) {
     const Hidden hidden(forward, options, context.ring().rank(), row);
     const Row grad_r = through_norm(false, row, Read(grad.y, {row}));
-    const Row grad_h = hidden.mask * AffineBackward(hidden.h, forward.weight2,
-                                                    OutputMask(forward, options, row) * grad_r,
-                                                    grad.weight2, grad.bias2);
+    const int64_t width = forward.x.shape[1];
+    const Row grad_unscaled = grad_r * Read(forward.output_scale, {}, width, 1);
+    Add(grad.output_scale, {}, grad_r * Read(forward.saved_unscaled, {row}, width));
+    const Row grad_h =
+        hidden.mask * AffineBackward(hidden.h, forward.weight2,
+                                     OutputMask(forward, options, row) * grad_unscaled,
+                                     grad.weight2, grad.bias2);
     const Row grad_a =
         grad_h * (forward.gate_weight ? Activate(options.activation, hidden.gate)
                                       : ActivationSlope(options.activation, hidden.a));

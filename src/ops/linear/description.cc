@@ -17,7 +17,8 @@ const Description& Describe<LinearTensors>() {
                 Input("residual", &T::residual, kData, "... out", kOptional | kForwardOnly),
                 Seed(&T::seed), Output("y", &T::y, kData, "... out"),
                 Saved("saved_pre_activation", &T::saved_pre_activation, kAccumulator,
-                      "... unused|out")},
+                      "... scaled|unused|out"),
+                OutputScale(&T::output_scale)},
       .options = {ActivationChoice(&Options::activation), Field("dropout", &Options::dropout),
                   Training(&Options::training), DropoutLayer(&Options::dropout_layer),
                   RankCount(&Options::nranks), RingId(&Options::ring_id)},
@@ -25,7 +26,11 @@ const Description& Describe<LinearTensors>() {
           [](const Options& options, Extents& extents) {
             if (options.activation == Activation::kNone) extents.Set("unused", 0);
           },
-      .check = [](const T& t, const Options& o) { CheckSeed(t.seed, o.training && o.dropout > 0); },
+      .check =
+          [](const T& t, const Options& options) {
+            CheckSeed(t.seed, options.training && options.dropout > 0);
+            CheckOutputScale(t.output_scale, t.weight.shape[0]);
+          },
   });
   return description;
 }

@@ -18,7 +18,9 @@ void Run(Context& context, const LinearTensors& t, const LinearOptions& options)
     const Row a = Read(product.part(), {row}) + Read(t.bias, {}, width);
     const Row mask = DropoutFactors(OutputDropout(t, options), {row}, width);
     Write(t.saved_pre_activation, {row}, a);
-    Write(t.y, {row}, Read(t.residual, {row}, width) + mask * Activate(options.activation, a));
+    Write(t.y, {row},
+          Read(t.residual, {row}, width) +
+              Read(t.output_scale, {}, width, 1) * mask * Activate(options.activation, a));
   }
 }
 
@@ -27,12 +29,14 @@ void Run(Context& context, const Backward<LinearTensors>& t, const LinearOptions
   if (context.planning()) return;
   const auto& [forward, grad] = t;
   const int64_t width = forward.weight.shape[0];
-  Zero({grad.weight, grad.bias});
+  Zero({grad.weight, grad.bias, grad.output_scale});
   for (int64_t row = 0; row < forward.x.shape[0]; ++row) {
     const Row grad_y = Read(grad.y, {row});
+    const Row a = Read(forward.saved_pre_activation, {row}, width);
+    const Row kept = grad_y * DropoutFactors(OutputDropout(forward, options), {row}, width);
     const Row grad_a =
-        grad_y * DropoutFactors(OutputDropout(forward, options), {row}, width) *
-        ActivationSlope(options.activation, Read(forward.saved_pre_activation, {row}, width));
+        kept * Read(forward.output_scale, {}, width, 1) * ActivationSlope(options.activation, a);
+    Add(grad.output_scale, {}, kept * Activate(options.activation, a));
     Write(grad.residual, {row}, grad_y);
     Write(grad.x, {row},
           AffineBackward(Read(forward.x, {row}), forward.weight, grad_a, grad.weight, grad.bias));

@@ -1,9 +1,10 @@
 // MultiHeadAttention as norms and projections around the attention core.
 #include <array>
-#include <utility>
 
+#include "base/scalar.h"
 #include "base/weight_format.h"
 #include "ops/compositions.h"
+#include "ops/rotate/operator.h"
 #include "ops/token_movement/operators.h"
 #include "seqfuse/attention.h"
 #include "seqfuse/layer_norm.h"
@@ -17,9 +18,6 @@ using Options = MultiHeadAttentionOptions;
 
 // Things that come in threes: for the query, the key and the value.
 using Triple = std::array<Tensor, 3>;
-
-// Returns a gradient for its first writer, and leaves it to be added to by the later ones.
-Tensor TakeTurn(Tensor& gradient) { return std::exchange(gradient, AddTo(gradient)); }
 
 // What forward and backward both need.
 class Block {
@@ -38,6 +36,11 @@ class Block {
     projected = {Rows(t.query, sizes.query_width(), t.saved_queries),
                  Rows(keys, sizes.key_width(), t.saved_keys),
                  Rows(keys, sizes.value_width(), t.saved_values)};
+    // A head's norm needs its input again in the backward pass, and a rotation does not.
+    operands = projected;
+    for (int i = 0; i < 2; ++i) {
+      if (HeadScale(t, i) && t.saved_queries) operands[i] = Like(projected[i]);
+    }
     attended = Rows(t.query, sizes.context_width(), t.saved_context);
   }
 
@@ -79,15 +82,46 @@ class Block {
     return rows.Unflattened(2, heads, rows.shape[2] / heads).Transposed(1, 2);
   }
 
+  // Of the queries (0) or the keys (1), or its gradient.
+  static const Tensor& HeadScale(const Tensors& t, int i) {
+    return i == 0 ? t.query_norm_scale : t.key_norm_scale;
+  }
+
+  // Turns the projected queries (0) or keys (1) into the core's.
+  void NormalizeAndRotate(int i) const {
+    if (HeadScale(t_, i)) {
+      context_.Run<LayerNorm>(
+          {.x = EachHead(projected[i]), .scale = HeadScale(t_, i), .y = EachHead(operands[i])},
+          {.epsilon = options_.epsilon, .rms = true});
+    }
+    RotateInPlace(operands[i], false);
+  }
+
+  // Its backward pass, in place.
+  void NormalizeAndRotateBackward(int i, const Tensor& gradient, const Tensor& grad_scale) const {
+    RotateInPlace(gradient, true);
+    if (!HeadScale(t_, i)) return;
+    const Tensor x = t_.query_lengths ? Cleared(projected[i], t_.query_lengths) : projected[i];
+    context_.Run<LayerNormBackward>(
+        {.forward = {.x = EachHead(x), .scale = HeadScale(t_, i)},
+         .grad = {.x = EachHead(gradient), .scale = grad_scale, .y = EachHead(gradient)}},
+        {.epsilon = options_.epsilon, .rms = true});
+  }
+
+  // The core's bias, or its gradient.
+  static Tensor ScoreBias(const Tensors& t) {
+    return t.position_bias ? t.position_bias.Unsqueezed(0) : t.score_bias;
+  }
+
   AttentionTensors Core() const {
-    return {.query = Heads(projected[0], sizes.heads),
-            .key = cached ? t_.next_key_cache : Heads(projected[1], sizes.key_heads),
-            .value = cached ? t_.next_value_cache : Heads(projected[2], sizes.key_heads),
+    return {.query = Heads(operands[0], sizes.heads),
+            .key = cached ? t_.next_key_cache : Heads(operands[1], sizes.key_heads),
+            .value = cached ? t_.next_value_cache : Heads(operands[2], sizes.key_heads),
             .hide_keys = t_.hide_keys,
             .key_bias = t_.key_score_bias,
             .hide_pairs = t_.hide_pairs,
             .keep_pairs = t_.keep_pairs,
-            .bias = t_.score_bias,
+            .bias = ScoreBias(t_),
             .query_lengths = t_.query_lengths,
             .key_lengths = cached ? t_.next_cache_lengths : key_lengths,
             .query_offsets = t_.query_offsets,
@@ -113,7 +147,12 @@ class Block {
             .ring_id = options_.ring_id};
   }
   LinearTensors Output() const {
-    return {.x = attended, .weight = t_.output_weight, .bias = t_.output_bias, .seed = t_.seed};
+    return {.x = attended,
+            .weight = t_.output_weight,
+            .bias = t_.output_bias,
+            .output_scale = t_.output_scale,
+            .seed = t_.seed,
+            .saved_pre_activation = t_.saved_unscaled};
   }
   LinearOptions OutputOptions() const {
     return {.dropout = options_.output_dropout,
@@ -131,9 +170,21 @@ class Block {
   const Tensor& key_lengths;  // Of the new keys.
   const Tensor& key_offsets;
   Triple projected;
+  Triple operands;  // The same, after the heads' norms and the rotation.
   Tensor attended;  // The heads' outputs, side by side.
 
  private:
+  Tensor EachHead(const Tensor& rows) const {
+    return rows.Unflattened(2, rows.shape[2] / sizes.head_dim, sizes.head_dim);
+  }
+
+  void RotateInPlace(const Tensor& rows, bool transposed) const {
+    if (!t_.rotary_cos) return;
+    context_.Run<Rotate>(
+        {.x = EachHead(rows), .cos = t_.rotary_cos, .sin = t_.rotary_sin, .y = EachHead(rows)},
+        {transposed});
+  }
+
   Triple Unstack(const Tensor& stacked) const {
     return {SliceOutputs(stacked, 0, sizes.query_width()),
             SliceOutputs(stacked, sizes.query_width(), sizes.key_width()),
@@ -143,6 +194,71 @@ class Block {
   Context& context_;
   const Tensors& t_;
   const Options& options_;
+};
+
+// The core indexes a bias by the packed positions. So with a position_bias it gets a packed batch
+// padded, with lengths, which costs it these copies and no arithmetic.
+class PaddedCore {
+ public:
+  static bool IsNeeded(const Tensors& t) { return t.position_bias && t.query_offsets; }
+
+  PaddedCore(Context& context, const AttentionTensors& packed)
+      : context_(context),
+        packed_(packed),
+        lengths_(context.Scratch(DType::kInt64, {packed.query_offsets.size() - 1})),
+        padded_{.query = Padded(packed.query),
+                .key = Padded(packed.key),
+                .value = Padded(packed.value),
+                .bias = packed.bias,
+                .query_lengths = lengths_,
+                .key_lengths = lengths_,
+                .seed = packed.seed} {}
+
+  void Forward(const AttentionOptions& options) {
+    padded_.y = RoomFor(packed_.y);
+    padded_.saved_softmax = RoomFor(packed_.saved_softmax);
+    context_.Run<Attention>(padded_, options);
+    Pack(padded_.y, packed_.y);
+    Pack(padded_.saved_softmax, packed_.saved_softmax);
+  }
+
+  void Backward(const AttentionTensors& grad, const AttentionOptions& options) {
+    padded_.y = Padded(packed_.y);
+    // A batch with no tokens has saved nothing, and none of this is read.
+    padded_.saved_softmax = packed_.saved_softmax
+                                ? Padded(packed_.saved_softmax)
+                                : Room(AccumulatorOf(grad.y.dtype), grad.y.shape[1], 2);
+    const AttentionTensors gradients = {.query = RoomFor(grad.query),
+                                        .key = RoomFor(grad.key),
+                                        .value = RoomFor(grad.value),
+                                        .bias = grad.bias,
+                                        .y = Padded(grad.y)};
+    context_.Run<AttentionBackward>({padded_, gradients}, options);
+    Pack(gradients.query, grad.query);
+    Pack(gradients.key, grad.key);
+    Pack(gradients.value, grad.value);
+  }
+
+ private:
+  Tensor Room(DType dtype, int64_t heads, int64_t width) const {
+    return context_.Scratch(dtype, {lengths_.size(), heads, packed_.bias.shape[2], width});
+  }
+  Tensor RoomFor(const Tensor& packed) const {
+    return packed ? Room(packed.dtype, packed.shape[1], packed.shape[3]) : Tensor();
+  }
+  Tensor Padded(const Tensor& packed) const {
+    const Tensor padded = RoomFor(packed);
+    context_.Run<Repack>({packed, packed_.query_offsets, padded, lengths_});
+    return padded;
+  }
+  void Pack(const Tensor& padded, const Tensor& packed) const {
+    if (packed) context_.Run<Repack>({padded, packed_.query_offsets, packed}, {.packs = true});
+  }
+
+  Context& context_;
+  const AttentionTensors& packed_;
+  Tensor lengths_;
+  AttentionTensors padded_;
 };
 
 // The gradients of the three inputs. Over a ring each rank has a part of them, and the parts lie
@@ -181,10 +297,13 @@ class InputGradients {
   Tensor flat_;
 };
 
-// Runs the core's backward pass, and returns the gradients of the three projections.
+// Runs the core's backward pass, and returns the gradients of its three operands.
 Triple AttendBackward(Context& context, const Block& block, const Backward<Tensors>& t,
                       const Tensor& grad_attended) {
   const auto& [forward, grad] = t;
+  for (int i = 0; i < 2; ++i) {
+    if (Block::HeadScale(forward, i)) block.NormalizeAndRotate(i);
+  }
   const AttentionTensors core = block.Core();
   Triple gradients;
   for (int i = 0; i < 3; ++i) gradients[i] = block.Like(block.projected[i]);
@@ -192,15 +311,19 @@ Triple AttendBackward(Context& context, const Block& block, const Backward<Tenso
                                         Block::Heads(gradients[2], block.sizes.key_heads)};
   const std::array<Tensor, 2> of_all =
       block.cached ? std::array{block.Like(core.key), block.Like(core.value)} : of_new;
-  context.Run<AttentionBackward>({.forward = core,
-                                  .grad = {.query = Block::Heads(gradients[0], block.sizes.heads),
-                                           .key = of_all[0],
-                                           .value = of_all[1],
-                                           .bias = grad.score_bias,
-                                           .y = Block::Heads(grad_attended, block.sizes.heads),
-                                           .weights = grad.weights,
-                                           .mean_weights = grad.mean_weights}},
-                                 block.CoreOptions());
+  const AttentionTensors grad_core = {.query = Block::Heads(gradients[0], block.sizes.heads),
+                                      .key = of_all[0],
+                                      .value = of_all[1],
+                                      .bias = Block::ScoreBias(grad),
+                                      .y = Block::Heads(grad_attended, block.sizes.heads),
+                                      .weights = grad.weights,
+                                      .mean_weights = grad.mean_weights};
+  if (PaddedCore::IsNeeded(forward)) {
+    Require(!grad.weights && !grad.mean_weights, "there are no weights to have gradients");
+    PaddedCore(context, core).Backward(grad_core, block.CoreOptions());
+  } else {
+    context.Run<AttentionBackward>({core, grad_core}, block.CoreOptions());
+  }
   if (!block.cached) return gradients;
 
   // The cache has two readers, this call and the later ones. Each gradient parts into old and new.
@@ -230,12 +353,13 @@ void Compose(Context& context, const Tensors& t, const Options& options) {
     context.Run<Linear>(
         {.x = inputs[i], .weight = weights[i], .bias = biases[i], .y = block.projected[i]});
   }
+  for (int i = 0; i < 2; ++i) block.NormalizeAndRotate(i);
   AttentionTensors core = block.Core();
   // The caller's lengths may be updated in place, so only the second call writes them. The core
   // gets lengths of its own, which on a GPU also tell it of a cache that is full.
   if (block.cached) core.key_lengths = block.Like(t.next_cache_lengths);
   for (int i = 1; block.cached && i < 3; ++i) {
-    context.Run<AppendToCache>({.tokens = Block::Heads(block.projected[i], block.sizes.key_heads),
+    context.Run<AppendToCache>({.tokens = Block::Heads(block.operands[i], block.sizes.key_heads),
                                 .lengths = block.key_lengths,
                                 .offsets = block.key_offsets,
                                 .cache = i == 1 ? t.key_cache : t.value_cache,
@@ -243,7 +367,11 @@ void Compose(Context& context, const Tensors& t, const Options& options) {
                                 .next_cache = i == 1 ? t.next_key_cache : t.next_value_cache,
                                 .next_lengths = i == 1 ? core.key_lengths : t.next_cache_lengths});
   }
-  context.Run<Attention>(core, block.CoreOptions());
+  if (PaddedCore::IsNeeded(t)) {
+    PaddedCore(context, core).Forward(block.CoreOptions());
+  } else {
+    context.Run<Attention>(core, block.CoreOptions());
+  }
 
   const Tensor residual = options.add_residual ? t.query : Tensor();
   const Tensor y = t.query_lengths ? block.Like(t.query) : t.y;
@@ -278,6 +406,7 @@ void Compose(Context& context, const Backward<Tensors>& t, const Options& option
                                .weight = grad.output_weight,
                                .bias = grad.output_bias,
                                .residual = block.post_norm ? Tensor() : grad_residual,
+                               .output_scale = grad.output_scale,
                                .y = grad_y};
   if (block.post_norm) {
     norm.x = block.Rows(query, options.d_model, forward.saved_output);
@@ -290,6 +419,8 @@ void Compose(Context& context, const Backward<Tensors>& t, const Options& option
   context.Run<LinearBackward>({block.Output(), grad_output}, block.OutputOptions());
 
   const Triple grad_projected = AttendBackward(context, block, t, grad_output.x);
+  for (int i = 0; i < 2; ++i)
+    block.NormalizeAndRotateBackward(i, grad_projected[i], Block::HeadScale(grad, i));
 
   const Triple inputs = block.Inputs(query);
   const Triple weights = block.Weights(forward), grad_weights = block.Weights(grad);

@@ -34,10 +34,30 @@ void CheckParameters(const T& t, const Options& options) {
   Require(!t.qkv_bias || !(t.query_bias || t.key_bias || t.value_bias),
           "qkv_bias excludes query_bias, key_bias and value_bias");
   CheckNormParameters(options.norm, t.norm_scale || t.norm_shift);
+  CheckOutputScale(t.output_scale, options.d_model);
+}
+
+void CheckPositions(const T& t, const Options& options) {
+  const bool norms_heads = t.query_norm_scale || t.key_norm_scale;
+  Require(!t.key || !(norms_heads || t.rotary_cos || t.position_bias),
+          "query_norm_scale, key_norm_scale, rotary_cos and position_bias are for self attention, "
+          "so they exclude key");
+  Require(!norms_heads || options.nranks == 1,
+          "query_norm_scale and key_norm_scale cannot be split over ranks");
+  Require(bool(t.rotary_cos) == bool(t.rotary_sin), "rotary_cos and rotary_sin go together");
+  const int64_t head_dim = HeadSizes(options).head_dim;
+  Require(!t.rotary_cos || head_dim % 2 == 0, "rotary_cos needs an even head_dim, got ", head_dim);
+  if (!t.position_bias) return;
+  CheckPositionBias(t.position_bias, Queries(t));
+  Require(!t.score_bias && !t.next_key_cache, "position_bias excludes score_bias and a cache");
+  Require(!t.query_offsets || !(t.hide_keys || t.key_score_bias || t.hide_pairs || t.keep_pairs ||
+                                t.weights || t.mean_weights),
+          "with query_offsets, position_bias excludes masks, key_score_bias and the weights");
 }
 
 void CheckBlock(const T& t, const Options& options) {
   CheckParameters(t, options);
+  CheckPositions(t, options);
   Require(options.nranks == 1 || !t.mean_weights,
           "a rank has only its own heads' weights, so there are no mean_weights");
   CheckSeed(t.seed, options.training && (options.dropout > 0 || options.output_dropout > 0));
@@ -63,6 +83,7 @@ void CheckBlock(const T& t, const Options& options) {
 void CheckData(const T& t, const Tensor& lengths, bool after) {
   CheckSequenceData("query", Queries(t));
   CheckSequenceData("key", NewKeys(t));
+  CheckPositionBiasData(t.position_bias, Queries(t));
   for (int64_t sample = 0; lengths && sample < lengths.size(); ++sample) {
     const int64_t added = NewKeys(t)[sample].positions.size();
     const int64_t capacity = t.next_key_cache.shape[2];
@@ -78,6 +99,7 @@ std::vector<Slot> Slots() {
   constexpr unsigned kMask = kOptional | kBroadcast;
   constexpr unsigned kProjection = kOptional | kWeight;
   constexpr unsigned kNextCache = kOptional | kCache | kKept;
+  constexpr unsigned kOfHeads = kOptional | kLearned | kOfNorm | kCpuOnly;
   constexpr std::string_view kPerKey = "samples|key_batch|batch capacity|keys|queries";
   constexpr std::string_view kPerPair = "batch heads queries capacity|keys|queries";
   constexpr std::string_view kKeyCache = "samples key_heads capacity head_dim";
@@ -129,6 +151,13 @@ std::vector<Slot> Slots() {
       Saved("saved_context", &T::saved_context, kData, "batch queries context_width"),
       Saved("saved_softmax", &T::saved_softmax, kAccumulator, "batch heads queries 2"),
       Saved("saved_output", &T::saved_output, kData, "batch queries no_post_norm|d_model"),
+      OutputScale(&T::output_scale),
+      Saved("saved_unscaled", &T::saved_unscaled, kAccumulator, "batch queries scaled|0"),
+      Input("query_norm_scale", &T::query_norm_scale, kDataOrFloat32, "head_dim", kOfHeads),
+      Input("key_norm_scale", &T::key_norm_scale, kDataOrFloat32, "head_dim", kOfHeads),
+      Input("rotary_cos", &T::rotary_cos, kDataOrFloat32, "batch queries head_dim", kRotary),
+      Input("rotary_sin", &T::rotary_sin, kDataOrFloat32, "batch queries head_dim", kRotary),
+      PositionBias(&T::position_bias),
   };
 }
 

@@ -19,6 +19,20 @@ const Description& Describe<ClearRowsTensors>() {
 }
 
 template <>
+const Description& Describe<RepackTensors>() {
+  using T = RepackTensors;
+  static const Description description = Build<Repack>({
+      .name = "repack",
+      .slots = {Input("x", &T::x, kData, "_ heads _ width"), Lengths("offsets", &T::offsets, "_"),
+                Output("y", &T::y, kData, "_ heads _ width"),
+                Output("lengths", &T::lengths, kInt64, "_", kOptional | kLengths)},
+      .options = {Field("packs", &RepackOptions::packs)},
+      .implementations = OnEveryCpuBackend<Repack>(cpu::MoveTokens),
+  });
+  return description;
+}
+
+template <>
 const Description& Describe<AllReduceTensors>() {
   using T = AllReduceTensors;
   static const Description description = Build<AllReduce>({

@@ -28,6 +28,17 @@ struct AppendToCacheTensors {
   Tensor next_lengths;   // May be cache_lengths. Optional in forward.
 };
 
+// Copies each sample from a packed batch to a padded one, or back. It leaves the padding as it is.
+struct RepackTensors {
+  Tensor x;        // [1, heads, tokens, width], or [samples, heads, longest, width]
+  Tensor offsets;  // [samples + 1]
+  Tensor y;        // The other of the two shapes.
+  Tensor lengths;  // [samples], optional
+};
+struct RepackOptions {
+  bool packs = false;  // It is y that is packed.
+};
+
 // y = the sum of every rank's x. It may be x.
 struct AllReduceTensors {
   Tensor x;  // [size]
@@ -36,6 +47,7 @@ struct AllReduceTensors {
 
 using AllReduce = Operator<AllReduceTensors, Sharding>;
 using ClearRows = Operator<ClearRowsTensors, NoOptions>;
+using Repack = Operator<RepackTensors, RepackOptions>;
 using AppendToCache = Operator<AppendToCacheTensors, NoOptions>;
 using AppendToCacheBackward = Operator<Backward<AppendToCacheTensors>, NoOptions>;
 

@@ -133,6 +133,12 @@ TEST(Math, SiluAndItsSlopeAreWithinTwoUlpsAndOneUlpOfOne) {
                          [](double x) { return Sigmoid(x) * Sigmoid(-x); });
 }
 
+TEST(Math, QuickGeluAndItsSlopeAreWithinTwoUlpsAndOneUlpOfOne) {
+  ExpectActivationWithin(
+      Activation::kQuickGelu, [](double x) { return Sigmoid(1.702 * x); },
+      [](double x) { return 1.702 * Sigmoid(1.702 * x) * Sigmoid(-1.702 * x); });
+}
+
 TEST(Math, ReluAndItsSlopeAreWithinTwoUlpsAndOneUlpOfOne) {
   ExpectActivationWithin(
       Activation::kRelu, [](double x) { return x > 0 ? 1.0 : 0.0; }, [](double) { return 0.0; });

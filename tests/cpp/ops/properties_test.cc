@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "support/answer.h"
+#include "support/expect_error.h"
 #include "support/gpu.h"
 
 namespace seqfuse::test {
@@ -40,6 +41,10 @@ void AllowForRoundedOperands(ErasedProblem& problem) {
   }
 }
 
+std::string_view CpuOnlyArgument(const ErasedProblem& problem) {
+  return problem.forward->CpuOnlyArgument(problem.tensors.get(), problem.options.get());
+}
+
 class Properties : public testing::TestWithParam<Subject> {
  protected:
   void SetUp() override {
@@ -67,6 +72,7 @@ class Properties : public testing::TestWithParam<Subject> {
       if (HasFailure() && Rounds() <= 1) return;  // A longer run lists them all.
       Random random(hostile ? ~seed : seed, DTypeFor(seed));
       ErasedProblem problem = GetParam().draw(random);
+      while (on_gpu && !CpuOnlyArgument(problem).empty()) problem = GetParam().draw(random);
       if (on_gpu && SizeOf(random.data()) == 2) AllowForRoundedOperands(problem);
       if (hostile) problem.hostility = Hostility::Inflict(problem, random);
       // The reference flushes subnormals to zero. A GPU keeps them, so it is no oracle for those.
@@ -142,6 +148,19 @@ TEST_P(Properties, GpuMatchesReferenceOnHostileValues) {
   ForEachProblem(0.5, true, [&](const Trial& trial, Answer& answer, int index) {
     answer.Expect(trial.Run({.gpu = index - tuned[0]}));
   });
+}
+
+// The plan is refused before any device is looked for.
+TEST(CpuOnly, AGpuRefusesWhatItHasNoKernelFor) {
+  const auto on_gpu = [](const Shape& shape) {
+    return Tensor(nullptr, DType::kFloat32, shape, {}, {DeviceType::kCuda, 0});
+  };
+  LinearTensors t = {.x = on_gpu({2, 3}), .weight = on_gpu({4, 3}), .y = on_gpu({2, 4})};
+  ExpectError([&] { Linear::Make(t, {.activation = Activation::kQuickGelu}); },
+              "only the cpu has kernels for this activation", ErrorCode::kUnimplemented);
+  t.output_scale = on_gpu({4});
+  ExpectError([&] { Linear::Make(t, {}); }, "only the cpu has kernels for this output_scale",
+              ErrorCode::kUnimplemented);
 }
 
 // A GPU has kernels of their own for aligned rows, whole tiles and plain options, which random

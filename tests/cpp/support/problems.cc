@@ -47,8 +47,8 @@ Norm AnyNorm(Random& random) {
   return random.Pick({Norm::kNone, Norm::kLayer, Norm::kLayer, Norm::kRms});
 }
 Activation Smooth(Random& random) {
-  return random.Pick(
-      {Activation::kGelu, Activation::kGeluTanh, Activation::kSilu, Activation::kNone});
+  return random.Pick({Activation::kGelu, Activation::kGeluTanh, Activation::kSilu,
+                      Activation::kQuickGelu, Activation::kNone});
 }
 Activation AnyActivation(Random& random) {
   return random.Chance(0.25) ? Activation::kRelu : Smooth(random);
@@ -104,6 +104,7 @@ Problem<Linear> LinearOf(Random& random, const Shape& leading, int64_t in, int64
            .weight = random.Weight(out, in),
            .bias = random.Maybe(random.Parameter({out})),
            .residual = random.Maybe(random.Data(Append(leading, out))),
+           .output_scale = random.Maybe(random.Parameter({out}), 0.25),
            .seed = random.Seed()},
           {.activation = AnyActivation(random),
            .dropout = Rate(random),
@@ -131,7 +132,7 @@ Problem<FeedForward> DrawFeedForward(Random& random) {
   Budget most(random, 3);
   const Shape leading = random.Leading(most(50, 1700));
   const int64_t width = random.Size(most(40, 300)), hidden = random.Size(most(70, 4300));
-  const FeedForwardOptions options = {
+  FeedForwardOptions options = {
       .activation = AnyActivation(random),
       .dropout_rate = Rate(random),
       .act_dropout_rate = random.Maybe(Rate(random)),
@@ -152,10 +153,16 @@ Problem<FeedForward> DrawFeedForward(Random& random) {
                           .norm_shift = random.Maybe(random.Parameter({width}), has_norm),
                           .seed = random.Seed()};
   if (t.gate_weight) t.gate_bias = random.Maybe(random.Parameter({hidden}));
+  t.output_scale = random.Maybe(random.Parameter({width}), 0.25);
+  if (!t.gate_weight && random.Chance(0.25)) {
+    options.stacked_gate = true;
+    t.weight1 = random.Weight(2 * hidden, width);
+    t.bias1 = random.Maybe(random.Parameter({2 * hidden}));
+  }
   return {t,
           options,
           {.longest_sum = std::max({width, hidden, CheckedProduct(leading)}),
-           .multiplies_data = bool(t.gate_weight)}};
+           .multiplies_data = t.gate_weight || options.stacked_gate}};
 }
 
 // The queries or the keys of a problem: dense, padded or packed.
@@ -244,6 +251,37 @@ Problem<Attention> DrawAttention(Random& random) {
   return problem;
 }
 
+// The two halves of a head get angles of their own, which the formula allows.
+Tensor Angles(Random& random, int64_t batch, int64_t tokens, int64_t head_dim) {
+  return random.With({random.Pick({batch, int64_t{1}}), tokens, head_dim},
+                     random.Pick({random.data(), AccumulatorOf(random.data())}),
+                     [&] { return double(random.Between(-64, 64)) / 64; });
+}
+
+Tensor PositionBias(Random& random, int64_t heads, int64_t tokens, const Tensor& offsets) {
+  int64_t longest = offsets ? random.Between(0, 2) : tokens;
+  for (int64_t i = 1; offsets && i < offsets.size(); ++i)
+    longest = std::max(longest, IndexAt(offsets, i) - IndexAt(offsets, i - 1));
+  return random.Parameter({heads, longest, longest});
+}
+
+void DrawPositions(Random& random, const Side& queries, Problem<MultiHeadAttention>& problem) {
+  MultiHeadAttentionTensors& t = problem.tensors;
+  const int64_t head_dim = problem.options.head_dim.value_or(0);
+  t.query_norm_scale = random.Maybe(random.Parameter({head_dim}), 0.3);
+  t.key_norm_scale = random.Maybe(random.Parameter({head_dim}), 0.3);
+  if (head_dim % 2 == 0 && random.Chance(0.7)) {
+    t.rotary_cos = Angles(random, queries.batch, queries.positions, head_dim);
+    t.rotary_sin = Angles(random, queries.batch, queries.positions, head_dim);
+  }
+  if (t.key_cache || random.Chance()) return;
+  t.position_bias =
+      PositionBias(random, problem.options.n_heads, queries.positions, queries.offsets);
+  t.score_bias = {};
+  if (queries.offsets)
+    t.hide_keys = t.key_score_bias = t.hide_pairs = t.keep_pairs = t.weights = t.mean_weights = {};
+}
+
 Problem<MultiHeadAttention> DrawMultiHeadAttention(Random& random) {
   const int64_t samples = random.Size(4), key_heads = random.Between(1, 2);
   const int64_t heads = key_heads * random.Between(1, 2),
@@ -316,6 +354,8 @@ Problem<MultiHeadAttention> DrawMultiHeadAttention(Random& random) {
   t.seed = random.Seed();
   t.weights = random.Maybe(kAllocate, 0.2);
   t.mean_weights = random.Maybe(kAllocate, 0.2);
+  t.output_scale = random.Maybe(random.Parameter({width}), 0.2);
+  if (!cross) DrawPositions(random, queries, problem);
   return problem;
 }
 
@@ -433,6 +473,25 @@ Problem<Encoder> DrawEncoder(Random& random) {
       .feed_forward_norm_shift = vectors(width),
       .seed = random.Seed()};
   if (random.Chance()) t.gate_weight = weights(hidden, width), t.gate_bias = vectors(hidden);
+  if (t.gate_weight.empty() && random.Chance()) {
+    options.stacked_gate = true;
+    t.weight1 = weights(2 * hidden, width), t.bias1 = vectors(2 * hidden);
+  }
+  if (random.Chance(0.3)) {
+    t.qkv_weight = weights(width + 2 * key_heads * head_dim, width);
+    t.qkv_bias = SizeOf(random.data()) > 2 ? vectors(t.qkv_weight[0].shape[0]) : TensorList();
+    t.query_weight = t.key_weight = t.value_weight = t.query_bias = t.key_bias = t.value_bias = {};
+  }
+  if (head_dim % 2 == 0 && random.Chance()) {
+    const auto angles = [&](int64_t) {
+      return Angles(random, packed ? 1 : samples, tokens, head_dim);
+    };
+    t.rotary_cos = random.List(layers, angles), t.rotary_sin = random.List(layers, angles);
+  }
+  if (!(packed && t.hide_keys) && random.Chance(0.3))
+    t.position_bias = PositionBias(random, heads, tokens, t.token_offsets);
+  options.global_every = random.Maybe<int64_t>(random.Between(1, 2), 0.4);
+  options.embedding_norm = options.normalize_before && random.Chance();
   return {t,
           options,
           {.longest_sum = 120,

@@ -20,11 +20,16 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "silu": functional.silu,
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
 }
 
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias if bias is None else bias.to(x.dtype))
+
+
+def _scaled(y: Tensor, scale: Tensor | None) -> Tensor:
+    return y if scale is None else (y * scale).to(y.dtype)
 
 
 def _affine_over_ranks(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -42,11 +47,12 @@ def linear(
     weight: Tensor,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
+    output_scale: Tensor | None = None,
     activation: str = "none",
     dropout: float = 0.0,
 ) -> Outputs:
     y = _ACTIVATIONS[activation](_affine_over_ranks(call, x, weight, bias))
-    y = drop_in_rows(call, y, LINEAR, dropout)
+    y = _scaled(drop_in_rows(call, y, LINEAR, dropout), output_scale)
     return {"y": y if residual is None else residual + y}
 
 
@@ -62,6 +68,7 @@ def feed_forward(
     bias2: Tensor | None = None,
     norm_scale: Tensor | None = None,
     norm_shift: Tensor | None = None,
+    output_scale: Tensor | None = None,
     activation: str = "relu",
     dropout_rate: float = 0.1,
     act_dropout_rate: float | None = None,
@@ -70,7 +77,11 @@ def feed_forward(
     epsilon: float = 1e-5,
     normalize_before: bool = False,
     add_residual: bool = True,
+    stacked_gate: bool = False,
 ) -> Outputs:
+    if stacked_gate:
+        gate_weight, weight1 = weight1.chunk(2)
+        gate_bias, bias1 = (None, None) if bias1 is None else bias1.chunk(2)
     block_norm = BlockNorm(call, norm, normalize_before, norm_scale, norm_shift, epsilon)
     activate, downscales = _ACTIVATIONS[activation], mode == "downscale_in_infer"
     hidden_rate = dropout_rate if act_dropout_rate is None else act_dropout_rate
@@ -80,5 +91,5 @@ def feed_forward(
     h = activate(h) if gate_weight is None else activate(affine(u, gate_weight, gate_bias)) * h
     h = drop_in_rows(call, h, HIDDEN, hidden_rate, downscales, shard=call.ring.rank)
     y = _affine_over_ranks(call, h, weight2, bias2)
-    y = drop_in_rows(call, y, FEED_FORWARD_OUTPUT, dropout_rate, downscales)
+    y = _scaled(drop_in_rows(call, y, FEED_FORWARD_OUTPUT, dropout_rate, downscales), output_scale)
     return {"y": block_norm.after(y, x if add_residual else None)}

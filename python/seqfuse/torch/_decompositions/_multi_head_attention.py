@@ -7,9 +7,9 @@ from torch.nn import functional
 from seqfuse.torch._decompositions._attention import attention
 from seqfuse.torch._decompositions._call import Call, Outputs
 from seqfuse.torch._decompositions._dense import affine, linear
-from seqfuse.torch._decompositions._layer_norm import BlockNorm
+from seqfuse.torch._decompositions._layer_norm import BlockNorm, layer_norm
 from seqfuse.torch._decompositions._sequences import Sequences
-from seqfuse.torch._decompositions._values import checked, only
+from seqfuse.torch._decompositions._values import checked, only, widened
 
 
 def _batched(x: Tensor) -> Tensor:
@@ -42,6 +42,37 @@ def _appended(cache: Tensor, tokens: Tensor, starts: Tensor, old: Tensor, new: T
     return torch.where(replaced[:, None, :, None], _heads(spread, cache.shape[3]), cache)
 
 
+def _positioned(
+    call: Call,
+    rows: Tensor,
+    width: int,
+    norm_scale: Tensor | None,
+    epsilon: float,
+    cos: Tensor | None,
+    sin: Tensor | None,
+) -> Tensor:
+    """Projected queries or keys, with each head of that width normalised and rotated."""
+    if norm_scale is None and cos is None:
+        return rows
+    x = rows.unflatten(2, (rows.shape[2] // width, width))
+    if norm_scale is not None:
+        x = layer_norm(call, x=x, scale=norm_scale, epsilon=epsilon, rms=True)["y"]
+    if cos is not None and sin is not None:
+        x, cos, sin = widened(x), cos.detach()[:, :, None], sin.detach()[:, :, None]
+        first, second = x.chunk(2, -1)
+        x = x * cos + torch.cat([-second, first], -1) * sin
+    return x.flatten(2).to(rows.dtype)
+
+
+def _between_tokens(position_bias: Tensor, tokens: Sequences) -> Tensor:
+    """As the core's bias, which the positions in a packed batch index."""
+    if tokens.offsets is None:
+        return position_bias[None]
+    places = tokens.positions()[0]
+    places = checked(places, places < position_bias.shape[1], "position_bias must span each sample")
+    return position_bias.index_select(1, places).index_select(2, places)[None]
+
+
 def multi_head_attention(
     call: Call,
     *,
@@ -72,6 +103,12 @@ def multi_head_attention(
     key_cache: Tensor | None = None,
     value_cache: Tensor | None = None,
     cache_lengths: Tensor | None = None,
+    output_scale: Tensor | None = None,
+    query_norm_scale: Tensor | None = None,
+    key_norm_scale: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    position_bias: Tensor | None = None,
     d_model: int,
     n_heads: int,
     n_key_heads: int | None = None,
@@ -116,8 +153,16 @@ def multi_head_attention(
     value = key if value is None else call.ring.share(_batched(value))
     key = _project(key, key_weight, key_bias, may_be_hidden)
     value = _project(value, value_weight, value_bias, may_be_hidden)
+    queries = affine(u, query_weight, query_bias)
+    queries, key = (
+        _positioned(call, rows, head_dim, head_scale, epsilon, rotary_cos, rotary_sin)
+        for rows, head_scale in ((queries, query_norm_scale), (key, key_norm_scale))
+    )
     if score_bias is not None and score_bias.shape[1] != heads:
         score_bias = call.ring.share(score_bias)
+    if position_bias is not None:
+        tokens = Sequences("query_", x.shape[0], x.shape[1], device, None, query_offsets)
+        score_bias = _between_tokens(position_bias, tokens)
 
     cache = {}
     if key_cache is None or value_cache is None or cache_lengths is None:
@@ -134,7 +179,7 @@ def multi_head_attention(
 
     outputs = attention(
         call,
-        query=_heads(affine(u, query_weight, query_bias), head_dim),
+        query=_heads(queries, head_dim),
         key=key,
         value=value,
         hide_keys=hide_keys,
@@ -155,6 +200,13 @@ def multi_head_attention(
         dropout=dropout,
     )
     context = outputs["y"].transpose(1, 2).flatten(2)
-    y = linear(call, x=context, weight=output_weight, bias=output_bias, dropout=output_dropout)["y"]
+    y = linear(
+        call,
+        x=context,
+        weight=output_weight,
+        bias=output_bias,
+        output_scale=output_scale,
+        dropout=output_dropout,
+    )["y"]
     outputs["y"] = only(real, block_norm.after(y, x if add_residual else None))
     return cache | {name: t if query.dim() == 3 else t[0] for name, t in outputs.items()}

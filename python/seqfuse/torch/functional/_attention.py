@@ -219,6 +219,7 @@ def multi_head_attention(
         in_place = (
             not (torch.is_grad_enabled() or is_tracing())
             and weight is not None
+            and (query.is_cpu or MULTI_HEAD_ATTENTION.cpu_only_slots.isdisjoint(arguments))
             and cache.keys.dtype == cache.values.dtype == weight.dtype
             and not MULTI_HEAD_ATTENTION.why_decomposed(
                 {n: t for n, t in tensors.items() if t is not None}

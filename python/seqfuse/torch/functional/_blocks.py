@@ -24,13 +24,18 @@ def linear(
     activation: str = "none",
     dropout: float = 0.0,
     residual: Tensor | None = None,
+    output_scale: Tensor | None = None,
 ) -> Tensor:
-    """``residual + dropout(activation(input · weight' + bias))``. A rate above 0 always drops."""
+    """``residual + output_scale * dropout(activation(input · weight' + bias))``.
+
+    A rate above 0 always drops.
+    """
     tensors: Tensors = {
         "x": input,
         "weight": weight,
         "bias": bias,
         "residual": residual,
+        "output_scale": output_scale,
         "seed": draw_seed(input, True, dropout),
     }
     options = {"activation": activation, "dropout": dropout, "training": True}
@@ -116,7 +121,7 @@ def encoder(
     given = {"tables": tables, "ids": ids, "token_offsets": as_tensor(token_offsets)} | arguments
     tensors, options = split_arguments(ENCODER, flatten(given))
     options.setdefault("d_model", tables[0].shape[-1])
-    options.setdefault("num_layers", len(arguments.get("query_weight", ())))
+    options.setdefault("num_layers", len(arguments.get("output_weight", ())))
     rates = [options.get(name) or 0 for name in ("dropout", "attention_dropout", "act_dropout")]
     tensors["seed"] = draw_seed(tables[0], options.get("training"), *rates)
     return run_with_products(ENCODER, tensors, options, weight=tables[0], keeps_residual=True)[0]
