@@ -121,6 +121,24 @@ def test_a_linear_layer_takes_all_that_stock_takes(weight, bias, x, convert):
         layer(torch.ones(2, 4))
 
 
+@pytest.mark.parametrize(
+    ("sizes", "rows", "trains", "is_ours"),
+    [
+        ((64, 1), 8, False, True),
+        ((64, 1), 200, False, False),
+        ((8, 8), 200, False, False),
+        ((64, 8), 200, False, True),
+        ((64, 8), 1, False, True),
+        ((64, 8), 1, True, False),
+    ],
+)
+def test_a_linear_layer_steps_aside_where_stock_is_quicker(sizes, rows, trains, is_ours):
+    stock, x = nn.Linear(*sizes), torch.randn(rows, sizes[0])
+    with our_calls() as calls, torch.set_grad_enabled(trains):
+        assert_close(accelerated(stock)(x), stock(x))
+    assert bool(calls) == is_ours
+
+
 def test_a_lazy_layer(convert):
     model = convert(nn.Sequential(nn.LazyLinear(4)))
     assert sf.report(model)[0].weights == 0
@@ -148,7 +166,7 @@ def test_a_subclass_that_multiplies_for_itself_stays_stock():
 )
 def test_any_other_convolution_stays_stock(settings):
     stock, x = nn.Conv2d(2, 4, **{"kernel_size": 8, "stride": 8} | settings), leaf(1, 2, 24, 24)
-    model = sf.freeze(nn.Sequential(copy.deepcopy(stock), nn.Linear(2, 2)))
+    model = sf.freeze(nn.Sequential(copy.deepcopy(stock), nn.Linear(4, 4)))
     assert torch.equal(model[0](x), stock(x)) and not sf.report(model)[0].fused
 
 
@@ -341,6 +359,7 @@ def test_a_pipeline_is_converted_in_place():
     assert sf.freeze(sf.accelerate(pipeline)) is pipeline and sf.report(pipeline).share == 1
     with our_calls() as calls:
         assert pipeline("What a delight!") == [pytest.approx(expected)]
+    assert sf.compare(pipeline, "What a delight!").error < 1e-5
     assert calls and not packed(sf.restore(pipeline).model)
     with pytest.raises(TypeError, match="Module or a transformers pipeline, got str"):
         sf.freeze(name)

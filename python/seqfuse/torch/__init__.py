@@ -2,6 +2,7 @@
 
 from seqfuse.torch import functional
 from seqfuse.torch._attention import MultiheadAttention
+from seqfuse.torch._compare import Comparison, compare
 from seqfuse.torch._convert import accelerate, freeze, restore
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer
 from seqfuse.torch._feed_forward import FusedFeedForward, ParamAttr
@@ -18,6 +19,7 @@ from seqfuse.torch.functional import KeyValueCache
 
 __all__ = [
     "LSTM",
+    "Comparison",
     "Embedding",
     "FusedFeedForward",
     "KeyValueCache",
@@ -30,6 +32,7 @@ __all__ = [
     "Report",
     "TransformerEncoderLayer",
     "accelerate",
+    "compare",
     "freeze",
     "functional",
     "gather_state_dict",

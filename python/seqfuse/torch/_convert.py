@@ -49,7 +49,8 @@ def _accelerate(model: nn.Module, skip_padding: bool) -> None:
         role = Role.NONE if has_foreign_forward(module) else role_for(module)
         if role is not Role.NONE:
             attach(module, role=role).skips_padding |= skip_padding
-        found |= any(packable_weights(module)) or role not in (Role.NONE, Role.LAYER, Role.RMS_NORM)
+        found |= any(packable_weights(module)) or isinstance(module, nn.Linear)
+        found |= role not in (Role.NONE, Role.LAYER, Role.RMS_NORM)
     for module in model.modules():  # The trials run now, so that no call has to wait for one.
         if isinstance(module, nn.TransformerEncoderLayer):
             blocks_of(module)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from seqfuse.torch import functional
 from seqfuse.torch._frozen import FLOATS
 from seqfuse.torch._internals import weight_of
-from seqfuse.torch._products import linear_like_stock
+from seqfuse.torch._products import linear_like_stock, stock_is_quicker
 from seqfuse.torch._routing import ORDINARY_TENSORS, lacks_kernel
 from seqfuse.torch._sharding import Shardable, Split
 from seqfuse.torch._stored import Stored
@@ -96,5 +96,6 @@ class Linear(Stored, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_of(self), weight_of(self, "bias")
-        y = linear_like_stock(input, weight, bias)
+        steps_aside = stock_is_quicker(self, input, weight) and not isinstance(self, Linear)
+        y = NotImplemented if steps_aside else linear_like_stock(input, weight, bias)
         return nn.functional.linear(input, weight, bias) if y is NotImplemented else y

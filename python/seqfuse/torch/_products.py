@@ -17,6 +17,9 @@ from seqfuse.torch._support import run_with_products
 
 _OPERANDS = frozenset((*ORDINARY_TENSORS, type(None)))
 _NO_OPTIONS: Options = {}
+# With a weight this small, our fixed cost for each row is most of its time.
+_SMALL_WEIGHT = 128
+_FEW_ROWS = 128
 
 
 def linear_like_stock(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -42,6 +45,26 @@ def _fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     is_matrix = weight.dim() == 2 and weight.layout == torch.strided and weight.dtype in FLOATS
     fits_bias = bias is None or bias.shape == weight.shape[:1]
     return is_matrix and fits_bias and x.shape[-1:] == weight.shape[1:]
+
+
+def is_narrow(layer: Any) -> bool:
+    """Whether an nn.Linear has so few outputs that most lanes of our vectors would be idle."""
+    return layer.out_features <= 2
+
+
+def stock_is_quicker(layer: Any, x: Tensor, weight: Tensor) -> bool:
+    """The two cases in which a converted nn.Linear leaves a weight that is not frozen to stock."""
+    if type(weight) is not nn.Parameter or type(x) is not Tensor:
+        return False
+    if is_narrow(layer) or layer.in_features * layer.out_features <= _SMALL_WEIGHT:
+        return not is_tracing() and x.numel() > _FEW_ROWS * layer.in_features
+    # The gradient of one row is an outer product, which a tile of the matrix product is bad at.
+    return (
+        torch.is_grad_enabled()
+        and weight.requires_grad
+        and not is_tracing()
+        and x.numel() == layer.in_features
+    )
 
 
 def addmm_like_stock(bias: Tensor, x: Tensor, weight: Tensor, *scales: Any) -> Any:

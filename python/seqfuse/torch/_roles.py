@@ -164,7 +164,7 @@ def packable_weights(module: nn.Module) -> Iterator[tuple[Any, bool]]:
     elif isinstance(module, FusedFeedForward):
         yield from ((own.get(f"{part}_weight"), True) for part in ("linear1", "gate", "linear2"))
     elif isinstance(module, nn.Linear):
-        if not _multiplies_itself(type(module)):
+        if not (_multiplies_itself(type(module)) or _products.is_narrow(module)):
             yield own.get("weight"), False
     elif _products.conv1d_code(type(module)):
         yield own.get("weight"), True
