@@ -67,6 +67,7 @@ include tests/checks.mk
 	touch $@
 
 .venv/peers: .venv/installed
-	$(BIN)/pip install --quiet ctranslate2 matplotlib openvino sentence-transformers
+	$(call need,espeak-ng)
+	$(BIN)/pip install --quiet ctranslate2 matplotlib nncf openvino sentence-transformers
 	micromamba create --yes --quiet --prefix $(ONEDNN) --channel conda-forge 'onednn=3.*=omp*'
 	touch $@

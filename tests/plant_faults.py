@@ -45,10 +45,31 @@ FAULTS = [
     ),
     (
         "a streamed product's lost piece",
-        "matmul/float32_fma.cc",
-        "piece.carried = «first % kDepthBlock != 0»",
+        "matmul/stream-inl.h",
+        "piece.carried = «first % kRun != 0»",
         "false",
         "*/DeepLinear",
+    ),
+    (
+        "a token's last block left unrotated",
+        "matmul/quantize.cc",
+        "if («first < depth») {",
+        "first == 0",
+        "*LowPrecision*",
+    ),
+    (
+        "int8 products that saturate",
+        "matmul/int8_madd.cc",
+        "«hn::Abs(b).raw, _mm256_sign_epi8(a.raw, b.raw)»",
+        "(b ^ hn::Set(bytes, -128)).raw, a.raw",
+        "Int8.*",
+    ),
+    (
+        "a hidden slice that ends within a run",
+        "dense/feed_forward.cc",
+        "in_words ? «kInt8Run»",
+        "kDepthBlock",
+        "*LowerPrecisions*/FeedForward",
     ),
     (
         "a packed slice's bias out of step",
@@ -94,9 +115,9 @@ FAULTS = [
     ),
     (
         "NaN from padding",
-        "attention/scores-inl.h",
-        "«feature < panels.columns»",
-        "false",
+        "matmul/pack.cc",
+        "kept = !pairs ? «0»",
+        "0xFFFFFFFF",
         "Cases.*",
     ),
     (

@@ -55,11 +55,11 @@ def onnx_session(model: Any) -> Any:
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
-def openvino_request(model: Any) -> Any:
+def openvino_request(model: Any, precision: str = "f32") -> Any:
     import openvino
 
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # It would pin the thread that the others run on too.

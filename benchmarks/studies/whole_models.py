@@ -1,23 +1,20 @@
 """Whole models, end to end, in float32."""
 
 import copy
-import tempfile
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 from typing import Any
 
-import numpy as np
 import torch
 from harness.timing import Call, race
+from peers import encoders
 from peers.comparison import check_against_pytorch, milliseconds
-from peers.libraries import onnx_session, openvino_request
+from peers.encoders import MINILM
 from studies.lstm_models import Crnn, DualPathSeparator
 from torch import Tensor, nn
 
 import seqfuse.torch as sf
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-MINILM_AS_ONNX = "Xenova/all-MiniLM-L6-v2"
 BATCHES = {
     "one query of 12 tokens": [12],
     "32 texts of 128 tokens": [128] * 32,
@@ -38,32 +35,11 @@ def _batch(lengths: list[int]) -> dict[str, Tensor]:
     return {"input_ids": ids, "attention_mask": mask, "token_type_ids": torch.zeros_like(ids)}
 
 
-def _runtimes() -> dict[str, Any]:
-    """For each, a function from a batch of NumPy arrays to the last hidden state."""
-    import ctranslate2
-    from huggingface_hub import hf_hub_download
-    from onnxruntime.transformers.optimizer import optimize_model
-
-    graph = hf_hub_download(MINILM_AS_ONNX, "onnx/model.onnx")
-    session = onnx_session(optimize_model(graph, "bert", num_heads=12, hidden_size=384).model)
-    request = openvino_request(graph)
-    with tempfile.TemporaryDirectory() as folder:
-        ctranslate2.converters.TransformersConverter(MINILM).convert(folder, force=True)
-        encoder = ctranslate2.Encoder(
-            folder, compute_type="float32", intra_threads=torch.get_num_threads()
-        )
-
-    def with_ctranslate2(batch: dict[str, Any]) -> Any:
-        texts = [
-            ids[: mask.sum()].tolist()
-            for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
-        ]
-        return np.array(encoder.forward_batch(texts).last_hidden_state)
-
+def _runtimes() -> dict[str, encoders.Encode]:
     return {
-        "ONNX Runtime": lambda batch: session.run(None, batch)[0],
-        "OpenVINO": lambda batch: request.infer(batch, share_inputs=True)[0],
-        "CTranslate2": with_ctranslate2,
+        "ONNX Runtime": encoders.onnx_runtime(MINILM, "float32"),
+        "OpenVINO": encoders.openvino(MINILM, "float32"),
+        "CTranslate2": encoders.ctranslate2(MINILM, "float32"),
     }
 
 
@@ -133,7 +109,7 @@ def _minilm_inference(pattern: str) -> Iterator[str]:
     yield _line("MiniLM, SentenceTransformer.encode on 128 paragraphs", race(calls))
 
 
-def _training(model: nn.Module, loss: Any) -> Call:
+def training_step(model: nn.Module, loss: Any) -> Call:
     optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5, fused=True)
 
     def step() -> None:
@@ -150,7 +126,7 @@ def _fine_tuning() -> Iterator[str]:
     stock = BertForSequenceClassification.from_pretrained(MINILM)
     batch = _batch([128] * 16) | {"labels": torch.arange(16) % 2}
     models = {"seqfuse": sf.accelerate(copy.deepcopy(stock)), "PyTorch": stock}
-    steps = {who: _training(model, lambda m: m(**batch).loss) for who, model in models.items()}
+    steps = {who: training_step(model, lambda m: m(**batch).loss) for who, model in models.items()}
     yield _line("MiniLM, a fine-tuning step on 16 texts of 128 tokens", race(steps))
 
 
@@ -165,7 +141,7 @@ def _lstm_models() -> Iterator[str]:
         yield _line(f"{title}, inference", times)
         models["seqfuse"] = sf.accelerate(copy.deepcopy(stock))
         steps = {
-            who: _training(model, lambda m, x=x: m(x).square().mean())
+            who: training_step(model, lambda m, x=x: m(x).square().mean())
             for who, model in models.items()
         }
         yield _line(f"{title}, a training step", race(steps))

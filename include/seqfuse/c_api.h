@@ -44,7 +44,8 @@ enum {
 
 enum {
   seqfuse_memory_add = 1 << 0,    /* An output that is added to, not overwritten. */
-  seqfuse_memory_packed = 1 << 1, /* Set by seqfuse_pack_weight(). */
+  seqfuse_memory_packed = 1 << 1, /* Set by seqfuse_pack_weight(), */
+  seqfuse_memory_format = 7 << 2, /* which also says in these bits how it packed. */
 };
 
 enum { seqfuse_max_ndims = 8 };
@@ -69,6 +70,14 @@ SEQFUSE_API seqfuse_status_t seqfuse_pack_weight(const seqfuse_memory_desc_t* de
                                                  const void* weight,
                                                  seqfuse_memory_desc_t* packed_desc, void* packed,
                                                  size_t* bytes);
+
+/* The same at a precision: "exact", "bfloat16" or "int8". A plan that takes the packed weight
+ * multiplies at that precision. Its tensors keep their data types. */
+SEQFUSE_API seqfuse_status_t seqfuse_pack_weight_as(const char* precision,
+                                                    const seqfuse_memory_desc_t* desc,
+                                                    const void* weight,
+                                                    seqfuse_memory_desc_t* packed_desc,
+                                                    void* packed, size_t* bytes);
 
 /* Operation descriptors. */
 

@@ -53,18 +53,25 @@ constexpr int64_t SizeOf(DType dtype) {
 constexpr bool IsFloat(DType dtype) { return DType::kFloat16 <= dtype && dtype <= DType::kFloat64; }
 
 // The arithmetic of a plan's matrix products, whatever dtype its tensors have. The highest first.
+// See docs/precision.md.
 enum class Precision : uint8_t {
-  kExact,  // No operand is rounded. Sums are float32, or float64 for float64 tensors.
+  kExact,     // That of the tensors' dtype. Sums are float32, or float64 for float64 tensors.
+  kBFloat16,  // Operands are rounded to bfloat16. Sums are float32.
+  kInt8,      // Operands are rotated, scaled and rounded to 8 bits. Sums are int32.
 };
 
 // How a weight's values are stored. PackedWeight sets it; any other tensor has the default.
 struct WeightFormat {
   enum class Layout : uint8_t {
     kStrided,
-    kPanels,  // In the order that the matrix product reads. The strides do not apply.
+    // These are in the order that the matrix product reads. The strides do not apply.
+    kPanels,
+    kPairs,  // Panels with two bfloat16 values in each 32 bits,
+    kQuads,  // or four int8 ones.
   };
   enum class Scales : uint8_t {
-    kNone,  // The stored numbers are the values.
+    kNone,       // The stored numbers are the values.
+    kPerOutput,  // One for each output and each 512 inputs.
   };
 
   Precision precision = Precision::kExact;  // Of the plans that take this weight.
@@ -304,6 +311,7 @@ SEQFUSE_API void Copy(const Tensor& source, const Tensor& destination);
 inline void Copy(const Array&& source, const Tensor& destination) { Copy(source, destination); }
 
 SEQFUSE_API std::ostream& operator<<(std::ostream& out, DType dtype);
+SEQFUSE_API std::ostream& operator<<(std::ostream& out, Precision precision);
 SEQFUSE_API std::ostream& operator<<(std::ostream& out, Device device);
 SEQFUSE_API std::ostream& operator<<(std::ostream& out, const Shape& shape);
 SEQFUSE_API std::ostream& operator<<(std::ostream& out, const Tensor& tensor);

@@ -10,14 +10,12 @@ namespace {
 
 using namespace nb::literals;
 
-const char* PrecisionName(const WeightFormat& format) {
-  return std::array{"exact"}.at(static_cast<size_t>(format.precision));
-}
+std::string PrecisionName(const WeightFormat& format) { return Concat(format.precision); }
 const char* LayoutName(const WeightFormat& format) {
-  return std::array{"strided", "panels"}.at(static_cast<size_t>(format.layout));
+  return std::array{"strided", "panels", "pairs", "quads"}.at(static_cast<size_t>(format.layout));
 }
 const char* ScalesName(const WeightFormat& format) {
-  return std::array{"none"}.at(static_cast<size_t>(format.scales));
+  return std::array{"none", "per_output"}.at(static_cast<size_t>(format.scales));
 }
 
 }  // namespace
@@ -39,12 +37,12 @@ void BindPackedWeight(nb::module_& module) {
   nb::class_<Bound>(module, "PackedWeight", "An [out, in] weight, packed for inference.")
       .def(
           "__init__",
-          [](Bound* self, nb::handle weight) {
+          [](Bound* self, nb::handle weight, const std::string& precision) {
             std::vector<nb::object> keep_alive;
-            const PackedWeight packed(ViewOf(weight, keep_alive));
+            const PackedWeight packed(ViewOf(weight, keep_alive), PrecisionNamed(precision));
             new (self) Bound{packed, weight.attr("dtype")};
           },
-          "weight"_a)
+          "weight"_a, "precision"_a = "exact")
       .def_prop_ro("shape",
                    [](const Bound& self) {
                      return nb::make_tuple(self.weight.shape[0], self.weight.shape[1]);
@@ -57,7 +55,7 @@ void BindPackedWeight(nb::module_& module) {
             std::vector<nb::object> keep_alive;
             Copy(self.weight, ViewOf(array, keep_alive));
           },
-          "array"_a, "Writes its values to an array of the same shape.")
+          "array"_a, "Writes its values, as it rounded them, to an array of the same shape.")
       .def("__repr__", [](const Bound& self) {
         return Concat("<seqfuse packed weight ", static_cast<const Tensor&>(self.weight), ">");
       });

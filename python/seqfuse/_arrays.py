@@ -129,6 +129,10 @@ class Operator:
         return Result(self, tensors, options)
 
 
-def pack_weight(weight: NDArray[Any]) -> _native.PackedWeight:
-    """A copy of an ``[out, in]`` weight in the order the matrix product reads it, for inference."""
-    return _native.PackedWeight(weight)
+def pack_weight(weight: NDArray[Any], precision: str = "exact") -> _native.PackedWeight:
+    """A copy of an ``[out, in]`` weight in the order the matrix product reads it, for inference.
+
+    A call that takes it multiplies at its ``precision``: ``"exact"``, ``"bfloat16"`` or ``"int8"``.
+    The call's arrays keep their dtypes.
+    """
+    return _native.PackedWeight(weight, precision)

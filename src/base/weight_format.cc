@@ -1,70 +1,182 @@
 #include "base/weight_format.h"
 
-#include "base/function_ref.h"
+#include <cstring>
+
+#include "base/int8_format.h"
 #include "platform/huge_pages.h"
+#include "platform/instruction_sets.h"
+#include "platform/team.h"
 #include "seqfuse/packed_weight.h"
 
 namespace seqfuse {
 namespace {
 
-// Calls body(some outputs, the [outputs, in] view of them) for each panel.
-void ForEachPanel(const Tensor& packed, FunctionRef<void(Range, const Tensor&)> body) {
+constexpr std::array kPrecisionNames = {"exact", "bfloat16", "int8"};
+
+// A shallower bfloat16 weight belongs to a small layer, which may well multiply in float32.
+constexpr int64_t kLeastPairedDepth = 64;
+
+// The address `count` lines into a packed weight.
+void* Line(const Tensor& packed, int64_t count) {
+  return reinterpret_cast<void*>(reinterpret_cast<intptr_t>(packed.data) +
+                                 count * kPanelWidth * SizeOf(EntryType(packed)));
+}
+
+// Calls body(the part of `plain` in a panel, the part of `packed` that goes with it).
+void ForEachPanel(const Tensor& plain, const Tensor& packed, int threads,
+                  FunctionRef<void(const Tensor&, const Tensor&)> body) {
+  const int64_t lane = packed.format.first_lane;
   const Range all = {0, packed.shape[0]};
-  for (int64_t first = 0; first < all.end;) {
-    const Tensor rest = SliceOutputs(packed, first, all.end - first);
-    const Range outputs = all.From(first, kPanelWidth - rest.format.first_lane);
-    const Tensor panel(rest.data, rest.dtype, {kPanelWidth, rest.shape[1]}, {1, kPanelWidth});
-    body(outputs, panel.Slice(0, rest.format.first_lane, outputs.size()));
-    first = outputs.end;
+  Parallel(ThreadsFor(threads, double(plain.size())), [&](const Team& team) {
+    const Range mine = team.Share(lane + all.end, kPanelWidth) - lane;
+    for (int64_t first = mine.begin; first < mine.end; first += kPanelWidth) {
+      const Range outputs = Intersect(all, {first, first + kPanelWidth});
+      body(plain.Slice(0, outputs.begin, outputs.size()),
+           SliceOutputs(packed, outputs.begin, outputs.size()));
+    }
+  });
+}
+
+// A panel's outputs as [outputs, depth], if its lines lie at `lines` with one value in each entry.
+Tensor ByOutput(const Tensor& panel, void* lines, DType dtype, int64_t depth) {
+  return Tensor(lines, dtype, {kPanelWidth, depth}, {1, kPanelWidth})
+      .Slice(0, panel.format.first_lane, panel.shape[0]);
+}
+
+// For a panel of words: calls body(the part of `plain` in a run, room for its values, its lines).
+void ForEachRun(const Tensor& plain, const Tensor& panel,
+                FunctionRef<void(const Tensor&, PanelValues&, void*)> body) {
+  const Range all = {0, plain.shape[1]};
+  for (int64_t first = 0; first < all.end; first += kInt8Run) {
+    PanelValues values = {};
+    body(plain.Slice(1, first, all.From(first, kInt8Run).size()), values,
+         Line(panel, PanelLines(panel.format.layout, first)));
   }
+}
+
+// The even or the odd steps of `depth` that lie in pairs at `lines`, and the same among `values`.
+std::pair<Tensor, Tensor> HalfOfPairs(void* lines, PanelValues& values, int64_t depth, int odd) {
+  const Shape shape = {DivideUp(depth, 2), kPanelWidth};
+  return {Tensor(static_cast<BFloat16*>(lines) + 1 - odd, shape, {2 * kPanelWidth, 2}),
+          Tensor(values[odd].data(), shape, {2 * kPanelWidth, 1})};
+}
+
+// Copies a matrix on this thread, a row at a time.
+void CopyRows(const Tensor& from, const Tensor& to, StripCopier copy = CopyStrip) {
+  for (int64_t row = 0; row < to.shape[0]; ++row) {
+    copy({from.pointer(row), from.dtype, from.strides[1]},
+         {to.pointer(row), to.dtype, to.strides[1]}, to.shape[1], to.accumulate);
+  }
+}
+
+void PackPanel(const Tensor& plain, const Tensor& panel) {
+  if (!HoldsWords(panel.format.layout)) {
+    if (plain.shape[0] < kPanelWidth) std::memset(panel.data, 0, PackedBytes(panel));
+    return CopyRows(plain, ByOutput(panel, panel.data, EntryType(panel), plain.shape[1]));
+  }
+  ForEachRun(plain, panel, [&](const Tensor& run, PanelValues& values, void* lines) {
+    const int64_t depth = run.shape[1];
+    CopyRows(run, ByOutput(panel, values.data(), DType::kFloat32, depth));
+    if (panel.format.layout == Layout::kQuads) return QuantizeRun(values, depth, lines);
+    for (const int odd : {0, 1}) {
+      const auto [halves, steps] = HalfOfPairs(lines, values, depth, odd);
+      CopyRows(steps, halves);
+    }
+  });
+}
+
+void UnpackPanel(const Tensor& panel, const Tensor& plain, StripCopier copy) {
+  if (!HoldsWords(panel.format.layout))
+    return CopyRows(ByOutput(panel, panel.data, EntryType(panel), plain.shape[1]), plain, copy);
+  ForEachRun(plain, panel, [&](const Tensor& run, PanelValues& values, void* lines) {
+    const int64_t depth = run.shape[1];
+    if (panel.format.layout == Layout::kQuads) {
+      DequantizeRun(lines, depth, values);
+    } else {
+      for (const int odd : {0, 1}) {
+        const auto [halves, steps] = HalfOfPairs(lines, values, depth, odd);
+        CopyRows(halves, steps);
+      }
+    }
+    CopyRows(ByOutput(panel, values.data(), DType::kFloat32, depth), run, copy);
+  });
 }
 
 }  // namespace
 
-Tensor PackedLike(const Tensor& weight) {
+std::ostream& operator<<(std::ostream& out, Precision precision) {
+  const auto index = static_cast<size_t>(precision);
+  return index < kPrecisionNames.size() ? out << kPrecisionNames[index] : out << index;
+}
+
+Precision PrecisionNamed(std::string_view name) {
+  const auto* const found = std::ranges::find(kPrecisionNames, name);
+  Require(found != kPrecisionNames.end(), "precision must be 'exact', 'bfloat16' or 'int8', got '",
+          name, "'");
+  return static_cast<Precision>(found - kPrecisionNames.begin());
+}
+
+bool IsKnown(const WeightFormat& format, DType dtype) {
+  const bool exact = format.precision == Precision::kExact;
+  const bool int8 = format.precision == Precision::kInt8;
+  if (format.precision > Precision::kInt8 || (!exact && dtype == DType::kFloat64)) return false;
+  if (format.scales != (int8 ? WeightFormat::Scales::kPerOutput : WeightFormat::Scales::kNone))
+    return false;
+  if (format.first_lane >= kPanelWidth) return false;
+  if (int8) return format.layout == Layout::kQuads;
+  return format.layout == Layout::kPanels ||
+         (format.layout == Layout::kPairs && (!exact || dtype == DType::kBFloat16));
+}
+
+Tensor PackedLike(const Tensor& weight, Precision precision) {
+  Require(IsFloat(weight.dtype) && weight.ndim() == 2 && weight.device == Device{},
+          "pack: weight must be a floating-point matrix on the cpu, got ", weight, " on ",
+          weight.device);
+  Require(!weight.format.packed(), "pack: weight is packed already");
+  Require(precision <= Precision::kInt8, "pack: precision must be exact, bfloat16 or int8, got ",
+          precision);
+  Require(precision == Precision::kExact || weight.dtype != DType::kFloat64,
+          "pack: a float64 weight is always exact; convert it to float32 for precision ",
+          precision);
   Tensor packed(nullptr, weight.dtype, weight.shape);
-  packed.format = kExactPanels;
   packed.read_only = true;
+  packed.format = {precision, Layout::kPanels};
+  if (precision == Precision::kInt8) {
+    packed.format = {precision, Layout::kQuads, WeightFormat::Scales::kPerOutput};
+  } else if (EntryType(packed) == DType::kBFloat16 && cpu::Has(cpu::kBFloat16Dot) &&
+             (precision != Precision::kExact || weight.shape[1] >= kLeastPairedDepth)) {
+    packed.format.layout = Layout::kPairs;
+  }
   return packed;
 }
 
 int64_t PackedBytes(const Tensor& packed) {
   const int64_t lanes = RoundUp(packed.format.first_lane + packed.shape[0], kPanelWidth);
-  return CheckedProduct({lanes, packed.shape[1], SizeOf(packed.dtype)});
+  return CheckedProduct(
+      {lanes, PanelLines(packed.format.layout, packed.shape[1]), SizeOf(EntryType(packed))});
 }
 
 void PackWeight(const Tensor& weight, const Tensor& packed) {
-  ForEachPanel(packed, [&](Range outputs, const Tensor& panel) {
-    if (outputs.size() < kPanelWidth) {
-      ZeroView(Tensor(panel.data, panel.dtype, {panel.shape[1], kPanelWidth}));
-    }
-    CopyView(weight.Slice(0, outputs.begin, outputs.size()), panel);
-  });
+  if (weight.size() > 0) ForEachPanel(weight, packed, ResolveThreads(0), &PackPanel);
 }
 
 void UnpackWeight(const Tensor& packed, const Tensor& weight, StripCopier copy) {
-  ForEachPanel(packed, [&](Range outputs, const Tensor& panel) {
-    CopyView(panel, weight.Slice(0, outputs.begin, outputs.size()), 1, copy);
-  });
+  ForEachPanel(weight, packed, 1,
+               [&](const Tensor& plain, const Tensor& panel) { UnpackPanel(panel, plain, copy); });
 }
 
 Tensor SliceOutputs(const Tensor& weight, int64_t begin, int64_t count) {
   if (!weight.format.packed()) return weight.Slice(0, begin, count);
   const int64_t lane = weight.format.first_lane + begin;
   Tensor slice = weight;
-  slice.data = reinterpret_cast<void*>(reinterpret_cast<intptr_t>(weight.data) +
-                                       RoundDown(lane, kPanelWidth) * weight.shape[1] *
-                                           SizeOf(weight.dtype));
+  slice.data = Line(weight, lane / kPanelWidth * PanelLines(weight.format.layout, weight.shape[1]));
   slice.shape[0] = count;
   slice.format.first_lane = static_cast<uint8_t>(lane % kPanelWidth);
   return slice;
 }
 
-PackedWeight::PackedWeight(const Tensor& weight) {
-  Require(IsFloat(weight.dtype) && weight.ndim() == 2 && weight.device == Device{},
-          "pack: weight must be a floating-point matrix on the cpu, got ", weight, " on ",
-          weight.device);
-  view_ = PackedLike(weight);
+PackedWeight::PackedWeight(const Tensor& weight, Precision precision) {
+  view_ = PackedLike(weight, precision);
   storage_ = AllocateOnHugePages(PackedBytes(view_));
   view_.data = storage_.get();
   PackWeight(weight, view_);

@@ -1,19 +1,52 @@
 // The packer: what lies in a packed weight's memory. Only the matrix product knows that as well.
 #pragma once
 
+#include <string_view>
+
 #include "base/arithmetic.h"
 #include "base/copy.h"
 #include "seqfuse/tensor.h"
 
 namespace seqfuse {
 
-// Panels hold an [out, in] weight as [panels, in, kPanelWidth], and the last is padded with zeros.
-// Sixteen floats are a cache line, and a whole number of vectors on every instruction set.
-inline constexpr int64_t kPanelWidth = 16;
-inline constexpr WeightFormat kExactPanels = {.layout = WeightFormat::Layout::kPanels};
+using Layout = WeightFormat::Layout;
 
-// What `weight` would be once packed, but for its address.
-Tensor PackedLike(const Tensor& weight);
+// A panel holds 16 outputs of an [out, in] weight, as lines with an entry for each. The last panel
+// is padded with zeros. Sixteen floats are a cache line, and a whole number of vectors on every
+// instruction set. What an entry is depends on the layout:
+//
+//   kPanels  One value.
+//   kPairs   A 32-bit word of two bfloat16 values, the earlier in the high half.
+//   kQuads   A 32-bit word of four int8 values, or of a run's header. See int8_format.h.
+inline constexpr int64_t kPanelWidth = 16;
+inline constexpr WeightFormat kExactPanels = {.layout = Layout::kPanels};
+
+inline constexpr int64_t kRotatedBlock = 64;
+inline constexpr int64_t kInt8Run = 512;
+inline constexpr int64_t kInt8HeaderWords = 2;
+
+constexpr bool HoldsWords(Layout layout) { return layout > Layout::kPanels; }
+
+// The lines of a panel that hold its first `depth` values.
+constexpr int64_t PanelLines(Layout layout, int64_t depth) {
+  if (!HoldsWords(layout)) return depth;
+  if (layout == Layout::kPairs) return DivideUp(depth, 2);
+  return RoundUp(depth, kRotatedBlock) / 4 + DivideUp(depth, kInt8Run) * kInt8HeaderWords;
+}
+
+// The dtype of a packed weight's entries. Words count as int32.
+inline DType EntryType(const Tensor& packed) {
+  if (HoldsWords(packed.format.layout)) return DType::kInt32;
+  return packed.format.precision == Precision::kExact ? packed.dtype : DType::kBFloat16;
+}
+
+// "exact", "bfloat16" or "int8". Any other name is an error that lists these.
+Precision PrecisionNamed(std::string_view name);
+
+// Whether the packer makes this format, on some CPU, for a weight of this dtype.
+bool IsKnown(const WeightFormat& format, DType dtype);
+// What `weight` would be once packed, but for its address. It refuses what cannot be packed.
+Tensor PackedLike(const Tensor& weight, Precision precision);
 // A packed weight lies in this many bytes from its address on.
 int64_t PackedBytes(const Tensor& packed);
 

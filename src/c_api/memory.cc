@@ -1,4 +1,5 @@
 // Statuses and memory descriptors.
+#include <bit>
 #include <cstdio>
 #include <new>
 
@@ -16,6 +17,16 @@ seqfuse_status_t Failed(seqfuse_status_t status, const char* message) {
   static_cast<void>(std::snprintf(last_error.data(), last_error.size(), "%s", message));
   return status;
 }
+
+// A packed weight's flags hold an index into these, from this bit on.
+constexpr int kFormatShift = std::countr_zero(unsigned{seqfuse_memory_format});
+constexpr std::array<WeightFormat, 5> kFormats = {{
+    kExactPanels,
+    {Precision::kExact, Layout::kPairs},
+    {Precision::kBFloat16, Layout::kPanels},
+    {Precision::kBFloat16, Layout::kPairs},
+    {Precision::kInt8, Layout::kQuads, WeightFormat::Scales::kPerOutput},
+}};
 
 }  // namespace
 
@@ -45,8 +56,9 @@ Tensor FromC(const seqfuse_memory_desc_t& desc) {
           desc.ndims);
   Require(Range{seqfuse_bool, seqfuse_f64 + 1}.contains(desc.data_type), "there is no data type ",
           desc.data_type);
-  Require(desc.flags <= (seqfuse_memory_add | seqfuse_memory_packed), "there are no memory flags ",
-          desc.flags);
+  const bool packed = (desc.flags & seqfuse_memory_packed) != 0;
+  const uint32_t format = desc.flags >> kFormatShift;
+  Require(format < (packed ? kFormats.size() : 1), "there are no memory flags ", desc.flags);
   Shape shape, strides;
   for (int axis = 0; axis < desc.ndims; ++axis) {
     shape.push_back(desc.dims[axis]);
@@ -54,7 +66,7 @@ Tensor FromC(const seqfuse_memory_desc_t& desc) {
   }
   Tensor tensor(nullptr, static_cast<DType>(desc.data_type), shape, strides);
   tensor.accumulate = (desc.flags & seqfuse_memory_add) != 0;
-  if ((desc.flags & seqfuse_memory_packed) != 0) tensor.format = kExactPanels;
+  if (packed) tensor.format = kFormats[format];
   return tensor;
 }
 
@@ -62,7 +74,10 @@ seqfuse_memory_desc_t ToC(const Tensor& tensor) {
   seqfuse_memory_desc_t desc = {.ndims = tensor.ndim(),
                                 .data_type = static_cast<int>(tensor.dtype)};
   if (tensor.accumulate) desc.flags |= seqfuse_memory_add;
-  if (tensor.format == kExactPanels) desc.flags |= seqfuse_memory_packed;
+  if (tensor.format.packed()) {
+    const auto format = std::ranges::find(kFormats, tensor.format) - kFormats.begin();
+    desc.flags |= seqfuse_memory_packed | format << kFormatShift;
+  }
   std::ranges::copy(tensor.shape, desc.dims);
   std::ranges::copy(tensor.strides, desc.strides);
   return desc;
@@ -93,13 +108,17 @@ seqfuse_status_t seqfuse_memory_desc_init(seqfuse_memory_desc_t* desc, int32_t n
 seqfuse_status_t seqfuse_pack_weight(const seqfuse_memory_desc_t* desc, const void* weight,
                                      seqfuse_memory_desc_t* packed_desc, void* packed,
                                      size_t* bytes) {
+  return seqfuse_pack_weight_as("exact", desc, weight, packed_desc, packed, bytes);
+}
+
+seqfuse_status_t seqfuse_pack_weight_as(const char* precision, const seqfuse_memory_desc_t* desc,
+                                        const void* weight, seqfuse_memory_desc_t* packed_desc,
+                                        void* packed, size_t* bytes) {
   return Guarded([&] {
     Tensor source = FromC(*NotNull(desc, "desc"));
-    Require(IsFloat(source.dtype) && source.ndim() == 2 && !source.format.packed(),
-            "pack: weight must be a floating-point matrix, got ", source);
+    Tensor target = PackedLike(source, PrecisionNamed(NotNull(precision, "precision")));
     Require(!detail::StridesOverflow(source), "pack: weight has strides ", source.strides,
             " that overflow");
-    Tensor target = PackedLike(source);
     const int64_t needed = PackedBytes(target);
     if (packed == nullptr) {
       *NotNull(bytes, "bytes") = needed;

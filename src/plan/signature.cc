@@ -5,6 +5,7 @@
 
 #include "base/overlap.h"
 #include "base/scalar.h"
+#include "base/weight_format.h"
 
 namespace seqfuse::detail {
 namespace {
@@ -232,6 +233,8 @@ void Signature::CheckMemory(const Slot& slot, size_t entry, const Tensor& tensor
     require(extent >= 0, " has the negative shape ", tensor.shape);
   require(!StridesOverflow(tensor), " has strides ", tensor.strides, " that overflow");
 
+  require(tensor.format == WeightFormat() || IsKnown(tensor.format, tensor.dtype),
+          " has a format that no packed weight of its dtype has");
   require(!tensor.format.packed() || (slot.has(kWeight) && !description_.is_backward()),
           " cannot be packed: only the weights of a forward pass can");
   if (Writes(description_, slot, options_)) {

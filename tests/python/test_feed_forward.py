@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import assert_close, assert_same, leaf, randomized, skip_kink_after_rounding
+from support import assert_close, assert_same, leaf, randomized
 from torch import nn
 
 import seqfuse.torch as sf
@@ -43,12 +43,14 @@ class Unfused(nn.Module):
 @pytest.mark.parametrize("before", [False, True])
 @pytest.mark.parametrize("extras", [{}, {"gated": True, "norm": "rms"}])
 def test_matches_the_formula(dtype, activation, before, extras):
-    if before and activation == "relu":
-        skip_kink_after_rounding(dtype)
     block = sf.FusedFeedForward(
         19, 45, 0.0, activation=activation, normalize_before=before, **extras
     )
-    assert_same(randomized(block), Unfused(block), leaf(3, 7, 19), dtype=dtype)
+    randomized(block)
+    if before and activation == "relu" and dtype.itemsize == 2:
+        # The norm's result may be rounded, which would carry a value near 0 across the slope's jump.
+        (block.gate_bias if block.gated else block.linear1_bias).data.sign_().mul_(6)
+    assert_same(block, Unfused(block), leaf(3, 7, 19), dtype=dtype)
 
 
 def test_the_path_for_other_devices_computes_the_same():

@@ -106,7 +106,7 @@ class BackwardPass {
     Range rows;
     Range block;     // The loaded keys.
     Range columns;   // Those of them that the rows may see.
-    Matrix queries;  // Scaled.
+    Matrix queries;  // From LoadQueries().
     Matrix grad_y;
     Matrix values;  // Transposed, in panels.
   };
@@ -170,6 +170,7 @@ class BackwardPass {
         }
         RunTile(tiles, tile, whole_rows, keys, grad_keys, grad_values, upcoming);
       });
+      if (problem_.multiply.rounds()) LoadRows(grad_keys, grad_keys, problem_.scale);
       if (grad_.key) StoreRows(grad_keys, KeyRows(grad_.key, first).Rows(block));
       if (grad_.value) StoreRows(grad_values, KeyRows(grad_.value, first).Rows(block));
     });
@@ -238,9 +239,9 @@ class BackwardPass {
   }
 
   Matrix ScaledKeys(const Tile& tile) const {
-    const Matrix keys = keys_.Packed(tile.thread, KeyRows(t_.key, tile.head).Rows(tile.block));
+    const Matrix keys = keys_.InFloat32(tile.thread, KeyRows(t_.key, tile.head).Rows(tile.block));
     const Matrix flat = {keys.data, 1, PanelFloats(keys.rows, keys.columns)};
-    LoadRows(flat, flat, static_cast<float>(ScoreScale(t_, problem_.options)));
+    LoadRows(flat, flat, problem_.scale);
     ClearPadding(problem_.masks, tile.head, tile.block, keys);
     return keys;
   }
@@ -264,9 +265,9 @@ class BackwardPass {
       if (columns.empty()) continue;
       tiles.Compute(tile.head, strip, columns, weights.Block(rows, padded));
       problem_.multiply.InCache(
-          {tile.grad_y.Rows(rows),
-           tile.values.Columns(padded + (tile.columns.begin - tile.block.begin)),
-           grad_scores.Block(rows, padded)});
+          tile.thread, {tile.grad_y.Rows(rows),
+                        tile.values.Columns(padded + (tile.columns.begin - tile.block.begin)),
+                        grad_scores.Block(rows, padded)});
       for (int64_t row = strip.begin; row < strip.end; ++row) {
         upcoming.Step();
         ThroughSoftmax(tile, whole_rows, row, columns,
@@ -274,20 +275,20 @@ class BackwardPass {
                        grad_scores.At(row - tile.rows.begin, local.begin));
       }
       if (!grad_.query) continue;
-      problem_.multiply.InCache({grad_scores.Block(rows, local),
-                                 keys.Rows(columns - tile.block.begin),
-                                 QueryRows(grad_.query, tile.head).Rows(strip), true});
+      problem_.multiply.InCache(
+          tile.thread, {grad_scores.Block(rows, local), keys.Rows(columns - tile.block.begin),
+                        QueryRows(grad_.query, tile.head).Rows(strip), true});
     }
     const Range among_keys = tile.columns - tile.block.begin;
     if (grad_.value) {
-      problem_.multiply.InCache({weights.Transposed(),
-                                 grad_y_panels_.Packed(tile.thread, tile.grad_y),
-                                 grad_values.Rows(among_keys), true});
+      problem_.multiply.InCache(
+          tile.thread, {weights.Transposed(), grad_y_panels_.Packed(tile.thread, tile.grad_y),
+                        grad_values.Rows(among_keys), true});
     }
     if (grad_.key) {
-      problem_.multiply.InCache({grad_scores.Transposed(),
-                                 query_panels_.Packed(tile.thread, tile.queries),
-                                 grad_keys.Rows(among_keys), true});
+      problem_.multiply.InCache(
+          tile.thread, {grad_scores.Transposed(), query_panels_.Packed(tile.thread, tile.queries),
+                        grad_keys.Rows(among_keys), true});
     }
   }
 
@@ -364,6 +365,7 @@ class BackwardPass {
     const Matrix gradients = grad_scores_[tile.thread].Block({0, tile.rows.size()}, {0, size});
     tiles.Compute(head, tile.rows, tile.columns, scores);
     problem_.multiply.InCache(
+        tile.thread,
         {tile.grad_y, tile.values.Columns(tile.columns - tile.block.begin), gradients});
     for (int64_t row = tile.rows.begin; row < tile.rows.end; ++row) {
       const float* saved = QueryRows(t_.saved_softmax, head).At(row);

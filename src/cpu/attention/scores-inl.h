@@ -62,7 +62,15 @@ class PrivatePanels {
       : multiply_(multiply), data_(context.Private<float>(rows, RoundUp(columns, kPanelWidth))) {}
 
   Matrix Packed(int thread, const Matrix& source) const {
-    return multiply_.Packed(source, data_[thread]);
+    const Matrix packed = multiply_.PackedIn(data_[thread], source);
+    multiply_.Pack(source, packed);
+    return packed;
+  }
+  // Even if the multiplier rounds.
+  Matrix InFloat32(int thread, const Matrix& source) const {
+    const Matrix packed = Matrix::Panels(data_[thread], source.rows, source.columns);
+    Pack(source, packed);
+    return packed;
   }
 
  private:
@@ -73,11 +81,14 @@ class PrivatePanels {
 // Zeroes the padding among packed keys or values, whose NaNs a weight of zero would not stop.
 inline void ClearPadding(const Masks& masks, const Head& head, Range columns,
                          const Matrix& panels) {
-  masks.ForEachPadding(head, columns, [&](int64_t column) {
-    for (int64_t feature = 0; feature < panels.columns; feature += kPanelWidth) {
-      FillRow(panels.At(column - columns.begin, feature), kPanelWidth);
-    }
-  });
+  masks.ForEachPadding(head, columns,
+                       [&](int64_t column) { ZeroStep(panels, column - columns.begin); });
+}
+
+// A decoder's cache of floats is read once a step, so rounding it would only add to the time.
+inline bool RoundsOperands(const Context& context, const AttentionOptions& options) {
+  const bool cached = options.alignment == Alignment::kEnd;
+  return context.data() == DType::kBFloat16 || (MayRound(context) && !cached);
 }
 
 // What every thread's ScoreTiles are made from.
@@ -87,7 +98,8 @@ struct ScoreProblem {
       : t(t),
         options(options),
         masks(context, t, options),
-        multiply(context),
+        multiply(context, RoundsOperands(context, options)),
+        scale(static_cast<float>(ScoreScale(t, options))),
         queries(context, most_rows, t.query.shape[3]),
         windows(context.Private<Range>(most_rows)),
         keys(context, multiply, t.key.shape[3], kKeyBlock) {}
@@ -102,6 +114,9 @@ struct ScoreProblem {
   const AttentionOptions& options;
   Masks masks;
   Multiplier multiply;
+  // It goes into the queries, unless they are rounded. Then it goes into the scores, so that
+  // queries which are bfloat16 already are not rounded a second time.
+  float scale;
   PrivateMatrix queries;
   PerThread<Range> windows;
   PrivatePanels keys;
@@ -134,10 +149,10 @@ class ScoreTiles {
     return {RoundDown(seen.begin, kPanelWidth), seen.end};
   }
 
-  // Returns the chosen rows' queries, scaled.
+  // Returns the chosen rows' queries, scaled unless the multiplier rounds.
   Matrix LoadQueries(const Head& head) const {
     LoadRows(QueryRows(problem_.t.query, head).Rows(rows_), queries_,
-             static_cast<float>(ScoreScale(problem_.t, problem_.options)));
+             problem_.multiply.rounds() ? 1 : problem_.scale);
     return queries_.Rows({0, rows_.size()});
   }
   // Packing pays only if more than a few rows follow.
@@ -151,9 +166,10 @@ class ScoreTiles {
   void Compute(const Head& head, Range rows, Range columns, const Matrix& scores) const {
     const int64_t padded = RoundUp(columns.size(), kPanelWidth);
     const Range span = {0, keys_.packed() ? padded : columns.size()};
+    const Matrix products = scores.Block({0, rows.size()}, span);
     Multiply({queries_.Rows(rows - rows_.begin),
-              keys_.Columns(span + (columns.begin - columns_.begin)),
-              scores.Block({0, rows.size()}, span)});
+              keys_.Columns(span + (columns.begin - columns_.begin)), products});
+    if (problem_.multiply.rounds()) LoadRows(products, products, problem_.scale);
     const bool all_seen = shared_window_ && Intersect(windows_[0], columns).size() == padded;
     if (all_seen && !problem_.masks.ActWithinWindows(head)) return;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -168,7 +184,7 @@ class ScoreTiles {
   }
 
   void Multiply(const Product& product) const {
-    product.right.packed() ? problem_.multiply.InCache(product)
+    product.right.packed() ? problem_.multiply.InCache(thread_, product)
                            : problem_.multiply(thread_, product);
   }
 

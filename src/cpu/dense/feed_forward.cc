@@ -19,6 +19,8 @@ namespace {
 
 // The weights are read once a block, so a block has enough rows to make that cost 1 or 2%.
 constexpr int64_t kBlockRows = 128 * kTileRows;
+// Weights that are packed in words cost less to read, and a smaller block's sums stay in the cache.
+constexpr int64_t kNarrowBlockRows = 32 * kTileRows;
 // With this many rows each, threads take blocks of their own and never wait for each other.
 constexpr int64_t kRowsToWorkAlone = 32 * kTileRows;
 // Otherwise they share each block, and take wide slices so that there are columns for all.
@@ -26,19 +28,21 @@ constexpr int64_t kSharedSlice = 16 * kDepthBlock;
 
 // Scratch for one block of rows.
 struct Intermediates {
-  Matrix normalized;  // The first products' input, with pre-norm.
-  Matrix hidden;      // A slice.
-  Matrix ungated;     // A slice, if there is a gate.
+  Matrix normalized;                   // The first products' input, with pre-norm.
+  Matrix hidden;                       // A slice.
+  Matrix ungated;                      // A slice, if there is a gate.
+  Matrix narrow_input, narrow_hidden;  // Room for the products' left operands, once narrowed.
 };
 
 class ForwardPass {
  public:
   ForwardPass(const FeedForwardTensors& t, const FeedForwardOptions& options,
-              const Multiplier& multiply, const Tensor& y, int rank)
+              const Multiplier& multiply, const Tensor& y, int rank, Precision precision)
       : t_(t),
         y_(Matrix::Of(y)),
         options_(options),
         multiply_(multiply),
+        precision_(precision),
         width_(t.x.shape[1]),
         pre_norm_(options.norm != Norm::kNone && options.normalize_before),
         norm_(width_, options.epsilon, options.norm == Norm::kRms, t.norm_scale.pointer<float>(),
@@ -49,23 +53,31 @@ class ForwardPass {
   // Leaves the second product in y.
   void Multiply(const Team& team, Range rows, const Intermediates& buffers) const {
     const Range mine = team.Share(rows.size());
-    Matrix input = Matrix::Of(t_.x).Rows(rows);
-    if (pre_norm_) {
-      for (int64_t i = mine.begin; i < mine.end; ++i) {
-        norm_.Forward(input.At(i), norm_.Measure(input.At(i)), buffers.normalized.At(i));
-      }
-      input = buffers.normalized.Rows({0, rows.size()});
-      team.Barrier();
+    const Matrix x = Matrix::Of(t_.x).Rows(rows);
+    const Matrix floats = pre_norm_ ? buffers.normalized.Rows({0, rows.size()}) : x;
+    const Operand input = OperandOf(t_.weight1, floats, buffers.narrow_input);
+    for (int64_t first = mine.begin; first < mine.end; first += 2 * kTileRows) {
+      const Range some = mine.From(first, 2 * kTileRows);
+      for (int64_t i = some.begin; pre_norm_ && i < some.end; ++i)
+        norm_.Forward(x.At(i), norm_.Measure(x.At(i)), floats.At(i));
+      Narrow(input, some);
     }
+    if (pre_norm_ || input.narrowed.narrowed()) team.Barrier();
     const Range all = {0, t_.weight1.shape[0]};
     int64_t first = 0;
     do {  // With no hidden columns, one empty slice zeroes the product.
       const Range slice = all.From(first, buffers.hidden.columns);
-      const Matrix hidden = buffers.hidden.Block({0, rows.size()}, slice - first);
+      const Operand hidden = OperandOf(
+          t_.weight2, buffers.hidden.Block({0, rows.size()}, slice - first), buffers.narrow_hidden);
       Expand(team, input, rows.begin, slice, hidden,
              buffers.ungated.Block({0, rows.size()}, slice - first));
       team.Barrier();
-      multiply_(team, {hidden, Matrix::OfWeight(t_.weight2).Rows(slice), y_.Rows(rows), first > 0});
+      if (team.size() > 1 && hidden.narrowed.narrowed()) {  // Each thread had a part of each row.
+        Narrow(hidden, mine);
+        team.Barrier();
+      }
+      multiply_(team, {hidden.narrowed, Matrix::OfWeight(t_.weight2).Rows(slice), y_.Rows(rows),
+                       first > 0});
       team.Barrier();
       first = slice.end;
     } while (first < all.end);
@@ -78,9 +90,21 @@ class ForwardPass {
   }
 
  private:
+  // A left operand as it is computed, and as its product reads it. The two may be the same.
+  struct Operand {
+    Matrix floats, narrowed;
+  };
+  Operand OperandOf(const Tensor& weight, const Matrix& floats, const Matrix& room) const {
+    return {floats, multiply_.NarrowedIn(room, floats, Matrix::OfWeight(weight))};
+  }
+  void Narrow(const Operand& operand, Range rows) const {
+    if (operand.narrowed.narrowed())
+      multiply_.Narrow(operand.floats.Rows(rows), operand.narrowed.Rows(rows));
+  }
+
   // hidden = dropout(activation(input · weight1')), or its gated form.
-  void Expand(const Team& team, const Matrix& input, int64_t first_row, Range slice,
-              const Matrix& hidden, const Matrix& ungated) const {
+  void Expand(const Team& team, const Operand& input, int64_t first_row, Range slice,
+              const Operand& hidden, const Matrix& ungated) const {
     const auto product = [&](const Tensor& weight, const Tensor& bias, const Tensor& saved,
                              const Matrix& out, bool last) {
       const auto finish = [&](Range rows, Range columns) {
@@ -89,7 +113,7 @@ class ForwardPass {
           float* values = out.At(i, columns.begin);
           PrefetchRow(saved.pointer<float>(first_row + i + kTileRows, global.begin),
                       columns.size());
-          ActivateRow(last ? options_.activation : Activation::kNone, values,
+          ActivateRow(last ? options_.activation : Activation::kNone, precision_, values,
                       bias.pointer<float>(global.begin),
                       saved.pointer<float>(first_row + i, global.begin), columns.size());
           if (!last) continue;
@@ -98,21 +122,18 @@ class ForwardPass {
           if (hidden_dropout_.active())
             DropRow(hidden_dropout_, {first_row + i}, global, values, values);
         }
+        if (last && team.size() == 1 && columns.end == slice.size()) Narrow(hidden, rows);
       };
-      multiply_(team,
-                {.left = input,
-                 .right = Matrix::OfWeight(weight).Columns(slice),
-                 .out = out,
-                 .as_given = !pre_norm_},
-                finish);
+      const Matrix& left = weight.format == t_.weight1.format ? input.narrowed : input.floats;
+      multiply_(team, {left, Matrix::OfWeight(weight).Columns(slice), out}, finish);
     };
-    product(t_.weight1, t_.bias1, t_.saved_hidden, t_.gate_weight ? ungated : hidden,
+    product(t_.weight1, t_.bias1, t_.saved_hidden, t_.gate_weight ? ungated : hidden.floats,
             !t_.gate_weight);
     if (!t_.gate_weight) return;
     // A thread reads only its own part of `ungated` as long as both products are cut alike. They
     // are not if the second half of a stacked weight starts within a panel.
     if (t_.weight1.format != t_.gate_weight.format) team.Barrier();
-    product(t_.gate_weight, t_.gate_bias, t_.saved_gate, hidden, true);
+    product(t_.gate_weight, t_.gate_bias, t_.saved_gate, hidden.floats, true);
   }
 
   void FinishRow(int64_t row) const {
@@ -131,6 +152,7 @@ class ForwardPass {
   Matrix y_;
   const FeedForwardOptions& options_;
   const Multiplier& multiply_;
+  Precision precision_;
   int64_t width_;
   bool pre_norm_;
   RowNorm norm_;
@@ -143,30 +165,40 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& given,
                        const FeedForwardOptions& options) {
   const FeedForwardTensors t = Unstacked(given, options);
   const int64_t rows = t.x.shape[0], width = t.x.shape[1], hidden = t.weight1.shape[0];
-  const int64_t block = std::min(rows, kBlockRows);
+  const Multiplier multiply(context);
+  const bool in_words = HoldsWords(t.weight1.format.layout) || HoldsWords(t.weight2.format.layout);
+  const int64_t most_rows = in_words ? kNarrowBlockRows : kBlockRows;
+  const int64_t block = std::min(rows, most_rows);
+  const int64_t narrow_rows = MayRound(context) ? block : 0;
   const int64_t normalized_rows = options.normalize_before ? block : 0;
   const int64_t ungated_rows = t.gate_weight ? block : 0;
-  const int64_t own_slice = std::min(hidden, kDepthBlock),
+  // Slices are whole runs of the second product, so that its sums do not depend on their width.
+  const int64_t own_slice = std::min(hidden, in_words ? kInt8Run : kDepthBlock),
                 shared_slice = std::min(hidden, kSharedSlice);
   const PrivateMatrix own_normalized(context, normalized_rows, width);
   const PrivateMatrix own_hidden(context, block, own_slice);
   const PrivateMatrix own_ungated(context, ungated_rows, own_slice);
+  const PrivateMatrix own_narrow_input(context, narrow_rows, NarrowWidth(width));
+  const PrivateMatrix own_narrow_hidden(context, narrow_rows, NarrowWidth(own_slice));
   const Intermediates shared = {SharedMatrix(context, normalized_rows, width),
                                 SharedMatrix(context, block, shared_slice),
-                                SharedMatrix(context, ungated_rows, shared_slice)};
-  const Multiplier multiply(context);
+                                SharedMatrix(context, ungated_rows, shared_slice),
+                                SharedMatrix(context, narrow_rows, NarrowWidth(width)),
+                                SharedMatrix(context, narrow_rows, NarrowWidth(shared_slice))};
   const SumOverRanks sum(context, t.y);
   if (context.planning()) return;
 
-  const ForwardPass pass(t, options, multiply, sum.part(), context.ring().rank());
+  const ForwardPass pass(t, options, multiply, sum.part(), context.ring().rank(),
+                         context.precision());
   const int threads = ThreadsFor(context.threads(), 2 * ProductCycles(rows, width, hidden));
   Parallel(threads, [&](const Team& all) {
     const int thread = all.thread();
     const bool alone = all.size() == 1 || rows >= kRowsToWorkAlone * all.size();
     const Team team = alone ? all.Subteam(1) : all;
     const Range mine = alone ? all.Share(rows) : Range{0, rows};
-    const Intermediates own = {own_normalized[thread], own_hidden[thread], own_ungated[thread]};
-    for (int64_t i = 0, blocks = DivideUp(mine.size(), kBlockRows); i < blocks; ++i) {
+    const Intermediates own = {own_normalized[thread], own_hidden[thread], own_ungated[thread],
+                               own_narrow_input[thread], own_narrow_hidden[thread]};
+    for (int64_t i = 0, blocks = DivideUp(mine.size(), most_rows); i < blocks; ++i) {
       const Range some = mine.Part(i, blocks, kTileRows);
       pass.Multiply(team, some, alone ? own : shared);
       if (!context.sharded()) pass.Finish(team, some);

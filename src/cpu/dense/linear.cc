@@ -16,16 +16,15 @@ void LinearKernel(Context& context, const LinearTensors& t, const LinearOptions&
   const Multiplier multiply(context);
   const SumOverRanks sum(context, t.y);
   if (context.planning()) return;
-  const Product product = {.left = Matrix::Of(t.x),
-                           .right = Matrix::OfWeight(t.weight),
-                           .out = Matrix::Of(sum.part()),
-                           .as_given = true};
+  const Product product = {
+      .left = Matrix::Of(t.x), .right = Matrix::OfWeight(t.weight), .out = Matrix::Of(sum.part())};
   const Dropout dropout = OutputDropout(t, options);
   const auto finish = [&](Range rows, Range columns) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       float* y = product.out.At(row, columns.begin);
       if (t.bias || t.saved_pre_activation || options.activation != Activation::kNone) {
-        ActivateRow(options.activation, y, t.bias.pointer<float>(columns.begin),
+        ActivateRow(options.activation, context.precision(), y,
+                    t.bias.pointer<float>(columns.begin),
                     t.saved_pre_activation.pointer<float>(row, columns.begin), columns.size());
       }
       if (dropout.active()) DropRow(dropout, {row}, columns, y, y);
@@ -77,10 +76,10 @@ void LinearBackwardKernel(Context& context, const Backward<LinearTensors>& t,
       MultiplyRows(gradient, scratch.At(1), gradient, width);
     }
     team.Barrier();
-    multiply(team, {grad_product, Matrix::Of(forward.weight), Matrix::Of(grad.x), grad.x.accumulate,
-                    plain});
+    multiply(team,
+             {grad_product, Matrix::Of(forward.weight), Matrix::Of(grad.x), grad.x.accumulate});
     multiply(team, {grad_product.Transposed(), Matrix::Of(forward.x), Matrix::Of(grad.weight),
-                    grad.weight.accumulate, plain});
+                    grad.weight.accumulate});
     SumRows(team, grad_product, grad.bias.pointer<float>());
     SumRows(team, scale_terms, grad.output_scale.pointer<float>());
   });

@@ -1,21 +1,24 @@
 // The microkernel of AVX-512's bfloat16 dot product, which takes two steps of depth at once.
 //
-// The instruction is two fused multiply-adds, of the high halves and then of the low ones. So where
-// both operands hold bfloat16 values, it gives the very bits of the float32 product. A pair has the
-// earlier depth in its high half, and is moved about as a float.
+// The instruction is two fused multiply-adds, of the high halves and then of the low ones. So it
+// gives the very bits of the float32 product of the rounded operands. A pair has the earlier depth
+// in its high half, and an odd depth ends in a zero.
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/matmul/bfloat16_dot.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/matmul/tile-inl.h"
+#include "cpu/matmul/stream-inl.h"
+#include "cpu/matmul/transpose-inl.h"
 
 #if HWY_TARGET == HWY_AVX3
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 
-struct PairDot {
+struct PairDot : DotDefaults {
+  static constexpr int64_t kRunWords = PanelLines(Layout::kPairs, kDepthBlock);
+
   // Highway has it only from 1.2 on, and then only in a target that would double our code.
   static HWY_INLINE Vec MulAdd(Vec left, Vec right, Vec sums) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sums.raw) : "v"(left.raw), "v"(right.raw));
@@ -25,73 +28,118 @@ struct PairDot {
 
 namespace {
 
-// Intel's cores have the instruction too, but take longer over it than over the two multiply-adds.
-bool HasFastDot() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
-
-HWY_INLINE Vec Paired(Vec earlier, Vec later) {
-  const auto words = hn::BitCast(hn::RebindToUnsigned<FloatTag>(), later);
-  return hn::Or(earlier, hn::BitCast(kFloats, hn::ShiftRight<16>(words)));
+// The 32 values of two vectors in order, each rounded to nearest even.
+HWY_INLINE __m512i Rounded(Vec first, Vec second) {
+  __m512i halves;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(first.raw), "v"(second.raw));
+  return halves;
 }
 
-// Pairs each two rows; `to` may start at or before `from`. An odd depth ends in `filler`.
-void PairRows(const Matrix from, const Matrix to, float filler) {
-  for (int64_t row = 0; row < from.rows; row += 2) {
-    const float* earlier = from.At(row);
-    const float* later = row + 1 < from.rows ? from.At(row + 1) : nullptr;
-    ForEachVector(from.columns, [=, pairs = to.At(row / 2)](auto at) {
-      at.Store(pairs, Paired(at.Load(earlier), later ? at.Load(later) : Splat(filler)));
-    });
+// Pairs the neighbours among 32 steps of depth.
+HWY_INLINE Vec PairedAlong(Vec first, Vec second) {
+  return Vec{_mm512_castsi512_ps(_mm512_maskz_rol_epi32(0xFFFF, Rounded(first, second), 16))};
+}
+
+// Pairs two steps of depth in each lane.
+HWY_INLINE Vec PairedAcross(Vec earlier, Vec later) {
+  const hn::RebindToUnsigned<FloatTag> words;
+  const auto places = hn::Iota(words, 0) * hn::Set(words, 0x10001) + hn::Set(words, 16);
+  return Vec{_mm512_castsi512_ps(_mm512_permutexvar_epi16(places.raw, Rounded(earlier, later)))};
+}
+
+// Pairs each two rows, as far as the end of the last vector. `to` is in panels or in rows.
+template <class T>
+HWY_FLATTEN void PairRows(const Matrix from, const Matrix to) {
+  // A few rows at a time, so that neither side is walked a single cache line at a time.
+  constexpr int64_t kRowsAtOnce = 8;
+  const int64_t stride = from.row_stride, step = from.packed() ? from.rows : kRowsAtOnce;
+  for (int64_t first = 0; first < from.rows; first += step) {
+    const int64_t count = std::min(step, from.rows - first);
+    const auto pair = [&](int64_t column, auto at) {
+      const T* row = from.At<T>(first, column);
+      float* pairs = to.At(first / 2, column);
+      for (int64_t i = 0; i + 1 < count; i += 2, row += 2 * stride, pairs += to.row_stride) {
+        __builtin_prefetch(row + kRowsAtOnce * stride, 0, 2);
+        __builtin_prefetch(row + (kRowsAtOnce + 1) * stride, 0, 2);
+        Store(pairs, PairedAcross(at.Load(row), at.Load(row + stride)));
+      }
+      if (count % 2 == 1) Store(pairs, PairedAcross(at.Load(row), Zero()));
+    };
+    int64_t column = 0;
+    for (; column + kLanes <= from.columns; column += kLanes) pair(column, Whole{0});
+    if (column < from.columns) pair(column, Tail{0, from.columns - column});
   }
 }
 
-// An odd depth ends in -0 here and in +0 on the left: adding their product changes no sum, not even
-// -0.
+// For a right operand that is stored by columns. Returns how many it took: whole panels, if the
+// depth comes in fours.
+template <class T>
+HWY_FLATTEN int64_t PairColumns(const Matrix from, const Matrix to) {
+  const int64_t columns = from.rows % 4 == 0 ? RoundDown(from.columns, kPanelWidth) : 0;
+  const int64_t stride = from.column_stride;
+  for (int64_t column = 0; column < columns; column += kPanelWidth) {
+    const T* source = from.At<T>(0, column);
+    float* pairs = to.At(0, column);
+    for (int64_t row = 0; row < from.rows; row += 4, pairs += 2 * kPanelWidth) {
+      // Every four turns use up a line of each column, and fetch one of each of the next columns.
+      for (int64_t i = 0; i < 4; ++i)
+        __builtin_prefetch(source + (kLanes + row % 16 + i) * stride + row, 0, 2);
+      Vec steps[4];
+      LoadTransposed(source + row, stride, steps);
+      Store(pairs, PairedAcross(steps[0], steps[1]));
+      Store(pairs + kPanelWidth, PairedAcross(steps[2], steps[3]));
+    }
+  }
+  return columns;
+}
+
 void PackRight(const Matrix& right, const Matrix& packed) {
-  Matrix wide = right;
-  if (!IsInFloat32Panels(right)) {
-    wide = Matrix::Panels(packed.data, right.rows, right.columns);
-    Pack(right, wide);
-  }
-  for (int64_t column = 0; column < wide.columns; column += kPanelWidth) {
-    PairRows({wide.At(0, column), wide.rows, kPanelWidth, kPanelWidth},
-             {packed.At(0, column), packed.rows, kPanelWidth, kPanelWidth}, -0.0f);
+  int64_t column = right.columns;
+  WithFloatType(right.dtype, [&]<class T>(T) {
+    if (right.column_stride == 1) return PairRows<T>(right, packed);
+    column = PairColumns<T>(right, packed);
+  });
+  for (; column < right.columns; column += kPanelWidth) {
+    for (int64_t first = 0; first < right.rows; first += kDepthBlock) {
+      const Range rows = Range{0, right.rows}.From(first, kDepthBlock);
+      const Range columns = Range{0, right.columns}.From(column, kPanelWidth);
+      float floats[kDepthBlock * kPanelWidth];
+      const Matrix panel = Matrix::Panels(floats, rows.size(), kPanelWidth);
+      Pack(right.Block(rows, columns), panel);
+      PairRows<float>(panel, packed.Block(rows, columns));
+    }
   }
 }
 
-void PackLeft(const Matrix& given, const Matrix& packed) {
+HWY_FLATTEN void PackLeft(const Matrix& given, const Matrix& packed) {
   const Matrix left = given, pairs = packed;  // Copies, which no store can change.
-  if (left.column_stride != 1) return PairRows(left.Transposed(), pairs.Transposed(), 0);
-  const int64_t depth = left.columns;
+  if (left.column_stride != 1) return PairRows<float>(left.Transposed(), pairs.Transposed());
+  const int64_t depth = left.columns, whole = RoundDown(depth, 2 * kLanes);
   for (int64_t row = 0; row < left.rows; ++row) {
     const float* from = left.At(row);
-    PrefetchRow(left.At(row + 4), depth);
-    const auto load = [=](int64_t index) {
-      if (index + kLanes <= depth) return Load(from + index);
-      return Tail{index, std::max<int64_t>(depth - index, 0)}.Load(from);
-    };
-    for (int64_t index = 0; index < depth; index += 2 * kLanes) {
-      const Vec low = load(index), high = load(index + kLanes);
-      Store(pairs.At(row) + index / 2,
-            Paired(hn::ConcatEven(kFloats, high, low), hn::ConcatOdd(kFloats, high, low)));
-    }
+    float* to = pairs.At(row);
+    if (row + 4 < left.rows && left.rows > 2 * kTileRows) PrefetchRow(left.At(row + 4), depth);
+    for (int64_t index = 0; index < whole; index += 2 * kLanes)
+      Store(to + index / 2, PairedAlong(Load(from + index), Load(from + index + kLanes)));
+    if (whole == depth) continue;
+    const int64_t rest = depth - whole;
+    Store(to + whole / 2,
+          rest < kLanes
+              ? PairedAlong(Tail{whole, rest}.Load(from), Zero())
+              : PairedAlong(Load(from + whole), Tail{whole + kLanes, rest - kLanes}.Load(from)));
   }
 }
 
 }  // namespace
 
-constinit const Microkernel kBFloat16Dot = {
-    .precision = Precision::kExact,
-    .values = DType::kBFloat16,
-    .has_features = HasFastDot,
-    // With less, pairing the operands costs more than it saves.
-    .least_rows = 8 * kTileRows + 1,
-    .least_depth = 96,
-    .tile_rows = kTileRows,
-    .tile_columns = kTileColumns,
-    .depth_interleave = 2,
-    .pack_left = PackLeft,
-    .pack_right = PackRight,
-    .multiply = MultiplyStrips<PairDot>};
+constinit const Microkernel kBFloat16Pairs = {.precision = Precision::kBFloat16,
+                                              .needs = kBFloat16Dot,
+                                              .layout = Layout::kPairs,
+                                              .run = kDepthBlock,
+                                              .pack_left = PackLeft,
+                                              .pack_right = PackRight,
+                                              .multiply = MultiplyStrips<PairDot>,
+                                              .multiply_short = MultiplyShortWords<PairDot>};
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

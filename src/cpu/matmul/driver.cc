@@ -13,21 +13,23 @@ HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 namespace {
 
-// In strips of a tile's height: the rows that share one packing of the right operand. Their sums
-// are revisited for each block of depth, so they should stay in the last-level cache.
-constexpr int64_t kBlockStrips = 256;
+// The rows that share one packing of the right operand. Their sums are revisited for each block of
+// depth, so they should stay in the last-level cache.
+constexpr int64_t kBlockRows = 256 * kTileRows;
 // The most rows of a left operand that are packed together: 6 cache lines at each depth, if it is
 // transposed.
 constexpr int64_t kGroupRows = 96;
+// Against a packed weight, this much of a left operand is narrowed once for all the columns. It
+// takes 200 KB in int8, and each byte of the weight that is fetched serves 192 multiply-adds.
+constexpr int64_t kNarrowedRows = 192, kNarrowedDepth = 1024;
+// With fewer rows, pairing a right operand costs more than the dot product saves.
+constexpr int64_t kRowsToPair = 8 * kTileRows;
 
-// The preferred microkernel for operands whose values fit `values`.
-HWY_INLINE const Microkernel* Choose(Precision precision, DType values) {
+HWY_INLINE const Microkernel* Preferred(Precision precision) {
   for (const Microkernel* kernel : kMicrokernels) {
-    const bool fits = kernel->values == values || kernel->values == DType::kFloat32;
-    if (kernel->precision != precision || !fits) continue;
-    if (kernel->has_features == nullptr || kernel->has_features()) return kernel;
+    if (kernel->precision == precision && Has(kernel->needs)) return kernel;
   }
-  Fail<ErrorCode::kUnimplemented>("no microkernel has this precision");
+  return &kFloat32Fma;
 }
 
 void ZeroUnlessAdding(const Product& product) {
@@ -36,87 +38,103 @@ void ZeroUnlessAdding(const Product& product) {
   }
 }
 
-HWY_INLINE int64_t PackedDepth(const Microkernel& kernel, int64_t depth) {
-  return kernel.depth_interleave == 1 ? depth : DivideUp(depth, kernel.depth_interleave);
-}
-
-HWY_INLINE Matrix PackedRight(const Microkernel& kernel, const Matrix& right, float* scratch) {
-  const Matrix packed = Matrix::Panels(scratch, PackedDepth(kernel, right.rows), right.columns);
-  kernel.pack_right(right, packed);
-  return packed;
+HWY_INLINE Matrix RightIn(float* scratch, const Microkernel& kernel, const Matrix& right) {
+  return Matrix::Panels(scratch, right.rows, right.columns,
+                        HoldsWords(kernel.layout) ? DType::kInt32 : DType::kFloat32,
+                        {.layout = kernel.layout});
 }
 
 // It keeps the operand's order.
-Matrix PackedLeft(const Microkernel& kernel, const Matrix& left, float* scratch) {
-  const int64_t depth = PackedDepth(kernel, left.columns);
-  const Matrix packed = left.column_stride == 1
-                            ? ScratchMatrix(scratch, left.rows, depth)
-                            : ScratchMatrix(scratch, depth, left.rows).Transposed();
+HWY_INLINE Matrix PackedLeft(const Microkernel& kernel, const Matrix& left, float* scratch) {
+  const int64_t depth = PanelLines(kernel.layout, left.columns);
+  Matrix packed = left.column_stride == 1 ? ScratchMatrix(scratch, left.rows, depth)
+                                          : ScratchMatrix(scratch, depth, left.rows).Transposed();
+  packed.format.precision = kernel.precision;
   kernel.pack_left(left, packed);
   return packed;
 }
 
+HWY_INLINE bool IsReadyFor(const Microkernel& kernel, const Matrix& right) {
+  return HoldsWords(kernel.layout) ? right.holds_words() : IsInFloat32Panels(right);
+}
+
+// One run of depth, with a right operand that is ready.
+HWY_INLINE void MultiplyRun(const Microkernel& kernel, const Product& run, bool packs_left,
+                            float* scratch, RowsFinished finished) {
+  if (!packs_left) return kernel.multiply(InWords(run), finished);
+  const Range all = {0, run.out.rows};
+  for (int64_t first = 0; first < all.end; first += kGroupRows) {
+    Product group = Block(run, all.From(first, kGroupRows), {0, run.out.columns});
+    group.left = PackedLeft(kernel, group.left, scratch);
+    const auto shifted = [&](Range rows) { finished(rows + first); };
+    kernel.multiply(InWords(group), finished ? RowsFinished(shifted) : RowsFinished());
+  }
+}
+
 void MultiplyTall(const Microkernel& kernel, const Product& product, float* left_scratch,
                   float* right_scratch, RowsFinished finished) {
-  const bool interleaves = kernel.depth_interleave > 1;
   // A strip of a transposed left operand takes a cache line from each of kDepthBlock rows. Unless
   // they are an odd number of lines apart they share a few sets of the cache, so we bring them
   // close.
   const int64_t step = product.left.column_stride;
-  const bool packs_left = interleaves || (step > 1 && step % 32 != 16);
-  const bool packs_right = interleaves || !IsInFloat32Panels(product.right);
-  const Range all = {0, product.out.rows};
-  const int64_t group_rows = packs_left ? RoundDown(kGroupRows, kernel.tile_rows) : all.end;
-  for (int64_t depth = 0; depth < product.right.rows; depth += kDepthBlock) {
-    Product block = DepthBlock(product, depth);
-    if (packs_right) block.right = PackedRight(kernel, block.right, right_scratch);
-    const bool last = depth + kDepthBlock >= product.right.rows;
-    for (int64_t first = 0; first < all.end; first += group_rows) {
-      Product group = Block(block, all.From(first, group_rows), {0, block.out.columns});
-      if (packs_left) group.left = PackedLeft(kernel, group.left, left_scratch);
-      const auto shifted = [&](Range rows) { finished(rows + first); };
-      kernel.multiply(group, last ? RowsFinished(shifted) : RowsFinished());
+  const bool packs_left =
+      HoldsWords(kernel.layout) ? !product.left.narrowed() : step > 1 && step % 32 != 16;
+  for (int64_t depth = 0; depth < product.right.rows; depth += kernel.run) {
+    Product run = DepthBlock(product, depth, kernel.run);
+    if (!IsReadyFor(kernel, run.right)) {
+      const Matrix packed = RightIn(right_scratch, kernel, run.right);
+      kernel.pack_right(std::exchange(run.right, packed), packed);
     }
+    const bool last = depth + kernel.run >= product.right.rows;
+    MultiplyRun(kernel, run, packs_left, left_scratch, last ? finished : RowsFinished());
   }
 }
 
-// For a slice of a packed weight that starts within a panel. Up to that panel's edge it is an
-// ordinary matrix, with rows kPanelWidth apart.
+// For a slice of a packed weight that starts within a panel. That panel is multiplied whole, into a
+// buffer, and the slice's part is kept.
 HWY_NOINLINE void SplitAtPanelEdge(const Multiplier& multiply, const Team& team,
                                    const Product& product, Epilogue epilogue) {
   Matrix panels = product.right;
   const int64_t lane = std::exchange(panels.format.first_lane, 0);
   const int64_t edge = std::min(kPanelWidth - lane, panels.columns);
-  const Range before = {0, edge}, after = {edge, panels.columns};
-  Product part = product;
-  part.right = {panels.At<void>(0, lane), panels.rows, edge, kPanelWidth, 1, panels.dtype};
-  part.out = product.out.Columns(before);
-  multiply(team, part, epilogue);
+  const Range mine = team.Share(product.out.rows);
+  for (int64_t first = mine.begin; first < mine.end; first += kGroupRows) {
+    const Range rows = mine.From(first, kGroupRows);
+    float sums[kGroupRows][kPanelWidth] = {};
+    for (int64_t row = 0; product.add && row < rows.size(); ++row)
+      CopyRow(product.out.At(first + row), sums[row] + lane, edge);
+    multiply(team.thread(), {product.left.Rows(rows), panels.Columns({0, kPanelWidth}),
+                             Matrix{sums, rows.size(), kPanelWidth, kPanelWidth}, product.add});
+    for (int64_t row = 0; row < rows.size(); ++row)
+      CopyRow(sums[row] + lane, product.out.At(first + row), edge);
+    if (epilogue) epilogue(rows, {0, edge});
+  }
+  const Range after = {edge, panels.columns};
   if (after.empty()) return;
-  part.right = panels.Columns(after + lane);
-  part.out = product.out.Columns(after);
-  multiply(team, part, [&](Range rows, Range columns) {
-    if (epilogue) epilogue(rows, columns + edge);
-  });
+  multiply(team,
+           {product.left, panels.Columns(after + lane), product.out.Columns(after), product.add},
+           [&](Range rows, Range columns) {
+             if (epilogue) epilogue(rows, columns + edge);
+           });
 }
 
 Product Upright(const Product& product) {
   if (product.out.column_stride == 1) return product;
   return {product.right.Transposed(), product.left.Transposed(), product.out.Transposed(),
-          product.add, product.as_given};
+          product.add};
 }
 
 // Into how many bands of rows a team cuts a product; each band is then cut into columns.
-int ChooseRowBands(int members, int64_t rows, int64_t columns) {
+int ChooseRowBands(int members, int64_t rows, int64_t columns, bool quantizes) {
   // Reading a column of the right operand costs as much as this many rows of arithmetic, and a row
   // of the left one as much as this many columns.
-  constexpr int64_t kRightCost = 12, kLeftCost = 6;
+  const int64_t right_cost = 12, left_cost = quantizes ? 40 : 6;
   int best = 1;
   int64_t least = std::numeric_limits<int64_t>::max();
   for (int bands = 1; bands <= members; ++bands) {
     if (members % bands != 0) continue;
     const int64_t width = RoundUp(DivideUp(columns, members / bands), kPanelWidth);
-    const int64_t cost = (DivideUp(rows, bands) + kRightCost) * (width + kLeftCost);
+    const int64_t cost = (DivideUp(rows, bands) + right_cost) * (width + left_cost);
     if (cost < least) least = cost, best = bands;
   }
   return best;
@@ -124,40 +142,83 @@ int ChooseRowBands(int members, int64_t rows, int64_t columns) {
 
 }  // namespace
 
-Multiplier::Multiplier(Context& context)
-    : kernel_(Choose(context.precision(), DType::kFloat32)),
-      as_given_kernel_(context.data() == DType::kFloat32
-                           ? kernel_
-                           : Choose(context.precision(), context.data())),
+Multiplier::Multiplier(Context& context, bool may_round)
+    : float32_kernel_(&kFloat32Fma),
+      kernel_(may_round ? Preferred(Precision::kBFloat16) : float32_kernel_),
+      int8_kernel_(context.precision() == Precision::kInt8 ? Preferred(Precision::kInt8) : nullptr),
       column_block_(RoundDown(
           std::clamp<int64_t>(Caches().second_level / 2 / (4 * kDepthBlock), 128, kMostColumns),
-          kernel_->tile_columns)),
+          4 * kPanelWidth)),
       right_(context.Private<float>(kDepthBlock, column_block_)),
-      left_(context.Private<float>(kDepthBlock, Pitch(kGroupRows))) {}
+      left_(rounds() || int8_kernel_ != nullptr
+                ? context.Private<float>(kNarrowedRows, Pitch(NarrowWidth(kNarrowedDepth)))
+                : context.Private<float>(kDepthBlock, Pitch(kGroupRows))) {}
 
-void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue) const {
-  const Product product = Upright(given);
+// Null for a few rows against bfloat16 values that are not paired. Multiply-adds give those the
+// bits of the dot product, once the left operand is rounded.
+HWY_INLINE const Microkernel* Multiplier::KernelFor(const Matrix& left, const Matrix& right) const {
+  if (right.format.layout == Layout::kQuads) return int8_kernel_;
+  const bool in_place = rounds() && right.dtype == DType::kBFloat16 && left.rows <= kRowsToPair &&
+                        left.column_stride == 1 && !left.narrowed();
+  return in_place ? nullptr : kernel_;
+}
+
+void Multiplier::InBlocks(int thread, const Microkernel& kernel, const Product& product,
+                          Epilogue epilogue) const {
   const Range all_rows = {0, product.out.rows};
   const Range all_columns = {0, product.out.columns};
-  const int64_t depth = product.right.rows, block_rows = kBlockStrips * kernel_->tile_rows;
-  const bool as_given = product.as_given && depth >= as_given_kernel_->least_depth;
-  for (int64_t row = 0; row < all_rows.end; row += block_rows) {
-    const Range rows = all_rows.From(row, block_rows);
-    const Microkernel& kernel =
-        as_given && rows.size() >= as_given_kernel_->least_rows ? *as_given_kernel_ : *kernel_;
+  const int64_t depth = product.right.rows;
+  const bool ready = product.right.holds_words() && product.left.narrowed();
+  const bool may_be_short = HoldsWords(kernel.layout) ? ready : !product.right.holds_words();
+  for (int64_t row = 0; row < all_rows.end; row += kBlockRows) {
+    const Range rows = all_rows.From(row, kBlockRows);
     for (int64_t column = 0; column < all_columns.end; column += column_block_) {
       const Range columns = all_columns.From(column, column_block_);
       const Product block = Block(product, rows, columns);
       const auto finished = [&](Range strip) {
         if (epilogue) epilogue(strip + row, columns);
       };
-      if (depth > 0 && rows.size() > kernel.short_rows) {
+      if (depth > 0 && (rows.size() > kShortRows || !may_be_short)) {
         MultiplyTall(kernel, block, left_[thread], right_[thread], finished);
       } else {
-        depth > 0 ? kernel.multiply_short(block, right_[thread]) : ZeroUnlessAdding(block);
+        depth > 0 ? kernel.multiply_short(InWords(block), right_[thread]) : ZeroUnlessAdding(block);
         finished({0, rows.size()});
       }
     }
+  }
+}
+
+void Multiplier::NarrowingFirst(int thread, const Microkernel& kernel, const Product& product,
+                                Epilogue epilogue) const {
+  const Range all = {0, product.out.rows};
+  for (int64_t i = 0, blocks = DivideUp(all.end, kNarrowedRows); i < blocks; ++i) {
+    const Range rows = blocks == 1 ? all : all.Part(i, blocks, kTileRows);
+    const Product block = Block(product, rows, {0, product.out.columns});
+    const auto shifted = [&](Range some, Range columns) { epilogue(some + rows.begin, columns); };
+    for (int64_t depth = 0; depth < product.right.rows; depth += kNarrowedDepth) {
+      Product part = DepthBlock(block, depth, kNarrowedDepth);
+      if (HoldsWords(kernel.layout)) {
+        part.left = PackedLeft(kernel, part.left, left_[thread]);
+      } else {
+        const Matrix rounded = ScratchMatrix(left_[thread], rows.size(), part.left.columns);
+        RoundRows(std::exchange(part.left, rounded), rounded);
+      }
+      const bool last = depth + kNarrowedDepth >= product.right.rows;
+      InBlocks(thread, kernel, part, last && epilogue ? Epilogue(shifted) : Epilogue());
+    }
+  }
+}
+
+void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue) const {
+  const Product product = Upright(given);
+  const Microkernel* chosen = KernelFor(product.left, product.right);
+  const Microkernel& kernel = chosen != nullptr ? *chosen : *float32_kernel_;
+  const bool narrows = HoldsWords(kernel.layout) && product.right.holds_words() &&
+                       !product.left.narrowed() && product.left.column_stride == 1;
+  if ((narrows || chosen == nullptr) && product.right.rows > 0 && product.out.columns > 0) {
+    NarrowingFirst(thread, kernel, product, epilogue);
+  } else {
+    InBlocks(thread, kernel, product, epilogue);
   }
 }
 
@@ -165,7 +226,8 @@ void Multiplier::operator()(const Team& team, const Product& given, Epilogue epi
   if (given.right.format.first_lane > 0) return SplitAtPanelEdge(*this, team, given, epilogue);
   if (team.size() == 1) return (*this)(team.thread(), given, epilogue);
   const Product product = Upright(given);
-  const int bands = ChooseRowBands(team.size(), product.out.rows, product.out.columns);
+  const bool quantizes = product.right.format.layout == Layout::kQuads && !product.left.narrowed();
+  const int bands = ChooseRowBands(team.size(), product.out.rows, product.out.columns, quantizes);
   const int across = team.size() / bands;
   const Range rows = Range{0, product.out.rows}.Part(team.index() / across, bands);
   const Range columns =
@@ -175,15 +237,42 @@ void Multiplier::operator()(const Team& team, const Product& given, Epilogue epi
   });
 }
 
-Matrix Multiplier::Packed(const Matrix& right, float* scratch) const {
-  return PackedRight(*kernel_, right, scratch);
+Matrix Multiplier::NarrowedIn(const Matrix& room, const Matrix& left, const Matrix& right) const {
+  const Microkernel* kernel = KernelFor(left, right);
+  if (kernel == nullptr || !HoldsWords(kernel->layout)) return left;
+  Matrix narrowed = room.Block({0, left.rows}, {0, PanelLines(kernel->layout, left.columns)});
+  narrowed.format.precision = kernel->precision;
+  return narrowed;
 }
 
-void Multiplier::InCache(const Product& product) const {
-  if (product.left.columns <= kDepthBlock) return kernel_->multiply(product, {});
-  for (int64_t depth = 0; depth < product.left.columns; depth += kDepthBlock) {
-    kernel_->multiply(DepthBlock(product, depth), {});
-  }
+void Multiplier::Narrow(const Matrix& left, const Matrix& narrowed) const {
+  if (!narrowed.narrowed()) return;
+  const bool int8 = narrowed.format.precision == Precision::kInt8;
+  (int8 ? int8_kernel_ : kernel_)->pack_left(left, narrowed);
+}
+
+bool Multiplier::GainsFromPacking(const Matrix& right, int64_t rows) const {
+  if (right.holds_words()) return right.format.layout == Layout::kPairs && !rounds();
+  if (!right.packed() || rounds()) return true;
+  return right.dtype != DType::kFloat32 && rows > kShortRows;  // Each would widen it again.
+}
+
+Matrix Multiplier::PackedIn(float* scratch, const Matrix& right) const {
+  return RightIn(scratch, *kernel_, right);
+}
+
+void Multiplier::Pack(const Matrix& right, const Matrix& packed) const {
+  kernel_->pack_right(right, packed);
+}
+
+void Multiplier::InCache(int thread, const Product& product) const {
+  const bool pairs = product.right.holds_words();
+  if (!pairs && product.right.rows <= kDepthBlock) return float32_kernel_->multiply(product, {});
+  int64_t depth = 0;
+  do {
+    MultiplyRun(pairs ? *kernel_ : *float32_kernel_, DepthBlock(product, depth),
+                pairs && !product.left.narrowed(), left_[thread], {});
+  } while ((depth += kDepthBlock) < product.right.rows);
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

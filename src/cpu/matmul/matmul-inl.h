@@ -1,8 +1,8 @@
 // The matrix product that every CPU operator is built on.
 //
-// Each element is summed in order of depth, in runs of kDepthBlock that are then added in order.
-// So its bits depend on nothing else: not on its neighbours, the tiling, the packing or the
-// threads.
+// Each element is summed in order of depth, in runs of kDepthBlock (kInt8Run in int8) that are then
+// added in order. So at one precision its bits depend on nothing else: not on its neighbours, the
+// tiling, the packing or the threads.
 #if defined(SEQFUSE_CPU_MATMUL_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef SEQFUSE_CPU_MATMUL_INL_H_
 #undef SEQFUSE_CPU_MATMUL_INL_H_
@@ -51,18 +51,24 @@ class PrivateMatrix {
 inline int64_t PanelFloats(int64_t rows, int64_t columns) {
   return rows * RoundUp(columns, kPanelWidth);
 }
-// Copies a right operand into float32 panels.
+// Copies a right operand, but for an int8 one, into float32 panels.
 void Pack(const Matrix& source, const Matrix& panels);
-// The same, with the panels shared out among a team.
-void Pack(const Team& team, const Matrix& source, const Matrix& panels);
+// Zeroes one step of depth in panels of floats or of pairs.
+void ZeroStep(const Matrix& panels, int64_t row);
 
 inline bool IsInFloat32Panels(const Matrix& right) {
   return right.packed() && right.dtype == DType::kFloat32;
 }
-// Whether many products, of at most `rows` rows each, gain from one Pack() of their right operand.
-// A packed one does only if it is 16-bit and each of them would widen it again.
-inline bool GainsFromPacking(const Matrix& right, int64_t rows) {
-  return !right.packed() || (right.dtype != DType::kFloat32 && rows > kShortRows);
+
+// The most words that a narrowed row of this depth takes, at any precision.
+constexpr int64_t NarrowWidth(int64_t depth) {
+  return std::max(PanelLines(Layout::kPairs, depth), PanelLines(Layout::kQuads, depth));
+}
+
+// Whether a plan's products may round their operands to bfloat16: it was asked for a lower
+// precision, or its tensors are bfloat16 themselves.
+inline bool MayRound(const Context& context) {
+  return context.precision() != Precision::kExact || context.data() == DType::kBFloat16;
 }
 
 // sums = the sum of the matrix's rows, or sums += that. Does nothing if `sums` is null.
@@ -70,11 +76,15 @@ void SumRows(const Team& team, const Matrix& matrix, float* sums, bool add = fal
 
 struct Microkernel;
 
-// The driver. It chooses microkernels for the plan's precision, and holds the scratch in which they
-// pack their operands.
+// The driver. It chooses each product's microkernel, and holds the scratch in which that packs its
+// operands. A weight that is packed in int8 is multiplied in int8. Any other product is in bfloat16
+// if the multiplier rounds and the CPU gains by that, and in float32 otherwise.
 class Multiplier {
  public:
-  explicit Multiplier(Context& context);
+  explicit Multiplier(Context& context) : Multiplier(context, MayRound(context)) {}
+  Multiplier(Context& context, bool may_round);
+
+  bool rounds() const { return kernel_ != float32_kernel_; }
 
   // On one thread.
   void operator()(int thread, const Product& product, Epilogue epilogue = {}) const;
@@ -82,15 +92,30 @@ class Multiplier {
   // This one also takes a weight from SliceOutputs().
   void operator()(const Team& team, const Product& product, Epilogue epilogue = {}) const;
 
-  // For a caller that cuts its own blocks and reuses their right operands, as attention does.
-  // Packed() needs PanelFloats() of scratch. InCache() takes its result, or a part of that, and
-  // an `out` that is not transposed.
-  Matrix Packed(const Matrix& right, float* scratch) const;
-  void InCache(const Product& product) const;
+  // For a caller that narrows rows of a left operand as it produces them, while they are in cache.
+  // NarrowedIn() shapes the result in `room`, which is NarrowWidth() wide. It gives `left` itself
+  // if the product with `right` takes floats, and then Narrow() does nothing.
+  Matrix NarrowedIn(const Matrix& room, const Matrix& left, const Matrix& right) const;
+  void Narrow(const Matrix& left, const Matrix& narrowed) const;
+
+  // For a caller that packs a right operand once for many products, of at most `rows` rows each.
+  // PackedIn() shapes the result in PanelFloats() of scratch, and Pack() fills some columns of it.
+  bool GainsFromPacking(const Matrix& right, int64_t rows) const;
+  Matrix PackedIn(float* scratch, const Matrix& right) const;
+  void Pack(const Matrix& right, const Matrix& packed) const;
+
+  // For a caller that cuts its own blocks, as attention does. The right operand is in panels of
+  // floats or pairs, which decide the precision, and `out` is not transposed.
+  void InCache(int thread, const Product& product) const;
 
  private:
-  const Microkernel* kernel_;
-  const Microkernel* as_given_kernel_;  // For operands that hold only values of the caller's dtype.
+  const Microkernel* KernelFor(const Matrix& left, const Matrix& right) const;
+  void InBlocks(int thread, const Microkernel& kernel, const Product& product,
+                Epilogue epilogue) const;
+  void NarrowingFirst(int thread, const Microkernel& kernel, const Product& product,
+                      Epilogue epilogue) const;
+
+  const Microkernel *float32_kernel_, *kernel_, *int8_kernel_;
   int64_t column_block_;
   PerThread<float> right_;
   PerThread<float> left_;

@@ -11,7 +11,9 @@ namespace seqfuse::cpu {
 
 // Element (row, column) is at row * row_stride + column * column_stride; or, if it is packed, at
 // row * kPanelWidth + column % kPanelWidth within panel column / kPanelWidth. The last panel
-// is whole in memory.
+// is whole in memory. Where panels hold words, At() takes a line in the place of a row.
+//
+// A left operand that has been narrowed is a strided matrix of words, and has their precision.
 struct Matrix {
   void* data = nullptr;
   int64_t rows = 0;
@@ -23,7 +25,12 @@ struct Matrix {
   int64_t panel_stride = kPanelWidth;
 
   static Matrix Panels(void* data, int64_t rows, int64_t columns, DType dtype = DType::kFloat32) {
-    return {data, rows, columns, kPanelWidth, 1, dtype, kExactPanels, rows * kPanelWidth};
+    return Panels(data, rows, columns, dtype, kExactPanels);
+  }
+  static Matrix Panels(void* data, int64_t rows, int64_t columns, DType entry,
+                       WeightFormat format) {
+    const int64_t lines = PanelLines(format.layout, rows);
+    return {data, rows, columns, kPanelWidth, 1, entry, format, lines * kPanelWidth};
   }
   // The last two axes of a tensor, at the given leading indices. Empty if it is left out.
   template <class... Index>
@@ -35,12 +42,12 @@ struct Matrix {
   // An [out, in] weight as the [in, out] right operand of a forward product.
   static Matrix OfWeight(const Tensor& weight) {
     if (!weight.format.packed()) return Of(weight).Transposed();
-    Matrix panels = Panels(weight.data, weight.shape[1], weight.shape[0], weight.dtype);
-    panels.format = weight.format;
-    return panels;
+    return Panels(weight.data, weight.shape[1], weight.shape[0], EntryType(weight), weight.format);
   }
 
   bool packed() const { return format.packed(); }
+  bool holds_words() const { return HoldsWords(format.layout); }
+  bool narrowed() const { return format.precision != Precision::kExact; }  // Of a left operand.
 
   // These run for every strip and row, and the compiler would not inline them by itself.
   template <class T = float>
@@ -54,10 +61,10 @@ struct Matrix {
     return reinterpret_cast<T*>(reinterpret_cast<intptr_t>(data) +
                                 (row * row_stride + across) * bytes);
   }
-  // Of a packed matrix, the columns start at a panel's edge.
+  // Of a packed matrix, the columns start at a panel's edge, and the rows at a pair's or a run's.
   [[gnu::always_inline]] Matrix Block(Range row_range, Range column_range) const {
     Matrix block = *this;
-    block.data = At<void>(row_range.begin, column_range.begin);
+    block.data = At<void>(PanelLines(format.layout, row_range.begin), column_range.begin);
     block.rows = row_range.size();
     block.columns = column_range.size();
     return block;
@@ -69,11 +76,10 @@ struct Matrix {
 
 // out = left · right, or out += left · right.
 struct Product {
-  Matrix left;   // float32, with either stride 1.
+  Matrix left;   // float32, with either stride 1, or narrowed.
   Matrix right;  // Any float dtype, with either stride 1, or packed.
   Matrix out;    // float32, with either stride 1; transposed, it needs a plain float32 `right`.
   bool add = false;
-  bool as_given = false;  // Both operands hold the caller's values, though they may be widened.
 };
 
 // Called on each finished piece of `out` while it is still in the first-level cache.

@@ -8,6 +8,7 @@
 #endif
 
 #include "cpu/matmul/matmul-inl.h"
+#include "platform/instruction_sets.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
@@ -16,47 +17,75 @@ namespace seqfuse::cpu::HWY_NAMESPACE {
 using RowsFinished = FunctionRef<void(Range rows)>;
 
 struct Microkernel {
-  // When it is chosen.
-  Precision precision;  // Of the plans that it serves.
-  DType values;         // Both operands' values must fit this dtype, whatever they are held in.
-  bool (*has_features)() = nullptr;  // If it needs more of the CPU than the Highway target does.
-  // A smaller product is left to the one that takes any float32 values.
-  int64_t least_rows = 0, least_depth = 0;
+  Precision precision;
+  DotProducts needs = kNoDots;  // Of the CPU, beyond the Highway target.
 
-  int64_t tile_rows, tile_columns;  // The sums that it holds in registers.
-  int64_t depth_interleave;         // Steps of depth in each 32 bits of a packed operand.
+  // Of its right operand. The left one has the same words in each row as a panel has in a column.
+  Layout layout;
+  int64_t run;  // The steps of depth that it sums before it adds to `out`.
 
-  // The packers take a block of at most kDepthBlock depth. The driver shapes `packed`, with its
-  // depth divided by the interleave, in scratch that would hold the block in float32.
+  // `packed` has the left operand's order, and its depth in words.
   void (*pack_left)(const Matrix& left, const Matrix& packed);
-  void (*pack_right)(const Matrix& right, const Matrix& packed);
-  // One such block. With no interleave, its left operand may also be one that was not packed.
+  // Null if it takes only packed weights.
+  void (*pack_right)(const Matrix& right, const Matrix& packed) = nullptr;
+
+  // These two take a product InWords(). The first takes one run of it.
   void (*multiply)(const Product& block, RowsFinished finished);
-
-  // Up to this many rows, it takes a product at full depth and with its operands as they are.
-  int64_t short_rows = 0;
-  void (*multiply_short)(const Product& product, float* scratch) = nullptr;
+  // The second takes up to kShortRows rows at full depth, and in float32 any right operand.
+  void (*multiply_short)(const Product& product, float* scratch);
 };
 
-extern const Microkernel kBFloat16Dot, kFloat32Fma;
+extern const Microkernel kFloat32Fma, kBFloat16Pairs, kInt8Dot, kInt8Madd, kInt8Portable;
 
-// In order of preference. Each precision ends in one that takes float32 values on any CPU.
+// Each precision's, in order of preference. Without one, bfloat16 is multiplied in float32.
 inline constexpr std::array kMicrokernels = {
-#if HWY_TARGET == HWY_AVX3
-    &kBFloat16Dot,
-#endif
     &kFloat32Fma,
+#if HWY_TARGET == HWY_AVX3
+    &kBFloat16Pairs,
+#endif
+#if HWY_TARGET != HWY_SSE4
+    &kInt8Dot,
+#endif
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+    &kInt8Madd,
+#else
+    &kInt8Portable,
+#endif
 };
 
-HWY_INLINE Product DepthBlock(const Product& product, int64_t first) {
-  const Range depths = Range{0, product.left.columns}.From(first, kDepthBlock);
-  return {product.left.Columns(depths), product.right.Rows(depths), product.out,
+// The pack_left of int8. An instruction that multiplies unsigned bytes by signed ones gets the
+// integers plus 128.
+void QuantizeRows(const Matrix& left, const Matrix& packed);
+void QuantizeRowsUnsigned(const Matrix& left, const Matrix& packed);
+
+// to = from, rounded to bfloat16 values as kBFloat16Pairs rounds them.
+void RoundRows(const Matrix& from, const Matrix& to);
+
+// Some of a product's depth, from the start of a run.
+HWY_INLINE Product DepthBlock(const Product& product, int64_t first, int64_t most = kDepthBlock) {
+  const Range depths = Range{0, product.right.rows}.From(first, most);
+  Range entries = depths;
+  if (product.left.narrowed()) {
+    const bool int8 = product.left.format.precision == Precision::kInt8;
+    const Layout layout = int8 ? Layout::kQuads : Layout::kPairs;
+    entries = {PanelLines(layout, depths.begin), PanelLines(layout, depths.end)};
+  }
+  return {product.left.Columns(entries), product.right.Rows(depths), product.out,
           product.add || first > 0};
 }
 
 HWY_INLINE Product Block(const Product& product, Range rows, Range columns) {
   return {product.left.Rows(rows), product.right.Columns(columns), product.out.Block(rows, columns),
-          product.add, product.as_given};
+          product.add};
+}
+
+// To a microkernel, packed operands look like float32 ones whose steps of depth are words.
+HWY_INLINE Product InWords(Product product) {
+  if (!product.right.holds_words()) return product;
+  product.right.rows = product.left.columns;
+  product.left.format = {};
+  product.right.format = kExactPanels;
+  return product;
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

@@ -1,11 +1,11 @@
-// Copying a right operand of any float dtype and either order into float32 panels.
+// Copying operands of any float dtype and either order into float32.
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/matmul/pack.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/matmul/matmul-inl.h"
+#include "cpu/matmul/microkernel-inl.h"
 #include "cpu/matmul/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -63,17 +63,44 @@ void PackColumns(const Matrix& source, const Matrix& panels) {
   }
 }
 
+void UnpairRows(const Matrix& source, const Matrix& panels) {
+  const hn::RebindToUnsigned<FloatTag> words;
+  for (int64_t column = 0; column < RoundUp(source.columns, kPanelWidth); column += kLanes) {
+    for (int64_t row = 0; row < source.rows; ++row) {
+      const auto pairs = hn::LoadU(words, source.At<uint32_t>(row / 2, column));
+      const auto high =
+          row % 2 == 0 ? pairs & hn::Set(words, 0xFFFF0000) : hn::ShiftLeft<16>(pairs);
+      Store(panels.At(row, column), hn::BitCast(kFloats, high));
+    }
+  }
+}
+
 }  // namespace
 
 void Pack(const Matrix& source, const Matrix& panels) {
+  if (source.holds_words()) return UnpairRows(source, panels);
   WithFloatType(source.dtype, [&]<class T>(T) {
     source.column_stride == 1 ? PackRows<T>(source, panels) : PackColumns<T>(source, panels);
   });
 }
 
-void Pack(const Team& team, const Matrix& source, const Matrix& panels) {
-  const Range columns = team.Share(source.columns, kPanelWidth);
-  if (!columns.empty()) Pack(source.Columns(columns), panels.Columns(columns));
+void ZeroStep(const Matrix& panels, int64_t row) {
+  const bool pairs = panels.holds_words();
+  const uint32_t kept = !pairs ? 0 : row % 2 == 0 ? 0x0000FFFF : 0xFFFF0000;
+  for (int64_t column = 0; column < RoundUp(panels.columns, kPanelWidth); column += kLanes) {
+    float* line = panels.At(pairs ? row / 2 : row, column);
+    Store(line, hn::And(Load(line), Splat(std::bit_cast<float>(kept))));
+  }
+}
+
+void RoundRows(const Matrix& from, const Matrix& to) {
+  for (int64_t row = 0; row < from.rows; ++row) {
+    ForEachVector(from.columns, [source = from.At(row), target = to.At(row)](auto at) {
+      BFloat16 rounded[kLanes];
+      Store(rounded, at.Load(source));
+      at.Store(target, Load(rounded));
+    });
+  }
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

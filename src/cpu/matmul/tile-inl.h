@@ -1,5 +1,4 @@
 // What microkernels are made of: a tile of sums held in registers, in the broadcast form of BLIS.
-// An `Instruction` has a MulAdd(left, right, sums) of three vectors.
 #if defined(SEQFUSE_CPU_TILE_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef SEQFUSE_CPU_TILE_INL_H_
 #undef SEQFUSE_CPU_TILE_INL_H_
@@ -14,14 +13,38 @@
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 
-// Three quarters of the registers hold sums, and the rest operands. Six rows are 2 vectors wide on
-// AVX2 and 4 on AVX-512 and NEON. Fewer rows are wider, since two multiply-add units with a latency
-// of four cycles need eight independent sums.
+// An `Instruction` has a MulAdd(left, right, sums) of three vectors, and these, which it may hide.
+// Whatever its lanes hold, they are moved about as floats.
+struct InstructionDefaults {
+  // Three quarters of the registers hold sums, and the rest operands. Six rows are 2 vectors wide
+  // on AVX2 and 4 on AVX-512 and NEON.
+  static constexpr int kSums = kRegisters * 3 / 4;
+  static constexpr int kRows = kTileRows;
+  // Fewer rows are wider, since two units with a latency of four cycles need eight sums.
+  static constexpr int kMostVectors = 8;
+  static constexpr int64_t kRunWords = kDepthBlock;
+  // Whether a run has a header, and its sums are integers; whether those start from the weight's
+  // offsets. See int8_format.h.
+  static constexpr bool kScaled = false, kUnsignedLeft = false;
+};
+
+template <class Instruction>
 constexpr int TileVectors(int rows) {
-  return std::min(8, static_cast<int>(std::bit_floor(unsigned(kRegisters * 3 / 4 / rows))));
+  return std::min(Instruction::kMostVectors,
+                  static_cast<int>(std::bit_floor(unsigned(Instruction::kSums / rows))));
 }
 
-inline constexpr int64_t kTileColumns = std::max(kPanelWidth, TileVectors(kTileRows) * kLanes);
+template <class Instruction>
+inline constexpr int64_t kTileColumns =
+    std::max(kPanelWidth, TileVectors<Instruction>(Instruction::kRows) * kLanes);
+
+template <class Instruction>
+inline constexpr int64_t kHeaderWords = Instruction::kScaled ? kInt8HeaderWords : 0;
+
+template <class T>
+HWY_INLINE Vec LoadFromPanels(const T* row, int64_t panel_stride, int vector) {
+  return Load(row + vector * kLanes / kPanelWidth * panel_stride + vector * kLanes % kPanelWidth);
+}
 
 template <class Instruction, int kRows, int kVectors>
 class Tile {
@@ -35,6 +58,28 @@ class Tile {
     Each([&](int row, int vector) {
       sums_[row][vector] = Load(sums + (row * kVectors + vector) * kLanes);
     });
+  }
+
+  // These two come before and after the steps of a run, and are given its headers.
+  template <class T>
+  HWY_INLINE void Open([[maybe_unused]] const T* right, [[maybe_unused]] int64_t panel_stride) {
+    if constexpr (Instruction::kUnsignedLeft) {
+      Each([&](int row, int vector) {
+        sums_[row][vector] = LoadFromPanels(right + kPanelWidth, panel_stride, vector);
+      });
+    }
+  }
+  template <class T>
+  HWY_INLINE void Close([[maybe_unused]] const float* left, [[maybe_unused]] int64_t left_stride,
+                        [[maybe_unused]] const T* right, [[maybe_unused]] int64_t panel_stride) {
+    if constexpr (Instruction::kScaled) {
+      Each([&](int row, int vector) {
+        const auto sums = hn::BitCast(hn::RebindToSigned<FloatTag>(), sums_[row][vector]);
+        const Vec scale =
+            Splat(left[row * left_stride]) * LoadFromPanels(right, panel_stride, vector);
+        sums_[row][vector] = hn::ConvertTo(kFloats, sums) * scale;
+      });
+    }
   }
 
   // One step of depth: adds the outer product of a column of `left` and a row of `right`.
@@ -90,15 +135,11 @@ class Tile {
   Vec sums_[kRows][kVectors];
 };
 
-template <class T>
-HWY_INLINE Vec LoadFromPanels(const T* row, int64_t panel_stride, int vector) {
-  return Load(row + vector * kLanes / kPanelWidth * panel_stride + vector * kLanes % kPanelWidth);
-}
-
-// A product of kRows rows and at most kDepthBlock depth, from `column` on: tiles of kVectors while
+// A product of kRows rows and one run of depth, from `column` on: tiles of kVectors while
 // they fit, and then narrower ones. A right operand in panels is read in whole vectors, and one in
 // rows only to their end.
-template <class Instruction, class T, bool kPacked, int kRows, int kVectors = TileVectors(kRows)>
+template <class Instruction, class T, bool kPacked, int kRows,
+          int kVectors = TileVectors<Instruction>(kRows)>
 HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, int64_t column = 0) {
   const Matrix& left = product.left;
   const Matrix& right = product.right;
@@ -112,11 +153,16 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, int64_t colu
     constexpr int64_t kLast = (kVectors - 1) * kLanes;
     const auto run = [&](const int64_t left_stride, const int64_t left_step,
                          [[maybe_unused]] const auto last) {
-      const float* a = static_cast<const float*>(left.data);
-      const T* b = static_cast<const T*>(right.data) + column / kPanelWidth * panel_stride +
-                   column % kPanelWidth;
+      constexpr int64_t kHeader = kHeaderWords<Instruction>;
+      const float* const first_a = static_cast<const float*>(left.data);
+      const T* const first_b = static_cast<const T*>(right.data) +
+                               column / kPanelWidth * panel_stride + column % kPanelWidth;
+      const float* a = first_a + kHeader;
+      const T* b = first_b + kHeader * kPanelWidth;
+      tile.Open(first_b, panel_stride);
 #pragma GCC unroll 4
-      for (int64_t depth = left.columns; depth > 0; --depth, a += left_step, b += right_step) {
+      for (int64_t depth = left.columns - kHeader; depth > 0;
+           --depth, a += left_step, b += right_step) {
         tile.Step(a, left_stride, [&](int vector) {
           if constexpr (!kPacked) {
             if (vector == kVectors - 1) return last.Load(b);
@@ -124,10 +170,11 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyStrip(const Product& product, int64_t colu
           return LoadFromPanels(b, panel_stride, vector);
         });
       }
+      tile.Close(first_a, left_stride, first_b, panel_stride);
     };
     if (!kPacked && out.columns - column < kVectors * kLanes) {
       run(left.row_stride, left.column_stride, Tail{kLast, out.columns - column - kLast});
-    } else if (kRows == 1 || left.column_stride != 1) {
+    } else if (!Instruction::kScaled && (kRows == 1 || left.column_stride != 1)) {
       // With one stride known to be 1, the addresses fit in the registers and take no arithmetic.
       run(1, left.column_stride, Whole{kLast});
     } else {
@@ -151,18 +198,19 @@ HWY_INLINE void WithRowCount(int64_t rows, const Body& body) {
   body(std::integral_constant<int, kMost>());
 }
 
-// One block of depth against panels. The last strips share their rows evenly, so that 16
+// One run of depth against panels. The last strips share their rows evenly, so that 16
 // rows are 6 + 5 + 5 and none is too short to keep the multiply-add units busy.
 template <class Instruction, class T = float>
 void MultiplyStrips(const Product& product, RowsFinished finished) {
+  constexpr int kRows = Instruction::kRows;
   Product strip = product;
   const int64_t rows = product.out.rows;
-  for (int64_t row = 0, left_over = DivideUp(rows, kTileRows); row < rows; --left_over) {
-    const bool whole = left_over > 4 || rows - row == left_over * kTileRows;
-    const int64_t height = whole ? kTileRows : DivideUp(rows - row, left_over);
+  for (int64_t row = 0, left_over = DivideUp(rows, kRows); row < rows; --left_over) {
+    const bool whole = left_over > 4 || rows - row == left_over * kRows;
+    const int64_t height = whole ? kRows : DivideUp(rows - row, left_over);
     strip.left.data = static_cast<float*>(product.left.data) + row * product.left.row_stride;
     strip.out.data = static_cast<float*>(product.out.data) + row * product.out.row_stride;
-    WithRowCount<kTileRows>(
+    WithRowCount<kRows>(
         height, [&](auto count) { MultiplyStrip<Instruction, T, true, count.value>(strip); });
     if (finished) finished({row, row + height});
     row += height;

@@ -33,13 +33,13 @@ class ForwardPass {
         chunk_(ChunkTokens(r)),
         rows_(std::min(r.batch, chunk_)),
         sorted_(context, r),
-        multiply_(context),
-        weight_ih_(context, t.weight_ih, LayerWeights::kForward, r.directions,
+        multiply_(context, MayRoundSteps(context, r)),
+        weight_ih_(context, multiply_, t.weight_ih, LayerWeights::kForward, r.directions,
                    r.steps * r.batch > 2 * chunk_, chunk_),
-        weight_hh_(context, t.weight_hh, LayerWeights::kForward, r.directions, r.steps > 2,
-                   r.batch),
-        weight_hr_(context, t.weight_hr, LayerWeights::kForward, r.directions, r.steps > 2,
-                   r.batch),
+        weight_hh_(context, multiply_, t.weight_hh, LayerWeights::kForward, r.directions,
+                   r.steps > 2, r.batch),
+        weight_hr_(context, multiply_, t.weight_hr, LayerWeights::kForward, r.directions,
+                   r.steps > 2, r.batch),
         inputs_(context, chunk_, r.widest_input()),
         products_(context, chunk_, r.cell.product_width()),
         h_(context, rows_, r.cell.h_size),
@@ -109,8 +109,7 @@ class ForwardPass {
         pass_.multiply_(team_,
                         {.left = pass_.inputs_[team_.leader()].Block({0, tokens}, {0, weight.rows}),
                          .right = weight,
-                         .out = products_.Block({0, tokens}, r_.cell.input_gates),
-                         .as_given = layer_ == 0});
+                         .out = products_.Block({0, tokens}, r_.cell.input_gates)});
         if (chunk.size() > 1) team_.Barrier();  // A lone step's product is cut like this one.
         for (int64_t taken = chunk.begin, token = 0; taken < chunk.end; ++taken) {
           const int64_t step = longest.Step(taken);

@@ -7,9 +7,15 @@
 #endif
 
 #include "cpu/matmul/matmul-inl.h"
+#include "ops/recurrence.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
+
+// In a small layer, rounding a step's state would take longer than the dot product saves.
+inline bool MayRoundSteps(const Context& context, const Recurrence& r) {
+  return context.precision() != Precision::kExact || (MayRound(context) && r.cell.h_size >= 64);
+}
 
 // One list of weights, with room to pack those of one layer when they are used over and over.
 class LayerWeights {
@@ -17,11 +23,16 @@ class LayerWeights {
   // Forward multiplies by the transposes, as [in, out]; backward by the weights as they are.
   enum Use : uint8_t { kForward, kBackward };
 
-  // `rows` is how many each product has at most. Weights that come packed are left so, unless they
-  // are 16-bit and would be widened again for every product.
-  LayerWeights(Context& context, TensorList weights, Use use, int64_t directions, bool reused,
-               int64_t rows)
-      : weights_(weights), use_(use), directions_(directions), reused_(reused), rows_(rows) {
+  // `rows` is how many each product has at most. Weights that come packed are left so, unless
+  // every product would convert them again.
+  LayerWeights(Context& context, const Multiplier& multiply, TensorList weights, Use use,
+               int64_t directions, bool reused, int64_t rows)
+      : multiply_(multiply),
+        weights_(weights),
+        use_(use),
+        directions_(directions),
+        reused_(reused),
+        rows_(rows) {
     for (int64_t unit = 0; unit < std::ssize(weights); ++unit) {
       const Matrix source = Source(unit);
       if (Packs(source)) room_ = std::max(room_, PanelFloats(source.rows, source.columns));
@@ -34,14 +45,17 @@ class LayerWeights {
   // If it packs, the team passes a barrier between this and the layer's products.
   void Prepare(const Team& team, int64_t layer) const {
     for (int64_t unit = layer * directions_; unit < (layer + 1) * directions_ && packs(); ++unit) {
-      if (Packs(Source(unit))) Pack(team, Source(unit), (*this)[unit]);
+      const Matrix source = Source(unit);
+      const Range mine = team.Share(source.columns, kPanelWidth);
+      if (Packs(source) && !mine.empty())
+        multiply_.Pack(source.Columns(mine), (*this)[unit].Columns(mine));
     }
   }
 
   Matrix operator[](int64_t unit) const {
     const Matrix source = Source(unit);
     if (!Packs(source)) return source;
-    return Matrix::Panels(panels_ + unit % directions_ * room_, source.rows, source.columns);
+    return multiply_.PackedIn(panels_ + unit % directions_ * room_, source);
   }
 
  private:
@@ -49,8 +63,11 @@ class LayerWeights {
     const Tensor& weight = Entry(weights_, unit);
     return use_ == kForward ? Matrix::OfWeight(weight) : Matrix::Of(weight);
   }
-  bool Packs(const Matrix& source) const { return reused_ && GainsFromPacking(source, rows_); }
+  bool Packs(const Matrix& source) const {
+    return reused_ && multiply_.GainsFromPacking(source, rows_);
+  }
 
+  const Multiplier& multiply_;
   TensorList weights_;
   Use use_;
   int64_t directions_;

@@ -118,6 +118,21 @@ HWY_INLINE Activated Gelu(Vec x) {
   return {x * cdf, hn::MulAdd(x * bell, Splat(kDensityAtZero), cdf)};
 }
 
+// GELU to within 4e-4, in a third of the operations: max(x, 0) - |x| * tail(|x|). The tail's eighth
+// root is close to a cubic, which is made to end at `limit`. An infinity gives NaN.
+struct RoughGelu {
+  float limit, linear, square, cube;
+
+  HWY_INLINE Vec operator()(Vec x) const {
+    const Vec size = hn::Abs(x), u = hn::Max(Splat(limit) - size, Zero());
+    Vec tail = u * Polynomial(u, linear, square, cube);
+    for (int squaring = 0; squaring < 3; ++squaring) tail *= tail;
+    return hn::NegMulAdd(size, tail, hn::Max(x, Zero()));
+  }
+};
+inline constexpr RoughGelu kRoughGelu = {6.5f, 0.000114705092f, 0.0511993079f, -0.00453909145f};
+inline constexpr RoughGelu kRoughGeluTanh = {5.75f, 0.0833859133f, 0.0386839474f, -0.00442704455f};
+
 // x * sigmoid(u), given u and its slope in x.
 HWY_INLINE Activated SelfGated(Vec x, Vec u, Vec u_slope) {
   const Vec odds = Odds(u);

@@ -16,7 +16,9 @@ namespace seqfuse::cpu::HWY_NAMESPACE {
 // In each of these a row may be written over the one it is computed from.
 
 // row = activation(row + bias), with row + bias also stored in `saved`. Both may be null.
-void ActivateRow(Activation activation, float* row, const float* bias, float* saved, int64_t size);
+// Below exact precision, GELU is RoughGelu().
+void ActivateRow(Activation activation, Precision precision, float* row, const float* bias,
+                 float* saved, int64_t size);
 
 // value = activation(x), slope = its derivative.
 void DifferentiateRow(Activation activation, const float* x, float* value, float* slope,

@@ -93,9 +93,22 @@ void Draw(const Dropout& dropout, MaskRow row, Range columns, uint16_t* draws) {
 
 }  // namespace
 
-void ActivateRow(Activation activation, float* row, const float* bias, float* saved, int64_t size) {
-  if (bias) AddRow(bias, row, size);
+void ActivateRow(Activation activation, Precision precision, float* row, const float* bias,
+                 float* saved, int64_t size) {
+  const bool rough = precision != Precision::kExact &&
+                     (activation == Activation::kGelu || activation == Activation::kGeluTanh);
+  if (bias && (saved || !rough)) AddRow(std::exchange(bias, nullptr), row, size);
   if (saved) CopyRow(row, saved, size);
+  if (rough) {
+    const RoughGelu gelu = activation == Activation::kGelu ? kRoughGelu : kRoughGeluTanh;
+    const auto map = [=](const auto& input) {
+      MapVectors(
+          size, [=](auto at) { return gelu(input(at)); },
+          [=](auto at, Vec value) { at.Store(row, value); });
+    };
+    if (!bias) return map([=](auto at) { return at.Load(row); });
+    return map([=](auto at) { return at.Load(row) + at.Load(bias); });
+  }
   if (activation == Activation::kNone) return;
   WithActivation(activation, [=](auto constant) {
     MapVectors(

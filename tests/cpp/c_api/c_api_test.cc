@@ -280,5 +280,29 @@ TEST(CApiPacking, GivesWhatPackedWeightHolds) {
   EXPECT_STREQ(seqfuse_last_error(), "pack: packed overlaps weight");
 }
 
+TEST(CApiPacking, TakesAPrecisionByName) {
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+    Random random(0, dtype);
+    const Tensor weight = random.Normal({19, 70});
+    const seqfuse_memory_desc_t plain = c_api::ToC(weight);
+    seqfuse_memory_desc_t desc;
+    size_t bytes = 0;
+    for (const Precision precision : {Precision::kExact, Precision::kBFloat16, Precision::kInt8}) {
+      const std::string name = Concat(precision);
+      ASSERT_OK(seqfuse_pack_weight_as(name.c_str(), &plain, nullptr, nullptr, nullptr, &bytes));
+      std::vector<uint8_t> memory(bytes);
+      ASSERT_OK(
+          seqfuse_pack_weight_as(name.c_str(), &plain, weight.data, &desc, memory.data(), &bytes));
+      const PackedWeight expected(weight, precision);
+      EXPECT_TRUE(std::equal(memory.begin(), memory.end(), expected.pointer<uint8_t>()));
+      EXPECT_EQ(c_api::FromC(desc).format, expected.format);
+    }
+    EXPECT_EQ(seqfuse_pack_weight_as("int4", &plain, nullptr, nullptr, nullptr, &bytes),
+              seqfuse_invalid_arguments);
+    EXPECT_STREQ(seqfuse_last_error(),
+                 "precision must be 'exact', 'bfloat16' or 'int8', got 'int4'");
+  }
+}
+
 }  // namespace
 }  // namespace seqfuse::test

@@ -128,6 +128,24 @@ TEST(Math, GeluTanhAndItsSlopeAreWithinTwoUlpsAndOneUlpOfOne) {
   });
 }
 
+// The values go in as the bias, which no precision rounds.
+TEST(Math, AtLowerPrecisionsEachGeluIsWithin4TenThousandths) {
+  for (const Activation activation : {Activation::kGelu, Activation::kGeluTanh}) {
+    const auto exact = [=](double x) {
+      const double argument = kSqrtTwoOverPi * (x + 0.044715 * x * x * x);
+      return x * (activation == Activation::kGelu ? NormalCdf(x) : Sigmoid(2 * argument));
+    };
+    ExpectWithin(0, 4e-4, exact, [=](const Config& config, const Tensor& x) {
+      const Array nothing(DType::kFloat32, {x.size(), 0});
+      const PackedWeight weight(nothing, Precision::kInt8);
+      const auto result = Linear::Call(
+          {}, config, {.x = nothing.Slice(0, 0, 1), .weight = weight, .bias = x.Select(1, 0)},
+          {.activation = activation});
+      return Values(result.y);
+    });
+  }
+}
+
 TEST(Math, SiluAndItsSlopeAreWithinTwoUlpsAndOneUlpOfOne) {
   ExpectActivationWithin(Activation::kSilu, Sigmoid,
                          [](double x) { return Sigmoid(x) * Sigmoid(-x); });

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/scalar.h"
+#include "base/weight_format.h"
 #include "c_api/support.h"
 #include "ops/registry.h"
 
@@ -90,7 +91,7 @@ void Mutate(Choices& choices, seqfuse_memory_desc_t& memory) {
       memory.data_type = choices.Byte() % 9;
       break;
     default:
-      memory.flags = choices.Byte() % 5;
+      memory.flags = choices.Byte() % 24;
   }
 }
 
@@ -176,7 +177,7 @@ std::optional<Buffer> BufferFor(Choices& choices, const seqfuse_memory_desc_t& m
         layout.shape[axis] > 1 ? (layout.shape[axis] - 1) * layout.strides[axis] : 0;
     (reach < 0 ? span.begin : span.end) += reach;
   }
-  if (layout.format.packed()) span = {0, RoundUp(layout.shape[0], 16) * layout.shape[1]};
+  if (layout.format.packed()) span = {0, DivideUp(PackedBytes(layout), SizeOf(layout.dtype))};
   if (elements > 4096 || span.size() > 65536) return {};
   if (layout.size() == 0) return Buffer();
   const int64_t size = SizeOf(layout.dtype);

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "support/answer.h"
+#include "support/dot_products.h"
 #include "support/expect_error.h"
 #include "support/gpu.h"
 
@@ -21,9 +22,9 @@ double Dot(const std::vector<double>& a, const std::vector<double>& b) {
   return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
-// Tensor cores take 16-bit operands, so on a GPU each rounding between products is one more stage.
-// It can carry a value across a kink, where the gradient jumps, so ReLU and clipping are left to
-// float32, which runs the same code.
+// Tensor cores take 16-bit operands, as a CPU's bfloat16 dot product does, so there each rounding
+// between products is one more stage. It can carry a value across a kink, where the gradient jumps,
+// so ReLU and clipping are left to float32, which runs the same code.
 void AllowForRoundedOperands(ErasedProblem& problem) {
   const std::string& name = problem.forward->name;
   const auto smooth = [](Activation& activation) {
@@ -73,7 +74,8 @@ class Properties : public testing::TestWithParam<Subject> {
       Random random(hostile ? ~seed : seed, DTypeFor(seed));
       ErasedProblem problem = GetParam().draw(random);
       while (on_gpu && !CpuOnlyArgument(problem).empty()) problem = GetParam().draw(random);
-      if (on_gpu && SizeOf(random.data()) == 2) AllowForRoundedOperands(problem);
+      if (on_gpu ? SizeOf(random.data()) == 2 : random.data() == DType::kBFloat16)
+        AllowForRoundedOperands(problem);
       if (hostile) problem.hostility = Hostility::Inflict(problem, random);
       // The reference flushes subnormals to zero. A GPU keeps them, so it is no oracle for those.
       if (on_gpu && std::fpclassify(float(problem.hostility.value)) == FP_SUBNORMAL) continue;
@@ -116,6 +118,35 @@ TEST_P(Properties, TunedMatchesReferenceOnHostileValues) {
   ForEachProblem(0.5, true, [](const Trial& trial, Answer& answer, int index) {
     answer.Expect(trial.Run({.implementation = index}));
   });
+}
+
+// With the CPU's dot products, and without them.
+TEST_P(Properties, LowerPrecisionsMatchReference) {
+  for (const int seed : Seeds(0.3 * GetParam().problems)) {
+    if (HasFailure() && Rounds() <= 1) return;
+    Random random(seed + 1'000'000, DTypeFor(seed));
+    ErasedProblem problem = GetParam().draw(random);
+    const Precision precision = random.Pick({Precision::kBFloat16, Precision::kInt8});
+    if (!std::ranges::any_of(problem.forward->slots,
+                             [](const detail::Slot& slot) { return slot.has(detail::kWeight); })) {
+      return;
+    }
+    if (random.Chance(0.25))
+      problem.hostility = Hostility::Inflict(problem, random, /*huge=*/false);
+    problem.conditioning.spreads_nan = true;  // A rotation turns an infinity into NaN.
+    SCOPED_TRACE(Concat(Summary(problem, seed), " at ", precision));
+    const Trial trial = {problem, random, seed};
+    Answer answer(problem, random.data(), seed, precision);
+    const WithoutDotProducts older(random.Chance(0.3));
+    for (const int index : tuned) {
+      SCOPED_TRACE(detail::ImplementationName(*problem.forward, index));
+      test::Setup setup = {.implementation = index, .inference = true, .precision = precision};
+      const Results actual = trial.Run(setup);
+      answer.Expect(actual);
+      setup.threads = random.Pick({2, 2, 3, 4, 6});
+      ExpectSameBits(trial.Run(setup), actual, "the thread count");
+    }
+  }
 }
 
 TEST_P(Properties, BackwardTakesTheStateThatAnotherImplementationSaved) {

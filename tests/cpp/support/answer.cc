@@ -47,12 +47,21 @@ double RoundingOf(DType data) {
   return data == DType::kBFloat16 ? 0x1p-8 : data == DType::kFloat16 ? 0x1p-11 : 0;
 }
 
+// What rounding a product's left operand does to the sums, as a share of the largest. In int8 each
+// rotated value is off by at most 1/254 of the largest, which is some 4 times their usual size.
+double RoundingOf(Precision precision) {
+  return precision == Precision::kInt8 ? 0x1p-6 : precision == Precision::kBFloat16 ? 0x1p-8 : 0;
+}
+
 // A float32 sum of n terms drifts by about sqrt(n) roundings, and each stage rounds its results to
 // the dtype once. The 16-bit part grows with the sums only where stages feed rounded terms to them.
-double RelativeTolerance(const Conditioning& conditioning, DType data) {
+// A lower precision rounds up to two operands in each stage, and the stages' errors are
+// independent.
+double RelativeTolerance(const Conditioning& conditioning, DType data, Precision precision) {
   const double drift = std::sqrt(double(conditioning.longest_sum));
   return conditioning.stages * (kFloat32Rounding * (32 + 8 * drift) +
-                                RoundingOf(data) * (conditioning.stages > 1 ? 4 : 1));
+                                RoundingOf(data) * (conditioning.stages > 1 ? 4 : 1)) +
+         2 * RoundingOf(precision) * std::sqrt(double(conditioning.stages));
 }
 
 // The size of the terms that go into a result, which may cancel there.
@@ -76,6 +85,15 @@ Answer::Answer(const ErasedProblem& problem, DType data, int seed, bool every_gr
       data_(data),
       seed_(seed),
       every_gradient_(every_gradient),
+      results_(RunReference()),
+      number_(tally.AddProblem()) {}
+
+Answer::Answer(const ErasedProblem& problem, DType data, int seed, Precision precision)
+    : problem_(problem),
+      data_(data),
+      seed_(seed),
+      every_gradient_(false),
+      precision_(precision),
       results_(RunReference()),
       number_(tally.AddProblem()) {}
 
@@ -111,6 +129,8 @@ Results Answer::RunReference(Nudge nudge) const {
       .implementation = detail::ActiveImplementations(*problem_.forward, DeviceType::kCpu).back(),
       .in_float64 = true,
       .nudge = nudge,
+      .inference = precision_ != Precision::kExact,
+      .precision = precision_,
       .every_gradient = every_gradient_};
   return Pass(problem_, data_, seed_, setup).results;
 }
@@ -121,7 +141,7 @@ double Answer::Tolerance(const std::string& result) const {
   for (const double value : results_.at(result)) {
     if (std::isfinite(value)) scale = std::max(scale, std::abs(value));
   }
-  return RelativeTolerance(problem_.conditioning, data_) * scale;
+  return RelativeTolerance(problem_.conditioning, data_, precision_) * scale;
 }
 
 // A result is finite where the reference's is, and nowhere else.
@@ -144,7 +164,8 @@ double Answer::Sensitivity(const std::string& result) {
   if (!sensitivities_.empty()) return sensitivities_.at(result);
   // A kernel of one stage rounds nothing to 16 bits but its results.
   const double rounding =
-      std::max(kFloat32Rounding, problem_.conditioning.stages > 1 ? RoundingOf(data_) : 0);
+      std::max({kFloat32Rounding, problem_.conditioning.stages > 1 ? RoundingOf(data_) : 0,
+                RoundingOf(precision_)});
   for (int draw = 0; draw < kNudges; ++draw) {
     for (const auto& [name, moved] : RunReference(Nudge{rounding, draw})) {
       const std::vector<double>& centre = results_.at(name);

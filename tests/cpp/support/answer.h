@@ -11,6 +11,8 @@ namespace seqfuse::test {
 class Answer {
  public:
   Answer(const ErasedProblem& problem, DType data, int seed, bool every_gradient = false);
+  // For inference. The reference takes the weights as they are rounded to that precision.
+  Answer(const ErasedProblem& problem, DType data, int seed, Precision precision);
 
   // Every result must be there.
   void Expect(const Results& actual);
@@ -31,6 +33,7 @@ class Answer {
   DType data_;
   int seed_;
   bool every_gradient_;
+  Precision precision_ = Precision::kExact;
   Results results_;
   std::map<std::string, double> sensitivities_;  // Empty until one is needed.
   int64_t number_;                               // Among the run's problems.

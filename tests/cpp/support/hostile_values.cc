@@ -41,8 +41,8 @@ double ValueFor(Hostility::Kind kind, const Conditioning& conditioning, Random& 
 
 }  // namespace
 
-Hostility Hostility::Inflict(const ErasedProblem& problem, Random& random) {
-  const Kind kind = random.Pick({kHuge, kTiny, kConstant, kInfinite, kNan});
+Hostility Hostility::Inflict(const ErasedProblem& problem, Random& random, bool huge) {
+  const Kind kind = random.Pick({huge ? kHuge : kNan, kTiny, kConstant, kInfinite, kNan});
   std::vector<Argument> inputs = Arguments(*problem.forward, problem.tensors.get());
   std::erase_if(inputs, [&](const Argument& input) {
     return !input.slot->differentiable() ||

@@ -21,7 +21,7 @@ struct Hostility {
   };
 
   // Picks a kind and a victim. If that is an input, spoils it.
-  static Hostility Inflict(const ErasedProblem& problem, Random& random);
+  static Hostility Inflict(const ErasedProblem& problem, Random& random, bool huge = true);
   void Spoil(const Tensor& tensor, Random& random) const;
 
   Kind kind = kNone;

@@ -118,10 +118,14 @@ void Pass::NudgeSavedState() {
 Tensor Pass::Input(const Slot& slot, const Tensor& given) {
   if (slot.name == detail::kStampName && !setup_.inference) return kAllocate;
   if (!given) return given;
-  if (setup_.nudge && slot.differentiable()) return Nudged(given, setup_.nudge.of_inputs);
   if (setup_.inference && !setup_.gpu && slot.has(detail::kWeight)) {
-    return packed_.emplace_back(PackedWeight(given));
+    const Tensor& packed = packed_.emplace_back(PackedWeight(given, setup_.precision));
+    if (!setup_.in_float64) return packed;
+    const Tensor rounded = Blank(given.shape, DType::kFloat64);
+    Copy(packed, rounded);
+    return setup_.nudge ? Nudged(rounded, setup_.nudge.of_inputs) : rounded;
   }
+  if (setup_.nudge && slot.differentiable()) return Nudged(given, setup_.nudge.of_inputs);
   const DType dtype = setup_.in_float64 && IsFloat(given.dtype) ? DType::kFloat64 : given.dtype;
   const bool updated = slot.has(detail::kUpdated);
   const int64_t skew = !updated && random_.Chance(0.1) ? 1 : 0;

@@ -33,8 +33,9 @@ struct Setup {
   std::optional<size_t> gpu;  // Runs on this one of the GPU's implementations instead.
   int threads = 1;
   bool in_float64 = false;
-  Nudge nudge;             // Only in float64.
-  bool inference = false;  // Forward only, with packed weights and nothing saved.
+  Nudge nudge;                              // Only in float64.
+  bool inference = false;                   // Forward only, with packed weights and nothing saved.
+  Precision precision = Precision::kExact;  // Of those weights.
   bool every_gradient = false;
   bool vast = false;  // Each tensor has a stride that takes it past 2^32 elements.
   std::function<void(const detail::Description&, const void* tensors)> before_each_run;

@@ -1,0 +1,145 @@
+"""int8 and bfloat16: how far real checkpoints' answers move from float32's."""
+
+import copy
+import io
+import subprocess
+import wave
+from collections.abc import Iterator
+from importlib.metadata import distribution
+from typing import Any
+
+import torch
+from peers.encoders import MINILM
+from studies import english
+from torch import Tensor, nn
+from torch.nn import functional
+
+import seqfuse.torch as sf
+
+PRECISIONS = ("bfloat16", "int8")
+# The scheme was chosen in a trial on the first four.
+ENCODERS = (
+    MINILM,
+    "google-bert/bert-base-uncased",
+    "sentence-transformers/all-mpnet-base-v2",
+    "FacebookAI/roberta-base",
+    "intfloat/e5-small-v2",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "distilbert/distilbert-base-cased-distilled-squad",
+    "dslim/bert-base-NER",
+)
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def _at_each_precision(stock: nn.Module, **options: Any) -> Iterator[nn.Module]:
+    """float32 first."""
+    for precision in (None, *PRECISIONS):
+        yield sf.freeze(copy.deepcopy(stock), precision=precision, **options)
+
+
+def _run(checkpoint: str, kind: Any, count: int, most_tokens: int, read: Any) -> list[Tensor]:
+    """read(output, mask) of the first paragraphs, at each precision."""
+    from transformers import AutoTokenizer
+
+    tokenizer, texts = AutoTokenizer.from_pretrained(checkpoint), english.paragraphs()[:count]
+    options = {"padding": True, "truncation": True, "max_length": most_tokens}
+    batches = [
+        tokenizer(texts[i : i + 32], return_tensors="pt", **options)
+        for i in range(0, len(texts), 32)
+    ]
+    return [
+        torch.cat([read(model(**batch)[0], batch["attention_mask"]) for batch in batches])
+        for model in _at_each_precision(kind.from_pretrained(checkpoint), skip_padding=True)
+    ]
+
+
+def _embeddings(pattern: str) -> Iterator[str]:
+    from transformers import AutoModel
+
+    yield "\n### 1 - cosine of the mean-pooled embedding: mean and worst of 32 paragraphs\n"
+    yield "| Checkpoint | bfloat16 | int8 |\n|---|---|---|"
+    for checkpoint in (name for name in ENCODERS if pattern in name):
+        exact, *rounded = _run(checkpoint, AutoModel, 32, 128, english.pooled)
+        errors = (english.error(embeddings, exact) for embeddings in rounded)
+        cells = " | ".join(f"{e.mean():.1e}, {e.max():.1e}" for e in errors)
+        yield f"| {checkpoint.split('/')[1]} | {cells} |"
+
+
+def _neighbours() -> Iterator[str]:
+    from transformers import AutoModel
+
+    exact, *rounded = (
+        (e @ e.T).fill_diagonal_(-1).topk(10).indices
+        for e in _run(MINILM, AutoModel, 600, 128, english.pooled)
+    )
+    lost = [(exact[:, :, None] != ten[:, None]).all(2).double() for ten in rounded]
+    yield _row(f"MiniLM, {len(exact)} texts: top-ten neighbours that are replaced", lost)
+    yield _row("The same: texts that have any replaced", [each.amax(1) for each in lost])
+    yield _row("The same: nearest neighbours that change", [exact[:, 0] != t[:, 0] for t in rounded])
+
+
+def _labels() -> Iterator[str]:
+    from transformers import AutoModelForSequenceClassification as Classifier
+
+    exact, *rounded = _run(SENTIMENT, Classifier, 600, 48, lambda logits, _: logits.argmax(1))
+    changed = [labels != exact for labels in rounded]
+    yield _row(f"SST-2 DistilBERT, {len(exact)} texts: labels that change", changed)
+
+
+def _speech(seconds: int) -> Tensor:
+    """espeak-ng reading the manual, with pauses, over faint noise, at 16 kHz."""
+    text = ' <break time="2s"/> '.join(english.paragraphs()[:60])
+    sound = subprocess.check_output(["espeak-ng", "-m", "--stdout"], input=text.encode())
+    with wave.open(io.BytesIO(sound)) as file:
+        rate, frames = file.getframerate(), file.readframes(seconds * file.getframerate())
+    samples = torch.frombuffer(bytearray(frames), dtype=torch.int16) / 32768
+    assert len(samples) == seconds * rate
+    samples = functional.interpolate(samples[None, None], seconds * 16000, mode="linear")[0, 0]
+    return samples + 0.003 * torch.randn(len(samples), generator=torch.manual_seed(0))
+
+
+def _voice_activity() -> Iterator[str]:
+    """Silero's trained LSTM, which carries its state through ten minutes of 32 ms steps."""
+    from safetensors.torch import load_file
+
+    path = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k.safetensors")
+    weights = load_file(str(path))
+
+    def layer(name: str, x: Tensor, **options: int) -> Tensor:
+        weight, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
+        return functional.conv1d(x, weight, bias, **options)
+
+    windows = functional.pad(_speech(600), (64, 0)).unfold(0, 576, 512)[:, None]
+    x = layer("stft_conv", functional.pad(windows, (0, 64), "reflect"), stride=128)
+    x = x.unflatten(1, (2, -1)).norm(dim=1)
+    for number, stride in enumerate((1, 2, 2, 1), start=1):
+        x = layer(f"conv{number}", x, stride=stride, padding=1).relu()
+    stock = nn.LSTM(128, 128)
+    stock.load_state_dict({name: weights[f"lstm_cell.{name[:-3]}"] for name in stock.state_dict()})
+    exact, *rounded = (
+        layer("final_conv", model(x.mT)[0].mT.relu()).sigmoid().flatten()
+        for model in _at_each_precision(stock)
+    )
+    minute = len(exact) // 10
+    for title, steps in (("first", slice(minute)), ("last", slice(-minute, None))):
+        errors = [(p - exact)[steps].abs() for p in rounded]
+        cells = " | ".join(f"{e.mean():.1e}, {e.max():.1e}" for e in errors)
+        yield f"| Silero: mean and worst change of the probability, {title} minute | {cells} |"
+    title = f"The same: decisions that change, in {len(exact):,} steps"
+    yield _row(title, [(p > 0.5) != (exact > 0.5) for p in rounded])
+
+
+def _row(title: str, changes: list[Tensor]) -> str:
+    return f"| {title} | {' | '.join(f'{changed.double().mean():.2%}' for changed in changes)} |"
+
+
+@torch.no_grad()
+def precision_accuracy(pattern: str) -> Iterator[str]:
+    """A pattern picks among the checkpoints, or is "decisions"."""
+    if pattern != "decisions":
+        yield from _embeddings(pattern)
+    if pattern in ("", "decisions"):
+        yield "\n### Decisions that differ from float32's\n\n| | bfloat16 | int8 |\n|---|---|---|"
+        yield from _neighbours()
+        yield from _labels()
+        yield from _voice_activity()

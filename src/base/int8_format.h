@@ -1,0 +1,42 @@
+// How both operands of an int8 product are rounded. This file does it for weights, and
+// cpu/matmul/quantize.cc for activations.
+//
+// 1. Each block of 64 values along the depth, padded with zeros, is multiplied by fixed random
+// signs
+//    and then by the Hadamard matrix over 64. That is a rotation, up to a factor: done to both
+//    operands it leaves their product alone, but it spreads an outlier over its whole block.
+// 2. Each run of 512 rotated values, of one token or one output, is scaled so that the largest is
+//    127, and rounded. A run's sum of products is below 2^23, so int32 and float32 both hold it.
+// 3. A run is stored as two words of header, and then 16 words for each block: word j has the
+//    block's values j, j + 16, j + 32 and j + 48, the first in its lowest byte. The header has the
+//    scale, which is NaN if any value is not finite. A weight's also has -128 times the sum of its
+//    integers, which cancels the 128 that x86 needs added to the activations.
+#pragma once
+
+#include <array>
+
+#include "base/weight_format.h"
+
+namespace seqfuse {
+
+// The signs, over 64 so that no sum of a block can overflow.
+inline constexpr std::array<float, kRotatedBlock> kRotationFactors = [] {
+  constexpr uint64_t kSigns = 0x9E37'79B9'7F4A'7C15;  // The golden ratio's first bits.
+  std::array<float, kRotatedBlock> factors = {};
+  for (int i = 0; i < kRotatedBlock; ++i)
+    factors[i] = ((kSigns >> i & 1) != 0 ? -1.0f : 1.0f) / kRotatedBlock;
+  return factors;
+}();
+
+inline constexpr float kLargestInt8 = 127;
+// A run's largest value counts as at least this, so that its scale and the inverse are both normal.
+inline constexpr float kLeastInt8Range = 0x1p-118f;
+
+// Some steps of depth of one panel: [depth][output]. Zeros follow them to the end of a block.
+using PanelValues = std::array<std::array<float, kPanelWidth>, kInt8Run>;
+
+// Between `depth` steps of values, which the first overwrites, and the lines of one run.
+void QuantizeRun(PanelValues& values, int64_t depth, void* lines);
+void DequantizeRun(const void* lines, int64_t depth, PanelValues& values);
+
+}  // namespace seqfuse

@@ -1,0 +1,145 @@
+// Rotating and rounding activations to int8, as base/int8_format.h lays down. Every instruction set
+// does the same operations on each value, in the same order, and so gets the same integers.
+#include "base/int8_format.h"
+#include "cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/matmul/quantize.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/matmul/microkernel-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+using WordTag = hn::RebindToUnsigned<FloatTag>;
+using Words = hn::Vec<WordTag>;
+constexpr WordTag kWords;
+constexpr int kBlockVectors = kRotatedBlock / kLanes;
+
+// Each lane's partner, which lies kDistance away.
+template <int kDistance, class Tag>
+HWY_INLINE Vec Partners(Tag tag, hn::Vec<Tag> v) {
+  if constexpr (kDistance == 1) {
+    return hn::Shuffle2301(v);
+  } else if constexpr (kDistance == 2) {
+    return hn::Shuffle1032(v);
+  } else if constexpr (kDistance == 4) {
+    return hn::SwapAdjacentBlocks(v);
+  } else {
+    return hn::ConcatLowerUpper(tag, v, v);
+  }
+}
+
+// The stages of the Hadamard transform that stay within a vector: (a, b) becomes (a + b, a - b).
+template <int kDistance = 1>
+HWY_INLINE Vec WithinVector(Vec v) {
+  if constexpr (kDistance < kLanes) {
+    static constexpr auto kSigns = [] {
+      std::array<float, kLanes> signs = {};
+      for (int lane = 0; lane < kLanes; ++lane) signs[lane] = (lane & kDistance) != 0 ? -1 : 1;
+      return signs;
+    }();
+    return WithinVector<2 * kDistance>(
+        hn::MulAdd(v, Load(kSigns.data()), Partners<kDistance>(kFloats, v)));
+  } else {
+    return v;
+  }
+}
+
+// Returns the larger of `range` and the results' magnitudes. Compared as integers, NaN is largest.
+HWY_INLINE Words RotateBlock(const float* from, float* to, Words range) {
+  Vec v[kBlockVectors];
+#pragma GCC unroll 16
+  for (int i = 0; i < kBlockVectors; ++i)
+    v[i] = WithinVector(Load(from + i * kLanes) * Load(kRotationFactors.data() + i * kLanes));
+#pragma GCC unroll 4
+  for (int distance = 1; distance < kBlockVectors; distance *= 2) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kBlockVectors; ++i) {
+      if ((i & distance) != 0) continue;
+      const Vec low = v[i], high = v[i + distance];
+      v[i] = low + high;
+      v[i + distance] = low - high;
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kBlockVectors; ++i) {
+    Store(to + i * kLanes, v[i]);
+    range = hn::Max(range, hn::BitCast(kWords, hn::Abs(v[i])));
+  }
+  return range;
+}
+
+// One token's run, between its rotation and its rounding.
+struct RotatedRun {
+  HWY_ALIGN float values[kInt8Run];
+  float scale, inverse;
+
+  HWY_INLINE void Rotate(const float* from, int64_t depth, const float* upcoming) {
+    Words range = hn::BitCast(kWords, Splat(kLeastInt8Range));
+    int64_t first = 0;
+    for (; first + kRotatedBlock <= depth; first += kRotatedBlock) {
+      PrefetchRow(upcoming + first, kRotatedBlock);
+      range = RotateBlock(from + first, values + first, range);
+    }
+    if (first < depth) {
+      FillRow(values + first, kRotatedBlock);
+      CopyRow(from + first, values + first, depth - first);
+      range = RotateBlock(values + first, values + first, range);
+    }
+    const auto largest = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kWords, range)));
+    scale = largest * (1 / kLargestInt8) + largest * 0;  // The second term makes infinity NaN.
+    inverse = kLargestInt8 / largest;
+  }
+
+  template <bool kUnsigned>
+  HWY_INLINE void Round(int64_t depth, float* words) const {
+    // Adding this rounds to an integer, and leaves that plus 128 in the lowest byte.
+    constexpr float kRounder = 0x1p23f + 128;
+    constexpr uint32_t kExcess = std::bit_cast<uint32_t>(0x1p23f) ^ (kUnsigned ? 0 : 0x80808080);
+    constexpr int64_t kQuarter = kRotatedBlock / 4;
+    const Vec factor = Splat(inverse);
+    words[0] = scale;
+    words += kInt8HeaderWords;
+    for (int64_t first = 0; first < depth; first += kRotatedBlock) {
+      for (int64_t lane = 0; lane < kQuarter; lane += kLanes, words += kLanes) {
+        const auto byte = [&](int64_t quarter) {
+          const Vec scaled = Load(values + first + quarter * kQuarter + lane) * factor;
+          return hn::BitCast(kWords, scaled + Splat(kRounder));
+        };
+        const Words quads = byte(0) ^ hn::ShiftLeft<8>(byte(1)) ^ hn::ShiftLeft<16>(byte(2)) ^
+                            hn::ShiftLeft<24>(byte(3)) ^ hn::Set(kWords, kExcess);
+        Store(words, hn::BitCast(kFloats, quads));
+      }
+    }
+  }
+};
+
+// A run's scale takes some 60 cycles to find, in which the next row is rotated.
+template <bool kUnsigned>
+HWY_FLATTEN void Quantize(const Matrix left, const Matrix packed) {
+  RotatedRun runs[2];
+  for (int64_t first = 0; first < left.columns; first += kInt8Run) {
+    const int64_t depth = std::min(kInt8Run, left.columns - first);
+    const int64_t word = PanelLines(Layout::kQuads, first);
+    for (int64_t row = 0; row <= left.rows; ++row) {
+      if (row < left.rows) {
+        runs[row % 2].Rotate(left.At(row, first), depth,
+                             left.At(std::min(row + 2, left.rows - 1), first));
+      }
+      if (row > 0) runs[1 - row % 2].Round<kUnsigned>(depth, packed.At(row - 1, word));
+    }
+  }
+}
+
+}  // namespace
+
+void QuantizeRows(const Matrix& left, const Matrix& packed) { Quantize<false>(left, packed); }
+void QuantizeRowsUnsigned(const Matrix& left, const Matrix& packed) {
+  Quantize<true>(left, packed);
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

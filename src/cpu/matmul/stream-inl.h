@@ -1,0 +1,139 @@
+// Short products, whose time is that in which their packed weights arrive.
+#if defined(SEQFUSE_CPU_STREAM_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SEQFUSE_CPU_STREAM_INL_H_
+#undef SEQFUSE_CPU_STREAM_INL_H_
+#else
+#define SEQFUSE_CPU_STREAM_INL_H_
+#endif
+
+#include "cpu/matmul/tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+
+// One tile's work on a piece of the depth.
+template <class T>
+struct StreamPiece {
+  const float* left;
+  int64_t left_stride;
+  const T* right;
+  int64_t panel_stride;
+  int64_t depth;
+  const float* carried;  // The sums of the pieces before this one, or null.
+  float* out;
+  int64_t out_stride;
+  bool add;
+  // What is fetched meanwhile, in elements from `right`: `pace` a step, from `ahead` on. At `end`
+  // the tile's panels are over, and those of the next tile start `gap` further on.
+  int64_t ahead, pace, end, gap;
+};
+
+template <class Instruction, class T, int kRows>
+HWY_NOINLINE HWY_FLATTEN void MultiplyPiece(const StreamPiece<T>& piece) {
+  constexpr int64_t kColumns = Instruction::kStreamColumns, kHeader = kHeaderWords<Instruction>;
+  using Sums = Tile<Instruction, kRows, kColumns / kLanes>;
+  Sums tile = !Instruction::kScaled && piece.carried ? Sums(piece.carried) : Sums();
+  const int64_t left_stride = piece.left_stride, panel_stride = piece.panel_stride;
+  const int64_t pace = piece.pace, depth = piece.depth - kHeader;
+  const float* a = piece.left + kHeader;
+  const T* b = piece.right + kHeader * kPanelWidth;
+  const T* ahead = piece.right + piece.ahead;
+  tile.Open(piece.right, panel_stride);
+  int64_t steps = std::clamp<int64_t>(DivideUp(piece.end - piece.ahead, pace), 0, depth);
+#pragma GCC unroll 1
+  for (int leg = 0; leg < 2; ++leg, ahead += piece.gap, steps = depth - steps) {
+#pragma GCC unroll 2
+    for (int64_t step = steps; step > 0; --step, ++a, b += kPanelWidth, ahead += pace) {
+      for (int panel = 0; panel < kColumns / kPanelWidth; ++panel)
+        __builtin_prefetch(ahead + panel * panel_stride);
+      tile.Step(a, left_stride,
+                [&](int vector) { return LoadFromPanels(b, panel_stride, vector); });
+    }
+  }
+  tile.Close(piece.left, left_stride, piece.right, panel_stride);
+  tile.Write(piece.out, piece.out_stride, kColumns, piece.add);
+}
+
+// For columns that are whole tiles. All the rows use one piece of the weights while they fetch the
+// next. In float32 a piece has 16 KB, so that both fit in the first-level cache: on Zen 5, weights
+// that are fetched further ahead, or only as far as the second level, take 1.3 times as long to
+// arrive. A narrower microkernel's piece is a run.
+template <class Instruction, class T = float>
+void MultiplyStreaming(const Product& product) {
+  constexpr int64_t kColumns = Instruction::kStreamColumns, kRun = Instruction::kRunWords;
+  constexpr int kRows = Instruction::kSums / (kColumns / kLanes);
+  constexpr int64_t kPiece =
+      kRun < kDepthBlock ? kRun : std::min<int64_t>(kRun, 16384 / (kColumns * sizeof(T)));
+  const Matrix &left = product.left, &right = product.right, &out = product.out;
+  const Range depths = {0, right.rows};
+  const int64_t strips = DivideUp(out.rows, kRows), height = DivideUp(out.rows, strips);
+  HWY_ALIGN float carried[kPiece < kRun ? kShortRows : 1][kColumns];
+  StreamPiece<T> piece = {
+      .left_stride = left.row_stride,
+      .panel_stride = right.panel_stride,
+      .pace = DivideUp(kPanelWidth, strips),
+      .gap = kColumns / kPanelWidth * right.panel_stride - depths.end * kPanelWidth};
+  for (int64_t column = 0; column < out.columns; column += kColumns) {
+    for (int64_t first = 0; first < depths.end; first += kPiece) {
+      const Range some = depths.From(first, kPiece);
+      const bool ends_run = some.end % kRun == 0 || some.end == depths.end;
+      piece.right = right.At<T>(first, column);
+      piece.depth = some.size();
+      piece.out_stride = ends_run ? out.row_stride : kColumns;
+      piece.add = ends_run && (product.add || first >= kRun);
+      piece.ahead = std::min(kPiece, depths.end) * kPanelWidth;
+      piece.end = (depths.end - first) * kPanelWidth;
+      for (int64_t row = 0; row < out.rows; row += height) {
+        piece.left = left.At(row, first);
+        piece.carried = first % kRun != 0 ? carried[row] : nullptr;
+        piece.out = ends_run ? out.At(row, column) : carried[row];
+        WithRowCount<kRows>(std::min(height, out.rows - row),
+                            [&](auto count) { MultiplyPiece<Instruction, T, count.value>(piece); });
+        piece.ahead += piece.pace * (piece.depth - kHeaderWords<Instruction>);
+      }
+    }
+  }
+}
+
+// What the instructions that take several steps of depth at once have in common.
+struct DotDefaults : InstructionDefaults {
+  static constexpr int kMostVectors = 4;  // More streams from memory arrive no faster.
+  static constexpr int64_t kStreamColumns = std::max(kPanelWidth, kRegisters / 8 * kLanes);
+};
+
+// Their multiply_short. A few rows need no help with fetching: they read as fast as memory allows.
+template <class Instruction>
+void MultiplyShortWords(const Product& product, float* /*scratch*/) {
+  const Range rows = {0, product.out.rows}, columns = {0, product.out.columns};
+  const int64_t streamed =
+      rows.end > kFewRows ? RoundDown(columns.end, Instruction::kStreamColumns) : 0;
+  if (streamed > 0) MultiplyStreaming<Instruction>(Block(product, rows, {0, streamed}));
+  const int64_t width =
+      product.right.rows <= Instruction::kRunWords ? columns.end : 4 * kPanelWidth;
+  for (int64_t column = streamed; column < columns.end; column += width) {
+    const Product narrow = Block(product, rows, columns.From(column, width));
+    for (int64_t depth = 0; depth < product.right.rows; depth += Instruction::kRunWords)
+      MultiplyStrips<Instruction>(DepthBlock(narrow, depth, Instruction::kRunWords), {});
+  }
+}
+
+struct Int8Defaults : DotDefaults {
+  static constexpr int64_t kRunWords = PanelLines(Layout::kQuads, kInt8Run);
+  static constexpr bool kScaled = true;
+};
+
+template <class Instruction>
+constexpr Microkernel Int8Microkernel(DotProducts needs = kNoDots) {
+  return {.precision = Precision::kInt8,
+          .needs = needs,
+          .layout = Layout::kQuads,
+          .run = kInt8Run,
+          .pack_left = Instruction::kUnsignedLeft ? QuantizeRowsUnsigned : QuantizeRows,
+          .multiply = MultiplyStrips<Instruction>,
+          .multiply_short = MultiplyShortWords<Instruction>};
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,204 @@
+// Products in int8 and bfloat16: their error bounds, and what their bits do not depend on.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "base/int8_format.h"
+#include "support/dot_products.h"
+#include "support/expect_error.h"
+#include "support/pass.h"
+
+namespace seqfuse::test {
+namespace {
+
+// Each is multiplied in another way: in place, streamed, tall, and in several blocks.
+constexpr std::array<int64_t, 5> kRowCounts = {1, 3, 20, 110, 200};
+constexpr std::array<int64_t, 9> kDepths = {1, 3, 63, 64, 65, 384, 513, 1024, 1601};
+
+std::vector<double> Project(const Tensor& x, const Tensor& weight, std::optional<int> index = {}) {
+  const auto result = Linear::Call({}, {.implementation_index = index}, {.x = x, .weight = weight});
+  return Values(result.y);
+}
+
+double Norm(const std::vector<double>& matrix, int64_t row, int64_t width, Range part) {
+  const auto first = matrix.begin() + row * width + part.begin;
+  return std::sqrt(std::inner_product(first, first + part.size(), first, 0.0));
+}
+
+// The bound of docs/precision.md, for one token and one output. Rounding to bfloat16 moves a vector
+// by at most 2^-8 of its length. In int8, each of a run's n rotated values moves by at most 1/254
+// of the largest, which is at most the length of the longest block.
+double Bound(Precision precision, const std::vector<double>& x, int64_t token,
+             const std::vector<double>& weight, int64_t output, int64_t depth) {
+  double bound = 0;
+  for (int64_t first = 0; first < depth; first += kInt8Run) {
+    const Range run = Range{0, depth}.From(first, kInt8Run);
+    const auto moved = [&](const std::vector<double>& matrix, int64_t row) {
+      if (precision == Precision::kBFloat16) return 0x1p-8 * Norm(matrix, row, depth, run);
+      double longest = 0;
+      for (int64_t block = first; block < run.end; block += kRotatedBlock)
+        longest = std::max(longest, Norm(matrix, row, depth, run.From(block, kRotatedBlock)));
+      return longest / 254 * std::sqrt(double(RoundUp(run.size(), kRotatedBlock)));
+    };
+    const double a = Norm(x, token, depth, run), b = Norm(weight, output, depth, run);
+    bound += (a + moved(x, token)) * (b + moved(weight, output)) - a * b * (1 - 0x1p-16);
+  }
+  return bound;
+}
+
+class LowPrecision : public testing::TestWithParam<Precision> {
+ protected:
+  // Calls check(index) for each microkernel of this precision that the machine can run.
+  static void ForEachMicrokernel(const std::function<void(int)>& check) {
+    std::vector<int> tuned = Linear::active_implementation_indices();
+    tuned.pop_back();
+    for (const bool older : {false, true}) {
+      const WithoutDotProducts scope(older);
+      for (const int index : tuned) {
+        SCOPED_TRACE(Concat("implementation ", index, older ? " without dot products" : ""));
+        check(index);
+      }
+    }
+  }
+
+  Random random{0, DType::kFloat32};
+};
+
+// The errors are independent, so together they stay far below the worst case.
+TEST_P(LowPrecision, StaysWithinItsBound) {
+  for (const int64_t depth : kDepths) {
+    const int64_t rows = kRowCounts[depth % kRowCounts.size()], outputs = 83;
+    const Tensor x = random.Normal({rows, depth}), weight = random.Weight(outputs, depth);
+    x.at<float>(0, depth / 2) = 1e30f;  // An outlier, and a row of zeros.
+    for (int64_t i = 0; rows > 1 && i < depth; ++i) x.at<float>(1, i) = 0;
+    const std::vector<double> a = Values(x), b = Values(weight), exact = Project(x, weight);
+    std::vector<double> bounds(exact.size());
+    for (int64_t i = 0; i < std::ssize(bounds); ++i)
+      bounds[i] = Bound(GetParam(), a, i / outputs, b, i % outputs, depth);
+    ForEachMicrokernel([&](int index) {
+      const PackedWeight packed(weight, GetParam());
+      const std::vector<double> actual = Project(x, packed, index);
+      double mean_square = 0;
+      for (size_t i = 0; i < exact.size(); ++i) {
+        ASSERT_LE(std::abs(actual[i] - exact[i]), bounds[i]) << i << " at depth " << depth;
+        if (bounds[i] > 0) mean_square += std::pow((actual[i] - exact[i]) / bounds[i], 2);
+      }
+      EXPECT_LT(mean_square / double(exact.size()), 0.25 / double(depth)) << depth;
+      EXPECT_GT(mean_square, 0) << "nothing was rounded";
+    });
+  }
+}
+
+TEST_P(LowPrecision, ATokenHasTheSameBitsInAnyBatch) {
+  for (const int64_t depth : {65, 384, 1601}) {
+    const Tensor x = random.Normal({400, depth}), weight = random.Weight(600, depth);
+    ForEachMicrokernel([&](int index) {
+      const PackedWeight packed(weight, GetParam());
+      const std::vector<double> all = Project(x, packed, index);
+      for (const int64_t rows : kRowCounts) {
+        const auto first = all.begin() + 7 * int64_t{600};
+        ASSERT_EQ(Project(x.Slice(0, 7, rows), packed, index),
+                  std::vector(first, first + rows * 600))
+            << rows << " x " << depth;
+      }
+    });
+  }
+}
+
+TEST_P(LowPrecision, WhatIsNotFiniteStaysSoAndStaysInItsToken) {
+  const Tensor x = random.Normal({20, 700});
+  const Tensor weight = random.Weight(40, 700);
+  for (const float spoiler : {NAN, HUGE_VALF, -HUGE_VALF}) {
+    ForEachMicrokernel([&](int index) {
+      const PackedWeight packed(weight, GetParam());
+      const std::vector<double> clean = Project(x, packed, index);
+      for (const int64_t place : {0, 511, 699}) {
+        const float kept = std::exchange(x.at<float>(5, place), spoiler);
+        const std::vector<double> spoiled = Project(x, packed, index);
+        x.at<float>(5, place) = kept;
+        for (size_t i = 0; i < clean.size(); ++i)
+          ASSERT_TRUE(i / 40 == 5 ? !std::isfinite(spoiled[i]) : spoiled[i] == clean[i]) << i;
+      }
+    });
+  }
+}
+
+TEST_P(LowPrecision, TakesEverySliceOfAWeight) {
+  const PackedWeight packed(random.Weight(70, 600), GetParam());
+  const Tensor bias = random.Normal({70});
+  const std::vector<double> stored = Values(packed);
+  for (const int64_t rows : kRowCounts) {
+    const Tensor x = random.Normal({rows, 600});
+    const auto whole = Linear::Call({.x = x, .weight = packed, .bias = bias});
+    for (const auto& [begin, count] : {std::pair{0, 2}, {1, 0}, {3, 9}, {15, 55}, {16, 54}}) {
+      const Tensor slice = SliceOutputs(packed, begin, count);
+      const auto first = stored.begin() + begin * int64_t{600};
+      ASSERT_EQ(Values(slice), std::vector(first, first + count * int64_t{600}));
+      const auto part = Linear::Call(
+          {.threads = 2}, {}, {.x = x, .weight = slice, .bias = bias.Slice(0, begin, count)});
+      ASSERT_EQ(Values(part.y), Values(whole.y.Slice(1, begin, count))) << begin;
+    }
+  }
+}
+
+TEST_P(LowPrecision, UnpacksToNearlyTheWeight) {
+  const Tensor weight = random.Normal({35, 777});
+  const PackedWeight packed(weight, GetParam());
+  const std::vector<double> original = Values(weight);
+  std::vector<double> error = Values(packed);
+  std::ranges::transform(error, original, error.begin(), std::minus());
+  const Range all = {0, weight.size()};
+  const double share = Norm(error, 0, 0, all) / Norm(original, 0, 0, all);
+  EXPECT_LT(share, GetParam() == Precision::kInt8 ? 0x1p-7 : 0x1p-9);
+  EXPECT_GT(share, 0);
+}
+
+TEST_P(LowPrecision, RefusesWhatCannotBeRounded) {
+  const Tensor wide = random.Normal({4, 4}, 1, DType::kFloat64), weight = random.Normal({4, 4});
+  ExpectError([&] { const PackedWeight refused(wide, GetParam()); },
+              "a float64 weight is always exact");
+  const PackedWeight packed(weight, GetParam());
+  ExpectError([&] { const PackedWeight refused(packed, GetParam()); }, "packed already");
+  Tensor forged = weight;
+  forged.format.precision = GetParam();
+  ExpectError([&] { Project(weight, forged); }, "has a format that no packed weight");
+}
+
+INSTANTIATE_TEST_SUITE_P(, LowPrecision, testing::Values(Precision::kBFloat16, Precision::kInt8),
+                         testing::PrintToStringParamName());
+
+class Int8 : public LowPrecision {};
+
+TEST_F(Int8, EveryMicrokernelGivesTheSameBits) {
+  for (const int64_t depth : kDepths) {
+    const PackedWeight packed(random.Weight(150, depth), Precision::kInt8);
+    for (const int64_t rows : kRowCounts) {
+      const Tensor x = random.Normal({rows, depth});
+      const std::vector<double> expected = Project(x, packed);
+      ForEachMicrokernel([&](int index) { ASSERT_EQ(Project(x, packed, index), expected); });
+    }
+  }
+}
+
+// A block with one value rotates to 64 of one size, so every integer is 127 or -127, and every
+// product has the same sign. In one sum these would pass 2^31.
+TEST_F(Int8, NothingSaturatesOrOverflows) {
+  constexpr int64_t kDepth = 140'032;
+  for (const double sign : {1, -1}) {
+    std::vector<double> spikes(6 * kDepth);
+    for (int64_t i = 0; i < std::ssize(spikes); i += kRotatedBlock) spikes[i + i / kDepth] = 1;
+    const Array weight = FromValues({6, kDepth}, spikes);
+    for (double& spike : spikes) spike *= sign;
+    const Array x = FromValues({6, kDepth}, spikes);
+    const PackedWeight packed(weight, Precision::kInt8);
+    ForEachMicrokernel([&](int index) {
+      const std::vector<double> y = Project(x, packed, index);
+      for (size_t i = 0; i < y.size(); ++i)
+        ASSERT_NEAR(y[i], i % 7 == 0 ? sign * double(kDepth) / kRotatedBlock : 0, 0.02) << i;
+    });
+  }
+}
+
+}  // namespace
+}  // namespace seqfuse::test
