@@ -122,6 +122,22 @@ def our_calls():
         yield calls
 
 
+@contextlib.contextmanager
+def attended_tokens():
+    """How many tokens each attention block or whole encoder that runs inside is given."""
+    counts, run_natively = [], Operator.run
+
+    def recording(self, tensors, *arguments):
+        if self.name == "encoder":
+            counts.append(tensors["ids[0]"].numel())
+        elif self.name == "multi_head_attention":
+            counts.append(tensors["query"].shape[:-1].numel())
+        return run_natively(self, tensors, *arguments)
+
+    with mock.patch.object(Operator, "run", recording):
+        yield counts
+
+
 def packed(model):
     """The names of the weights that are in packed form now."""
     return [name for name, weight in model.named_parameters() if getattr(weight, "packed", None)]

@@ -191,7 +191,7 @@ def test_freeze_pickle_and_restore():
 
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_a_frozen_model_is_one_operator_where_nothing_is_padded(family):
+def test_a_frozen_model_is_one_operator(family):
     stock = tiny(family, head=AutoModel, embedding_size=16)
     ours = sf.freeze(copy.deepcopy(stock))
     assert inspect.signature(ours.forward) == inspect.signature(stock.forward)
@@ -207,7 +207,7 @@ def test_a_frozen_model_is_one_operator_where_nothing_is_padded(family):
             {"return_dict": True, "output_attentions": False} | types,
             True,
         ),
-        ((ids, MASK.long()), {}, False),
+        ((ids, MASK.long()), {}, True),
         ((ids,), {"position_ids": ids}, False),
         ((ids,), {"output_hidden_states": True}, False),
         ((), {"input_ids": ids}, True),
@@ -270,7 +270,7 @@ def test_compile_with_a_full_graph():
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("llama", {"num_key_value_heads": 1}), ("gpt2", {}), ("bert", {"is_decoder": True})],
+    [("gemma", {"num_key_value_heads": 1}), ("gpt_neox", {}), ("bert", {"is_decoder": True})],
 )
 def test_other_families_get_the_attention_core_under_sdpa(family, settings, implementation):
     stock = tiny(family, implementation, transformers.AutoModelForCausalLM, **settings)

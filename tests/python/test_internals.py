@@ -70,10 +70,12 @@ def test_no_private_name_has_moved(file):
             torch.overrides,
         ),
         *(model.config, model.encoder.layer[0], transformers.AttentionInterface()),
+        transformers.utils.output_capturing,
     ]
     tree = TREES[file]
     strings = [n.value for n in ast.walk(tree) if isinstance(n, ast.Constant)]
     names = {*private_names(tree), *(s for s in strings if re.fullmatch("_[a-z_]+[a-z]", str(s)))}
+    names -= {"_kernel_funcs"}  # Only with the kernels package, and test_families.py tries it.
     names -= {"_global", *([] if torch.backends.cuda.is_built() else ["_cuda_getCurrentRawStream"])}
     moved = [name for name in sorted(names) if not any(hasattr(owner, name) for owner in owners)]
     assert not moved, f"{file.relative_to(PACKAGE)} uses {moved}, which are gone from this release"

@@ -30,6 +30,7 @@ class Role(Enum):
     TRANSFORMERS_LAYER = "transformers layer"
     TRANSFORMERS_STACK = "transformers stack"
     TRANSFORMERS_MODEL = "transformers model"
+    POOLING = "pooling"  # It reads only the real tokens of a text encoder that it holds.
 
 
 class Attachment:
@@ -159,4 +160,4 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 
 _COPYING: dict[str, Method] = {"__reduce_ex__": _reduce, REPLICATE: _replicate}
-METHOD_NAMES = ("forward", "new_cache", "train", *_COPYING)
+METHOD_NAMES = ("forward", "new_cache", "train", "encode", "predict", *_COPYING)

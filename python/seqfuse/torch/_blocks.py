@@ -31,8 +31,10 @@ CODE: dict[type, KnownCode] = {
     nn.Dropout: stock_code(nn.Dropout, "dropout"),
     nn.Embedding: stock_code(nn.Embedding, "embedding"),
     nn.GELU: stock_code(nn.GELU, "gelu"),
+    nn.Identity: stock_code(nn.Identity),
     nn.LayerNorm: stock_code(nn.LayerNorm, "layer_norm"),
     nn.Linear: stock_code(nn.Linear, "linear"),
+    nn.ModuleList: KnownCode(nn.ModuleList, ["__getitem__", "__iter__"]),
     nn.MultiheadAttention: stock_code(
         nn.MultiheadAttention,
         *("multi_head_attention_forward", "linear", "scaled_dot_product_attention", "softmax"),

@@ -17,15 +17,25 @@ from seqfuse.torch._internals import GLOBAL_HOOKS, buffers_of, children_of, hook
 Attribute = tuple[Any, str, Any]  # An owner, a name, and the value that it had.
 
 
+def function_behind(value: Any) -> Any:
+    """The kernels package, if installed, turns the functions that it can replace into modules."""
+    if isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name"):
+        held = [cell.cell_contents for cell in type(value).forward.__closure__ or ()]
+        return next((one for one in held if isinstance(one, FunctionType)), value)
+    return value
+
+
 def _is_shipped(function: Any, name: str, library: str) -> bool:
     """Whether the function, with each decorator around it, is the library's own of that name."""
+    function = function_behind(function)
     if isinstance(function, BuiltinFunctionType):
         return function.__name__ in (name, name.replace("_", ""))
     if not isinstance(function, FunctionType):
         return False
-    if function.__globals__["__name__"].partition(".")[0] not in (library, "torch"):
-        return False
     inner = getattr(function, "__wrapped__", None)
+    packages = (library, "torch", "kernels") if inner else (library, "torch")
+    if function.__globals__["__name__"].partition(".")[0] not in packages:
+        return False
     return _is_shipped(inner, name, library) if inner else function.__code__.co_name == name
 
 
@@ -57,7 +67,7 @@ class KnownCode:
         # For _native.is_usual_call(), which is why_changed() without the reason, and quicker.
         self.flat = tuple(self.methods.items()), tuple(map(tuple, self.functions))
 
-    def why_changed(self, module: nn.Module, again: bool = False) -> str:
+    def why_changed(self, module: object, again: bool = False) -> str:
         """The caller answers for an instance's own ``forward``, which may be ours."""
         kind, own = type(module), module.__dict__
         for name, method in self.methods.items():

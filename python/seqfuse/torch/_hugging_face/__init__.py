@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from seqfuse.torch._attachment import Method, Role, role_of
 from seqfuse.torch._forward import forward_through
-from seqfuse.torch._hugging_face import _layer, _model, _stack
+from seqfuse.torch._hugging_face import _layer, _model, _padding, _stack
 from seqfuse.torch._hugging_face._attention import is_wrapped, wrap_sdpa
 from seqfuse.torch._hugging_face._classes import migrate_config
 from seqfuse.torch._hugging_face._families import family_of
 from seqfuse.torch._hugging_face._internals import REGISTRY, implementation_of, is_recognised
+from seqfuse.torch._hugging_face._parts import learn_code
 from seqfuse.torch._interception import names_used
 
 __all__ = [
@@ -26,20 +28,27 @@ _FORWARDS: dict[Role, Method] = {
     Role.TRANSFORMERS_LAYER: _layer.forward,
     Role.TRANSFORMERS_STACK: _stack.forward,
     Role.TRANSFORMERS_MODEL: _model.forward,
+    Role.POOLING: _padding.classifier_forward,
 }
 
 
 def role_for(module: nn.Module) -> Role:
     kind: type = type(module)
     family = family_of(kind)
-    if family and kind.__name__ in (family.layer, family.stack) and is_recognised():
-        return Role.TRANSFORMERS_LAYER if kind.__name__ == family.layer else Role.TRANSFORMERS_STACK
+    if family and is_recognised():
+        if kind.__name__ in family.layers:
+            return Role.TRANSFORMERS_LAYER
+        if family.text_encoder and kind.__name__ == family.text_encoder.stack:
+            return Role.TRANSFORMERS_STACK
+    if _padding.pools(kind) and is_recognised():
+        return Role.POOLING
     return Role.TRANSFORMERS_ATTENTION if REGISTRY in names_used(kind) else Role.NONE
 
 
 def is_base_model(module: nn.Module) -> bool:
     family = family_of(type(module))
-    return family is not None and type(module).__name__ == family.model and is_recognised()
+    encoder = family.text_encoder if family else None
+    return encoder is not None and type(module).__name__ == encoder.model and is_recognised()
 
 
 def methods_for(role: Role, kind: Any) -> dict[str, Method]:
@@ -47,9 +56,11 @@ def methods_for(role: Role, kind: Any) -> dict[str, Method]:
         wrap_sdpa()
         return {}
     family, ours = family_of(kind), _FORWARDS[role]
-    if family is None or not is_recognised():
+    if not is_recognised():
         return {}
-    _layer.learn_code(family)
+    if family is None:
+        return _padding.sentence_methods(kind) if role is Role.POOLING else {}
+    learn_code(family)
 
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         return ours(self, family, *arguments, **keywords)
@@ -60,7 +71,11 @@ def methods_for(role: Role, kind: Any) -> dict[str, Method]:
 def why_stock(module: nn.Module) -> str:
     family = family_of(type(module))
     if family and role_of(module) is Role.TRANSFORMERS_LAYER:
-        return _layer.parts_of(module, family).why_unfused
+        parts = _layer.parts_of(module, family)
+        if isinstance(parts, str):
+            return parts
+        is_half = any(weight.dtype == torch.float16 for weight in module.parameters())
+        return "it clamps float16 values" if is_half and parts.layout.clamps_float16 else ""
     name = implementation_of(getattr(module, "config", None))
     if name not in (None, "sdpa"):
         return f"its attention implementation is {name}"

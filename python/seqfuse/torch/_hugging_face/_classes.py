@@ -12,13 +12,13 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from seqfuse.torch._attachment import Role, attach
-from seqfuse.torch._hugging_face._families import Family
 from seqfuse.torch._hugging_face._internals import EAGER, implementation_of, set_implementation
 
 _STOCK_NAMES = {"seqfuse_sdpa": "sdpa", "seqfuse_eager": "eager"}
 
 
-def _new(family: Family, name: str) -> nn.Module:
+def _new(family: Any, name: str) -> nn.Module:
+    """The family is a ``Family`` with the fields that it had then."""
     module: nn.Module = object.__new__(getattr(import_module(family.module), name))
     role = {
         family.layer: Role.TRANSFORMERS_LAYER,

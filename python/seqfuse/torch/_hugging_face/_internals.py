@@ -4,7 +4,8 @@ tests/python/test_internals.py fails if one has moved, or if another file uses o
 transformers has moved them gets no fused layers, and no error.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 # A model's Python module has these: the registered attention functions, and its own plain one.
 REGISTRY, EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
+_CAPTURING = "transformers.utils.output_capturing"
 
 
 def is_recognised() -> bool:
@@ -38,12 +40,18 @@ def tables_of(registry: Any) -> list[dict[str, Any]]:
     return [registry._global_mapping, registry._local_mapping]
 
 
+def hub_functions_of(core: Any) -> dict[str, Any]:
+    """Modules that stand for the functions it calls. A kernel from the hub replaces a forward."""
+    return getattr(core, "_kernel_funcs", {})
+
+
 def checkpointer_of(layer: Any) -> Callable[..., Any] | None:
     """The function through which the layer's stock forward would run itself now, if any.
 
     Early releases of transformers 5 do that in ``__call__``, around whatever the forward is.
     """
-    if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
+    trains = layer.training and torch.is_grad_enabled()
+    if not (trains and getattr(layer, "gradient_checkpointing", False)):
         return None
     is_around = "__call__" in vars(GradientCheckpointingLayer)
     return None if is_around else layer._gradient_checkpointing_func
@@ -52,3 +60,9 @@ def checkpointer_of(layer: Any) -> Callable[..., Any] | None:
 def records_outputs(hook: Any) -> bool:
     """transformers leaves these hooks in place for good. They act only when a call asks."""
     return getattr(hook, "__name__", "") == "output_capturing_hook"
+
+
+def collected() -> Iterable[str]:
+    """The outputs that those hooks record in this call, which a model may not tell its layers."""
+    collector = getattr(sys.modules.get(_CAPTURING), "_active_collector", None)
+    return (collector and collector.get()) or ()

@@ -1,299 +1,309 @@
-"""An encoder family's layer as two operators."""
+"""A known family's layer as an operator for each of its blocks."""
 
-import inspect
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
-from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, activations
-from transformers.integrations import sdpa_attention
 
-from seqfuse.torch import functional
+from seqfuse._native import ArgumentError
 from seqfuse.torch._attachment import Role, role_of
-from seqfuse.torch._blocks import (
-    CODE,
-    DROPOUTS,
-    FAILED_TRIAL,
-    LINEARS,
-    NORMS,
-    Examiner,
-    examined,
-    norm_arguments,
-    passes_trial,
-    random_values,
-    rate_of,
-)
-from seqfuse.torch._hugging_face._attention import unwrapped
-from seqfuse.torch._hugging_face._families import ACTIVATIONS, Family, Layout
-from seqfuse.torch._hugging_face._internals import (
-    REGISTRY,
-    checkpointer_of,
-    implementation_of,
-    records_outputs,
-    tables_of,
-)
-from seqfuse.torch._interception import names_used
-from seqfuse.torch._internals import children_of, weight_of
-from seqfuse.torch._known_code import KnownCode, has_hooks
-from seqfuse.torch._routing import why_no_kernel
+from seqfuse.torch._blocks import FAILED_TRIAL, Examiner, examined, passes_trial, random_values
+from seqfuse.torch._hugging_face import _caches
+from seqfuse.torch._hugging_face._caches import Entry
+from seqfuse.torch._hugging_face._families import Family
+from seqfuse.torch._hugging_face._internals import checkpointer_of, collected, records_outputs
+from seqfuse.torch._hugging_face._parts import Block, Parts, assemble, find_parts
+from seqfuse.torch._internals import is_autocast_on, is_tracing
+from seqfuse.torch._known_code import has_hooks
+from seqfuse.torch._operators import FEED_FORWARD, MULTI_HEAD_ATTENTION, Tensors
+from seqfuse.torch._routing import lacks_kernel
+from seqfuse.torch._support import draw_seed, run_with_products
 from seqfuse.torch.functional._attention import as_bias
 
+Inputs = dict[str, Any]  # A call's arguments, by the names of the stock forward.
+
+# A stack that knows its mask passes this keyword instead. It is a function from a layer's input to
+# the tensors that its self attention gets.
+SHORTCUT = "seqfuse_shortcut"
+
 # Keywords that reach a layer and change nothing in it. With any other, the stock code runs.
-_IDLE_KEYWORDS = {
-    *("position_ids", "cache_position", "use_cache", "return_dict"),
-    *("output_hidden_states", "num_items_in_batch"),
-}
-_SHARED_CODE = KnownCode(
-    AttentionInterface,
-    (),
-    [
-        (sdpa_attention, "sdpa_attention_forward"),
-        *(
-            (nn.functional, name)
-            for name in ("scaled_dot_product_attention", "softmax", "gelu", "silu")
-        ),
-    ],
+_IDLE_KEYWORDS = frozenset(
+    {
+        *("position_ids", "cache_position", "use_cache", "return_dict"),
+        *("output_hidden_states", "num_items_in_batch", "token_type_ids"),
+    }
 )
+_CROSS_BIAS = "encoder_decoder_position_bias"
+_COMMON_INPUTS = _IDLE_KEYWORDS | {"hidden_states", "attention_mask", SHORTCUT}
 
 
-def learn_code(family: Family) -> None:
-    """Notes the methods and functions that the forward of each of the family's classes names."""
-    classes = [k for k in vars(sys.modules[family.module]).values() if isinstance(k, type)]
-    classes = [k for k in classes if k.__module__ == family.module and issubclass(k, nn.Module)]
-    for kind in (
-        *classes,
-        *(getattr(activations, n) for n in ACTIVATIONS if hasattr(activations, n)),
-    ):
-        source = sys.modules[kind.__module__]
-        names = names_used(kind)
-        methods = [n for n in vars(kind) if n in names and callable(getattr(kind, n))]
-        functions = [(source, n) for n in names if inspect.isfunction(getattr(source, n, None))]
-        CODE.setdefault(kind, KnownCode(kind, {"forward", *methods}, functions))
-
-
-def kinds_of(module: Any, family: Family) -> tuple[type, ...]:
-    """For ``why_not_plain``: the module's own type, if that is one of the family's."""
-    kind = type(module)
-    return (kind,) if kind.__module__ == family.module and kind in CODE else ()
-
-
-def asks_for(output: str, config: Any, keywords: dict[str, Any]) -> bool:
-    asked = keywords.get(output)
-    return bool(getattr(config, output, False)) if asked is None else asked is not False
-
-
-@dataclass(frozen=True)
-class RealTokens:
-    """Where they lie in the flattened batch, and where each sample starts among them."""
-
-    places: Tensor
-    offsets: Tensor
-
-    @staticmethod
-    def of(real: Tensor) -> "RealTokens":
-        offsets = nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
-        return RealTokens(real.flatten().nonzero().squeeze(1), offsets)
-
-    def among(self, x: Tensor) -> Tensor:
-        """[batch, tokens, width] as [1, real tokens, width]."""
-        return functional.embedding(self.places, x.flatten(0, 1))[None]
-
-
-class Parts(NamedTuple):
-    modules: dict[str, Any]  # By path.
-    why_unfused: str
-    activation: str | None = None
-    is_eager: bool = False
-
-
-def parts_of(layer: nn.Module, family: Family) -> Parts:
+def parts_of(layer: nn.Module, family: Family) -> Parts | str:
+    """The parts, or why the layer cannot be fused."""
     return examined(layer, lambda _, examiner: examine(layer, family, examiner), records_outputs)
 
 
-def examine(layer: Any, family: Family, examiner: Examiner) -> Parts:
-    layout, found = family.layout, {"": layer}
-    kind = getattr(sys.modules[family.module], family.layer)
-    if why := examiner.why_changed(layer, CODE[kind]) if kind in CODE else "it has been replaced":
-        return Parts(found, why)
-    for path, parent, name, kinds in _expected_children(layout):
-        child = found[path] = children_of(found[parent]).get(name)
-        if why := examiner.why_not_plain(path, child, kinds or kinds_of(child, family)):
-            return Parts(found, why)
-    core = found[layout.core]
-    if getattr(layer, "is_decoder", False) or getattr(core, "is_causal", True):
-        return Parts(found, "it is a decoder's")
-    if why := _why_foreign_attention(core, family, examiner):
-        return Parts(found, why)
-    parent, _, name = layout.activation.rpartition(".")
-    activation = _activation_name(getattr(found[parent], name, None), examiner)
-    if activation is None:
-        return Parts(found, "the activation is not one that seqfuse has")
-    parts = Parts(found, "", activation, implementation_of(core.config) == "eager")
+def examine(layer: Any, family: Family, examiner: Examiner) -> Parts | str:
+    parts = find_parts(layer, family, examiner)
+    if isinstance(parts, str):
+        return parts
 
     def both_ways(twin: Any, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
-        twins = parts._replace(modules=dict(twin.named_modules(remove_duplicate=False)))
-        # Chunking needs a multiple of its size.
-        tokens = 3 * max(1, *(getattr(m, "chunk_size_feed_forward", 0) for m in twin.modules()))
-        x = random_values(generator, 2, tokens, weight_of(twins.modules[layout.query]).shape[1])
-        for mask in (None, random_values(generator, 2, 1, tokens, tokens)):
-            yield _fused(twins, layout, x, mask, None, None), kind.forward(twin, x, mask)
+        twins = assemble(twin, parts.layout, parts.feed_forward.options["activation"])
+        for ours, stock in _trial_inputs(twin, twins, generator):
+            results = _fused(twins, ours), type(twin).forward(twin, **stock)
+            if type(results[0]) is not type(results[1]):
+                raise TypeError
+            yield from zip(*(_tensors_in(result) for result in results), strict=True)
+            caches = (inputs.get(twins.cache_name) or () for inputs in (ours, stock))
+            yield from zip(*(_tensors_in(tuple(cache)) for cache in caches), strict=True)
 
-    return parts if passes_trial(layer, both_ways) else Parts(found, FAILED_TRIAL)
-
-
-def _why_foreign_attention(core: Any, family: Family, examiner: Examiner) -> str:
-    source = sys.modules[family.module]
-    registry, config = getattr(source, REGISTRY, None), getattr(core, "config", None)
-    name = implementation_of(config)
-    if registry is None or name not in ("sdpa", "eager"):
-        return f"its attention implementation is {name}"
-    examiner.watch([(source, REGISTRY, registry)], lambda: [vars(config), *tables_of(registry)])
-    if unwrapped(registry.get(name)) is not (
-        sdpa_attention.sdpa_attention_forward if name == "sdpa" else None
-    ):
-        return f"another attention function is registered as {name}"
-    return examiner.why_changed(core, _SHARED_CODE)
+    return parts if passes_trial(layer, both_ways) else FAILED_TRIAL
 
 
-def _activation_name(activation: Any, examiner: Examiner) -> str | None:
-    kind = type(activation)
-    if kind.__module__ != activations.__name__ or kind not in CODE:
-        return examiner.activation_name(activation)
-    if examiner.why_not_plain("", activation, (kind,)):
-        return None
-    # The GELUs keep the function that they call in an attribute.
-    function = getattr(activation, "act", nn.functional.gelu)
-    is_stock = (function.func if isinstance(function, partial) else function) is nn.functional.gelu
-    is_own = isinstance(function, MethodType) and function.__func__.__module__ == kind.__module__
-    return ACTIVATIONS[kind.__name__] if is_stock or is_own else None
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [] if value is None else [value]
 
 
-def takes(
-    parts: Parts, layout: Layout, arguments: tuple[Any, ...], keywords: dict[str, Any]
-) -> bool:
-    """Whether a layer can run fused, given what it is passed beside its input and mask."""
-    if parts.why_unfused or any(argument is not None for argument in arguments):
-        return False
-    for name, value in keywords.items():
-        if not (value is None or value is False or name in _IDLE_KEYWORDS):
+def _trial_inputs(
+    layer: Any, parts: Parts, generator: torch.Generator
+) -> Iterator[tuple[Inputs, Inputs]]:
+    """Ours and stock's, which differ in their caches. The second call continues the first."""
+    layout, options = parts.layout, parts.attention.options
+    caches = [_caches.empty_cache(parts.cross_attention is not None) for _ in range(2)]
+    # Chunking needs a multiple of its size.
+    tokens = 3 * max(1, *(getattr(m, "chunk_size_feed_forward", 0) for m in layer.modules()))
+    memory = random_values(generator, 2, 4, options["d_model"])
+
+    def values(*shape: int) -> Tensor:
+        return random_values(generator, *shape)
+
+    for is_first in (True, False):
+        keys = tokens if is_first or not layout.is_decoder else 2 * tokens
+        inputs: Inputs = {
+            "hidden_states": values(2, tokens, options["d_model"]),
+            "attention_mask": None if is_first else values(2, 1, tokens, keys),
+        }
+        if layout.positions == "rotary":
+            angles = values(1, tokens, options["head_dim"])
+            inputs["position_embeddings"] = angles.cos(), angles.sin()
+        if layout.positions == "relative" and is_first:
+            inputs["position_bias"] = values(1, options["n_heads"], tokens, keys)
+        if layout.takes_is_causal:
+            inputs["is_causal"] = not parts.is_causal
+        if parts.cross_attention:
+            inputs["encoder_hidden_states"] = memory
+            inputs["encoder_attention_mask"] = None if is_first else values(2, 1, tokens, 4)
+        ours, stock = (
+            inputs | ({parts.cache_name: cache} if layout.is_decoder else {}) for cache in caches
+        )
+        yield ours, stock
+
+
+def asks_for(output: str, config: Any, inputs: Inputs) -> bool:
+    asked = inputs.get("output_" + output)
+    if asked is None:
+        asked = getattr(config, "output_" + output, False)
+    return asked not in (False, None) or any(name.endswith(output) for name in collected())
+
+
+def _takes_input(parts: Parts, name: str) -> bool:
+    layout = parts.layout
+    if name == "is_causal":
+        return layout.takes_is_causal
+    if name == "position_embeddings":
+        return layout.positions == "rotary"
+    if name == "position_bias":
+        return layout.positions == "relative"
+    if name in ("encoder_hidden_states", "encoder_attention_mask"):
+        return layout.cross_attention is not None
+    if name == _CROSS_BIAS:
+        return layout.cross_attention is not None and layout.positions == "relative"
+    return name == parts.cache_name and layout.is_decoder
+
+
+def takes(parts: Parts, inputs: Inputs) -> bool:
+    """Whether the fused layer knows what to do with each of these."""
+    for name, value in inputs.items():
+        if value is None or name in _COMMON_INPUTS or _takes_input(parts, name):
+            continue
+        if value is not False or (name == "is_causal" and parts.is_causal):
             return False
-    return not asks_for("output_attentions", parts.modules[layout.core].config, keywords)
+    return not asks_for("attentions", parts.config, inputs)
 
 
 def is_known_mask(mask: Any, parts: Parts) -> bool:
     """Eager attention adds a mask to the scores even if it is boolean."""
-    is_pairs = isinstance(mask, Tensor) and mask.dim() == 4
-    return is_pairs and (
-        not parts.is_eager if mask.dtype == torch.bool else mask.is_floating_point()
-    )
+    if not (isinstance(mask, Tensor) and mask.dim() == 4):
+        return mask is None
+    return not parts.is_eager if mask.dtype == torch.bool else mask.is_floating_point()
 
 
-def forward(
-    layer: Any,
-    family: Family,
-    hidden_states: Tensor,
-    attention_mask: Any = None,
-    *arguments: Any,
-    seqfuse_offsets: Tensor | None = None,
-    seqfuse_keys: RealTokens | None = None,
-    **keywords: Any,
-) -> Any:
-    """Two operators. It runs the stock code whenever that might do anything else."""
+def forward(layer: Any, family: Family, *arguments: Any, **keywords: Any) -> Any:
+    """It runs the stock code whenever that might do anything else."""
     parts = parts_of(layer, family)
-    if (
-        takes(parts, family.layout, arguments, keywords)
-        and not why_no_kernel(hidden_states, "multi_head_attention")
-        and hidden_states.dim() == 3
-        and (attention_mask is None or is_known_mask(attention_mask, parts))
-    ):
-        fused = partial(_fused, parts, family.layout, offsets=seqfuse_offsets, keys=seqfuse_keys)
-        if checkpoint := checkpointer_of(layer):
-            return checkpoint(fused, hidden_states, attention_mask)
-        return fused(hidden_states, attention_mask)
-    if seqfuse_offsets is not None:  # The stock code would let the samples see each other.
-        raise RuntimeError("a layer was changed in the middle of a call with skip_padding")
-    return type(layer).forward(layer, hidden_states, attention_mask, *arguments, **keywords)
+    if not isinstance(parts, str):
+        inputs = dict(zip(parts.positional_names, arguments, strict=False)) | keywords
+        if len(inputs) == len(arguments) + len(keywords) and takes(parts, inputs):
+            try:
+                checkpoint = checkpointer_of(layer)
+                result = (
+                    _checkpointed(parts, inputs, checkpoint)
+                    if checkpoint
+                    else _fused(parts, inputs)
+                )
+            except ArgumentError:  # Stock takes more, such as mixed dtypes, and has its own errors.
+                if SHORTCUT in keywords:
+                    raise
+            else:
+                if result is not None:
+                    return result
+    if SHORTCUT in keywords:  # The stock code would let the samples see each other.
+        raise RuntimeError("a layer was changed in the middle of a call that skips padding")
+    return type(layer).forward(layer, *arguments, **keywords)
 
 
-def _fused(
-    parts: Parts,
-    layout: Layout,
-    x: Tensor,
-    mask: Tensor | None,
-    offsets: Tensor | None,
-    keys: RealTokens | None,
-) -> Tensor:
-    attention, feed_forward = operands(parts, layout, x)
-    if keys:
-        attention["key"], attention["key_offsets"] = keys.among(x), keys.offsets
-    elif mask is not None:
-        attention["keep_pairs" if mask.dtype == torch.bool else "score_bias"] = as_bias(mask, x)
-    x = functional.multi_head_attention(
-        x, query_offsets=offsets, training=True, add_residual=True, **attention
+def _checkpointed(parts: Parts, inputs: Inputs, checkpoint: Any) -> Any:
+    names = [name for name, value in inputs.items() if isinstance(value, Tensor)]
+    if inputs.get(parts.cache_name) is not None or _operands(parts, inputs) is None:
+        return None
+    return checkpoint(
+        lambda *tensors: _fused(parts, inputs | dict(zip(names, tensors, strict=True))),
+        *[inputs[name] for name in names],
     )
-    return functional.feed_forward(x, act_dropout_rate=0.0, training=True, **feed_forward)
 
 
-def operands(parts: Parts, layout: Layout, x: Tensor) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The parameters and options of the two operators, for data of the dtype of `x`."""
-    modules = parts.modules
-    core, first, second = modules[layout.core], modules[layout.first], modules[layout.second]
-    attention = {
-        "d_model": x.shape[-1],
-        "n_heads": weight_of(modules[layout.query]).shape[0] // core.attention_head_size,
-        "head_dim": core.attention_head_size,
-        "scale": core.scaling,
-        "dropout": modules[layout.weight_dropout].p if core.training else 0.0,
-        "output_dropout": rate_of(modules[layout.output_dropout]) if layout.output_dropout else 0.0,
-        **norm_arguments(modules[layout.attention_norm], x),
-    }
-    for name, path in zip(("query", "key", "value", "output"), layout.linears, strict=False):
-        attention[name + "_weight"] = weight_of(modules[path])
-        attention[name + "_bias"] = weight_of(modules[path], "bias")
-    return attention, {
-        "weight1": weight_of(first),
-        "weight2": weight_of(second),
-        "bias1": weight_of(first, "bias"),
-        "bias2": weight_of(second, "bias"),
-        "activation": parts.activation,
-        "dropout_rate": rate_of(modules[layout.dropout]),
-        **norm_arguments(modules[layout.norm], x),
-    }
+def _operands(parts: Parts, inputs: Inputs) -> list[Any] | None:
+    """Each block's parameters, or None if the kernels are not for these tensors."""
+    x, memory = inputs.get("hidden_states"), inputs.get("encoder_hidden_states")
+    if not isinstance(x, Tensor) or lacks_kernel(x, "multi_head_attention") or x.dim() != 3:
+        return None
+    if parts.layout.clamps_float16 and x.dtype == torch.float16:
+        return None
+    if not is_known_mask(inputs.get("attention_mask"), parts):
+        return None
+    if parts.layout.positions == "rotary":
+        angles = inputs.get("position_embeddings")
+        if not isinstance(angles, tuple) or angles[0].requires_grad or angles[1].requires_grad:
+            return None
+    blocks = [parts.attention, parts.feed_forward]
+    if parts.cross_attention and memory is not None:
+        if not is_known_mask(inputs.get("encoder_attention_mask"), parts) or memory.dim() != 3:
+            return None
+        blocks.append(parts.cross_attention)
+    operands = [block.tensors() for block in blocks]
+    return None if any(tensors is None for tensors in operands) else operands
 
 
-def plain_parts(
-    stack: Any, family: Family, arguments: tuple[Any, ...], keywords: dict[str, Any]
-) -> list[Parts]:
+def _fused(parts: Parts, inputs: Inputs) -> Any:
+    """What the stock forward returns, or None if that has to run."""
+    operands = _operands(parts, inputs)
+    if operands is None:
+        return None
+    attention, feed_forward, *cross_attention = operands
+    x, mask = inputs["hidden_states"], inputs.get("attention_mask")
+    is_causal = inputs.get("is_causal")
+    is_causal = parts.is_causal if is_causal is None else bool(is_causal)
+    # Eager attention is causal only by its mask, and sdpa only without one.
+    is_causal = is_causal and not parts.is_eager and mask is None and x.shape[1] > 1
+
+    own = cross = None
+    if (cache := inputs.get(parts.cache_name)) is not None:
+        if is_tracing() or is_autocast_on() or not x.is_cpu or not x.numel():
+            return None
+        own = _caches.own_entry(cache, parts.attention.core, parts.cross_attention is not None)
+        if parts.cross_attention and cross_attention:
+            cross = _caches.cross_entry(cache, parts.cross_attention.core)
+        # After cached keys, sdpa's own causal mask is not the one that ends on the last key.
+        if own is None or (is_causal and own.length) or (cross_attention and cross is None):
+            return None
+
+    past, computes_biases = own.length if own else 0, parts.layout.returns == "biases"
+    bias, cross_bias = inputs.get("position_bias"), None
+    if computes_biases and bias is None:
+        bias = _position_bias(parts.attention, x, past + x.shape[1], past)
+    attention |= inputs[SHORTCUT](x) if SHORTCUT in inputs else _masks(mask, bias, x)
+    if parts.layout.positions == "rotary":
+        attention["rotary_cos"], attention["rotary_sin"] = inputs["position_embeddings"]
+    x = _attend(parts.attention, x, attention, own, is_causal)
+
+    if parts.cross_attention and cross_attention:
+        memory, cross_bias = inputs["encoder_hidden_states"], inputs.get(_CROSS_BIAS)
+        if computes_biases and cross_bias is None:
+            keys = cross.length if cross and cross.is_complete else memory.shape[1]
+            cross_bias = _position_bias(parts.cross_attention, x, keys, past + x.shape[1])
+        masks = _masks(inputs.get("encoder_attention_mask"), cross_bias, x)
+        x = _attend(parts.cross_attention, x, cross_attention[0] | masks | {"key": memory}, cross)
+
+    tensors = _with_data("x", x, parts.feed_forward, feed_forward)
+    x = run_with_products(
+        FEED_FORWARD,
+        tensors,
+        parts.feed_forward.options,
+        weight=tensors["weight1"],
+        keeps_residual=True,
+    )[0]
+    for entry in (own, cross):
+        if entry:
+            entry.commit()
+    if computes_biases:
+        return x, bias, cross_bias
+    return (x,) if parts.layout.returns == "tuple" else x
+
+
+def _with_data(slot: str, x: Tensor, block: Block, tensors: Tensors) -> Tensors:
+    """An operator takes its data first."""
+    seed = {"seed": draw_seed(x, True, None)} if block.drops else {}
+    return {slot: x, **tensors, **seed}
+
+
+def _attend(
+    block: Block, x: Tensor, tensors: Tensors, entry: Entry | None, is_causal: bool = False
+) -> Tensor:
+    tensors = _with_data("query", x, block, tensors)
+    options = block.options | {"causal": True} if is_causal else block.options
+    if entry:
+        return entry.attend(tensors, options)
+    weight = tensors["output_weight"]
+    return run_with_products(
+        MULTI_HEAD_ATTENTION, tensors, options, weight=weight, keeps_residual=True
+    )[0]
+
+
+def _position_bias(block: Block, x: Tensor, keys: int, past: int) -> Tensor:
+    """As T5 makes it for a layer that is given none."""
+    if block.core.has_relative_attention_bias:
+        return block.core.compute_bias(x.shape[1], keys, device=x.device, past_seen_tokens=past)
+    return x.new_zeros(1, block.options["n_heads"], x.shape[1], keys)
+
+
+def _masks(mask: Tensor | None, bias: Tensor | None, x: Tensor) -> Tensors:
+    if mask is None:
+        return {} if bias is None else {"score_bias": bias}
+    if mask.dtype != torch.bool:
+        return {"score_bias": as_bias(mask if bias is None else bias + mask, x)}
+    if bias is None:
+        return {"keep_pairs": mask}
+    # Stock hides by a finite bias here, so a query that sees no key attends to all of them.
+    if is_tracing() or not mask.is_cpu or not mask.any(3).all():
+        return {"score_bias": torch.where(mask, bias, torch.finfo(bias.dtype).min)}
+    return {"keep_pairs": mask, "score_bias": bias}
+
+
+def plain_parts(layers: Any, family: Family, keywords: Inputs) -> list[Parts]:
     """Each layer's parts, if all will run fused and nothing will look between them."""
     found = []
-    for layer in stack.layer:
+    for layer in layers:
         if role_of(layer) is not Role.TRANSFORMERS_LAYER or has_hooks(layer, records_outputs):
             return []
         parts = parts_of(layer, family)
-        if not takes(parts, family.layout, arguments, keywords):
+        if isinstance(parts, str) or not takes(parts, keywords):
             return []
-        if asks_for("output_hidden_states", parts.modules[family.layout.core].config, keywords):
+        if asks_for("hidden_states", parts.config, keywords):
+            return []
+        if parts.attention.tensors() is None or parts.feed_forward.tensors() is None:
             return []
         found.append(parts)
     return found
-
-
-def _expected_children(layout: Layout) -> list[tuple[str, str, str, tuple[type, ...] | None]]:
-    """Each submodule's path, parent, name and types, with parents first. A container has none."""
-    leaves: dict[str | None, tuple[type, ...]] = dict.fromkeys(layout.linears, LINEARS)
-    leaves |= dict.fromkeys(
-        (layout.weight_dropout, layout.output_dropout, layout.dropout), DROPOUTS
-    )
-    leaves |= dict.fromkeys((layout.attention_norm, layout.norm), NORMS)
-    paths = {
-        ".".join(path.split(".")[: depth + 1])
-        for path in leaves
-        if path
-        for depth in range(path.count(".") + 1)
-    }
-    return [(path, *path.rpartition(".")[::2], leaves.get(path)) for path in sorted(paths)]

@@ -1,4 +1,4 @@
-"""A frozen base model as one operator, for inference on batches with no padding.
+"""A frozen text encoder as one operator, for inference.
 
 On one short query the weights sweep the caches between any two lines of Python, and the stock code
 around the layers would take half as long as the arithmetic does. For the same reason this uses as
@@ -8,7 +8,7 @@ few of PyTorch's own operators as it can: each takes 50 microseconds or more fro
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,6 @@ from transformers import masking_utils, modeling_outputs
 
 from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
-from seqfuse.torch._attachment import Role, role_of
 from seqfuse.torch._blocks import (
     CODE,
     DROPOUTS,
@@ -25,37 +24,58 @@ from seqfuse.torch._blocks import (
     NORMS,
     Examiner,
     examined,
-    norm_arguments,
     passes_trial,
     rate_of,
 )
 from seqfuse.torch._hugging_face import _layer
-from seqfuse.torch._hugging_face._families import Family
+from seqfuse.torch._hugging_face._families import Family, TextEncoder
 from seqfuse.torch._hugging_face._internals import implementation_of, records_outputs, tables_of
-from seqfuse.torch._hugging_face._layer import Parts, kinds_of
+from seqfuse.torch._hugging_face._padding import (
+    RealTokens,
+    is_asked_to_skip,
+    is_worth_packing_keys,
+    may_skip,
+)
+from seqfuse.torch._hugging_face._parts import Parameter, Parts, assemble, at, kinds_of, norm_of
 from seqfuse.torch._internals import buffers_of, children_of, is_tracing, weight_of
 from seqfuse.torch._operators import ENCODER, LINEAR, Options, Tensors
 from seqfuse.torch._routing import ORDINARY_TENSORS
 
-Operands = tuple[Tensors, Options]
-
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-# In the order in which they are summed. DistilBERT has no token types.
-_TABLES = ("word_embeddings", "token_type_embeddings", "position_embeddings")
+_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
+# Layer by layer, padding gets no keys or values. That repays the layers' Python from about this
+# many multiply-adds in each.
+_LEAST_SAVING = 1 << 26
+
+
+class Operands(NamedTuple):
+    """The operator's parameters and options, and the modules that give it the rest."""
+
+    parameters: Tensors
+    options: Options
+    encoder: TextEncoder
+    embeddings: Any
+    stack: Any
+    first_layer: Any
+    is_eager: bool
+    layer_types: list[str]  # If positions are rotary. Each type has angles of its own.
 
 
 def forward(model: Any, family: Family, *arguments: Any, **keywords: Any) -> Any:
     inputs = None if is_tracing() or torch.is_grad_enabled() else _plain_inputs(arguments, keywords)
     operands = inputs and operands_of(model, family)
     if inputs and operands:
-        # It refuses layers of several shapes or dtypes, which a change of `.data` can bring about.
-        with suppress(ArgumentError):
-            return _encode(model, family, operands, *inputs)
+        ids, real, token_types = inputs
+        skips = real is not None and _skips(model, operands, real)
+        if real is None or skips or _suits_mask(operands, real):
+            # It refuses layers of several shapes or dtypes, which a change of `.data` can cause.
+            with suppress(ArgumentError):
+                return _encode(model, operands, ids, token_types, real, skips)
     return type(model).forward(model, *arguments, **keywords)
 
 
 def operands_of(model: nn.Module, family: Family) -> Operands | None:
-    """The operator's arguments, or None if it cannot stand for the model."""
+    """None if the operator cannot stand for the model."""
     return examined(
         model,
         lambda _, examiner: _examine(model, family, examiner),
@@ -64,26 +84,62 @@ def operands_of(model: nn.Module, family: Family) -> Operands | None:
     )
 
 
+def _skips(model: nn.Module, operands: Operands, real: Tensor) -> bool:
+    is_asked = is_asked_to_skip(operands.stack) or is_asked_to_skip(operands.first_layer)
+    needs_distances = bool(operands.encoder.relative_bias) or "window_left" in operands.options
+    return may_skip(model, real, is_asked, needs_distances)
+
+
+def _suits_mask(operands: Operands, real: Tensor) -> bool:
+    encoder, options = operands.encoder, operands.options
+    # Under eager attention's finite mask, a query that sees no key attends to all of them.
+    if operands.is_eager and ("window_left" in options or not real.any(1).all()):
+        return False
+    least_padding = _LEAST_SAVING // (2 * options["d_model"] ** 2)
+    packs_keys = encoder.stack is not None and not encoder.relative_bias
+    return not (packs_keys and is_worth_packing_keys(real, least_padding))
+
+
 def _encode(
-    model: Any, family: Family, operands: Operands, ids: Tensor, token_types: Tensor | None
+    model: Any,
+    operands: Operands,
+    ids: Tensor,
+    token_types: Tensor | None = None,
+    real: Tensor | None = None,
+    skips: bool = False,
 ) -> Any:
-    parameters, options = operands
-    children = children_of(model)
-    embeddings, pooler = children["embeddings"], children.get("pooler")
-    lists = [ids, _positions(embeddings, ids)]
-    if "tables[2]" in parameters:
+    encoder, embeddings = operands.encoder, operands.embeddings
+    lists = [ids]  # In the order in which stock sums them.
+    if encoder.positions:
+        lists.append(_positions(embeddings, encoder, ids))
+    if encoder.token_types:
         if token_types is None:
             token_types = buffers_of(embeddings)["token_type_ids"].take(lists[1])
         lists.insert(1, token_types)
-    y = ENCODER(flatten({"ids": lists}) | parameters, options)[0]
-    output = getattr(modeling_outputs, family.output)
+
+    tensors: dict[str, Any] = {}
+    tokens = RealTokens.of(real) if real is not None and skips else None
+    if tokens:
+        lists = [indices.take(tokens.places) for indices in lists]
+        tensors["token_offsets"] = tokens.offsets
+    elif real is not None:
+        tensors["hide_keys"] = ~real
+    if encoder.relative_bias:
+        tensors["position_bias"] = operands.stack.compute_position_bias(ids[:1])[0]
+    if encoder.rotary:
+        tensors |= _angles(at(model, encoder.rotary), operands, ids.shape[1], tokens)
+
+    y = ENCODER(flatten({"ids": lists} | tensors) | operands.parameters, operands.options)[0]
+    y = tokens.padded(y) if tokens else y
+    output = getattr(modeling_outputs, encoder.output)
+    pooler = children_of(model).get(encoder.pooler or "")
     return output(y) if pooler is None else output(y, _pool(pooler, y))
 
 
 def _plain_inputs(
     arguments: tuple[Any, ...], keywords: dict[str, Any]
-) -> tuple[Tensor, Tensor | None] | None:
-    """The ids and the token types, unless there is padding or the call asks for anything more."""
+) -> tuple[Tensor, Tensor | None, Tensor | None] | None:
+    """The ids, which are real if not all are, and the token types. None if the call has more."""
     given = dict(zip(_INPUTS[:2], arguments, strict=False))
     if (
         len(arguments) > 2
@@ -97,20 +153,37 @@ def _plain_inputs(
         elif not (value is None or value is (name == "return_dict")):  # Other flags must be off.
             return None
     ids, mask, token_types = map(given.get, _INPUTS)
-    if type(ids) is not Tensor or ids.dim() != 2 or not ids.is_cpu:
+    if type(ids) is not Tensor or ids.dim() != 2 or not ids.is_cpu or not ids.numel():
         return None
     if any(
         t is not None and (type(t) is not Tensor or t.shape != ids.shape)
         for t in (mask, token_types)
     ):
         return None
-    return (ids, token_types) if mask is None or all(map(all, mask.tolist())) else None
+    is_full = mask is None or all(map(all, mask.tolist()))
+    return ids, None if mask is None or is_full else mask.bool(), token_types
 
 
-def _positions(embeddings: Any, ids: Tensor) -> Tensor:
-    if hasattr(type(embeddings), "create_position_ids_from_input_ids"):  # RoBERTa's way.
-        return embeddings.create_position_ids_from_input_ids(ids, embeddings.padding_idx)
+def _positions(embeddings: Any, encoder: TextEncoder, ids: Tensor) -> Tensor:
+    if encoder.positions_skip_padding:
+        counted = ids != embeddings.padding_idx
+        return counted.cumsum(1).mul_(counted).add_(embeddings.padding_idx)
     return buffers_of(embeddings)["position_ids"][:, : ids.shape[1]].expand_as(ids)
+
+
+def _angles(
+    rotary: Any, operands: Operands, length: int, tokens: RealTokens | None
+) -> dict[str, list[Tensor]]:
+    positions = torch.arange(length, device="cpu")[None]
+    like = operands.parameters["tables[0]"]
+    found = {kind: rotary(like, positions, kind) for kind in set(operands.layer_types)}
+    if tokens:
+        places = tokens.places % length
+        found = {kind: [t.index_select(1, places) for t in pair] for kind, pair in found.items()}
+    return {
+        name: [found[kind][index] for kind in operands.layer_types]
+        for index, name in enumerate(("rotary_cos", "rotary_sin"))
+    }
 
 
 def _pool(pooler: Any, y: Tensor) -> Tensor:
@@ -124,90 +197,139 @@ def _pool(pooler: Any, y: Tensor) -> Tensor:
 
 
 def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
+    encoder, kinds = family.text_encoder, kinds_of(model, family)
     masks, name = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS, implementation_of(model.config)
     examiner.watch([], lambda: [vars(model.config), *tables_of(masks)])
     if masks.get(name) is not getattr(masking_utils, f"{name}_mask", None):
         return None
-    kinds = kinds_of(model, family)
-    if (
-        not kinds
-        or examiner.why_changed(model, CODE[kinds[0]])
-        or model.config.return_dict is False
-    ):
+    if not (encoder and kinds) or examiner.why_changed(model, CODE[kinds[0]]):
         return None
-    containers = dict(model.named_children())
-    if any(examiner.why_not_plain("", c, kinds_of(c, family)) for c in containers.values()):
+    if model.config.return_dict is False or getattr(model.config, "is_causal", None):
         return None
-    pooler = containers.pop("pooler", None)
-    if len(containers) != 2 or not (pooler is None or _is_plain_pooler(pooler, examiner)):
+    if model.config.output_attentions or model.config.output_hidden_states:
         return None
-    (_, embeddings), (stack_name, stack) = containers.items()
+    if not _has_plain_modules(model, family, encoder, examiner):
+        return None
     # Each layer is examined afresh, so that the examiner knows what to watch.
-    layers = [
+    layers: list[Any] = [
         _layer.examine(layer, family, examiner)
-        for layer in stack.layer
-        if role_of(layer) is Role.TRANSFORMERS_LAYER
+        for layer in at(model, encoder.layers)
+        if type(layer).__name__ in family.layers
     ]
-    if not (_layer.plain_parts(stack, family, (), {}) and _has_plain_tables(embeddings, examiner)):
+    if not _layer.plain_parts(at(model, encoder.layers), family, {}):
         return None
     if not all(type(p) in ORDINARY_TENSORS and p.is_cpu for p in model.parameters()):
         return None
 
     def both_ways(twin: Any, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
-        twin_stack = children_of(twin)[stack_name]
-        twin_stack.layer = twin_stack.layer[:1]  # The layers have had trials of their own.
-        modules = dict(twin_stack.layer[0].named_modules(remove_duplicate=False))
-        operands: Any = _operands(twin.embeddings, [layers[0]._replace(modules=modules)], family)
-        ids = torch.randint(
-            min(8, model.config.vocab_size), (2, 4), generator=generator, device="cpu"
+        # The layers have had trials of their own. Two show how one differs from the next.
+        owner, _, name = encoder.layers.rpartition(".")
+        few = children_of(at(twin, owner))[name] = at(twin, encoder.layers)[:2]
+        activation = layers[0].feed_forward.options["activation"]
+        operands: Any = _operands(
+            twin, encoder, [assemble(x, layers[0].layout, activation) for x in few]
         )
-        ours, stock = _encode(twin, family, operands, ids, None), twin(ids)
-        yield from zip(ours.to_tuple(), stock.to_tuple(), strict=True)
+        length = 4 + min(operands.options.get("window_left", 0), 128)
+        vocabulary = min(8, model.config.vocab_size)
+        ids = torch.randint(vocabulary, (2, length), generator=generator, device="cpu")
+        yield from zip(_encode(twin, operands, ids).to_tuple(), twin(ids).to_tuple(), strict=True)
 
-    operands = _operands(embeddings, layers, family)
+    operands = _operands(model, encoder, layers)
     return operands if operands and passes_trial(model, both_ways) else None
 
 
-def _is_plain_pooler(pooler: Any, examiner: Examiner) -> bool:
-    return not (
-        examiner.why_not_plain("", getattr(pooler, "dense", None), LINEARS)
-        or examiner.why_not_plain("", getattr(pooler, "activation", None), (nn.Tanh,))
+def _has_plain_modules(
+    model: Any, family: Family, encoder: TextEncoder, examiner: Examiner
+) -> bool:
+    """Of those outside the layers."""
+    tables = (encoder.words, encoder.token_types, encoder.positions)
+    expected: dict[str | None, tuple[type, ...]] = {
+        **dict.fromkeys((*tables, encoder.relative_bias), EMBEDDINGS),
+        **dict.fromkeys((encoder.embedding_norm, encoder.final_norm), NORMS),
+        encoder.embedding_dropout: DROPOUTS,
+        encoder.layers: (nn.ModuleList,),
+    }
+    if encoder.pooler and at(model, encoder.pooler) is not None:
+        expected |= {f"{encoder.pooler}.dense": LINEARS, f"{encoder.pooler}.activation": (nn.Tanh,)}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for path in {*modules, *filter(None, expected)}:
+        if path and not path.startswith(encoder.layers + "."):
+            module = modules.get(path)
+            if examiner.why_not_plain("", module, expected.get(path) or kinds_of(module, family)):
+                return False
+    return not rate_of(modules[encoder.embedding_dropout]) and all(
+        modules[path].max_norm is None and getattr(modules[path], "ring_id", -1) == -1
+        for path in filter(None, tables)
     )
 
 
-def _has_plain_tables(embeddings: Any, examiner: Examiner) -> bool:
-    children = dict(embeddings.named_children())
-    tables = [children.pop(name) for name in _TABLES if name in children]
-    return (
-        not examiner.why_not_plain("", children.pop("LayerNorm", None), NORMS)
-        and not examiner.why_not_plain("", dropout := children.pop("dropout", None), DROPOUTS)
-        and not rate_of(dropout)
-        and not children
-        and len(tables) >= 2
-        and not any(examiner.why_not_plain("", table, EMBEDDINGS) for table in tables)
-        and all(table.max_norm is None and getattr(table, "ring_id", -1) == -1 for table in tables)
-    )
-
-
-def _operands(embeddings: Any, layers: list[Parts], family: Family) -> Operands | None:
-    children = children_of(embeddings)
-    tables = [weight_of(children[name]) for name in _TABLES if name in children]
-    # The operator has one set of options for all its layers and norms.
-    norm, width = norm_arguments(embeddings.LayerNorm, tables[0]), tables[0].shape[1]
-    lists: dict[str, Any] = {"tables": tables}
-    lists |= {"stack_" + name: norm.pop(name) for name in ("norm_scale", "norm_shift")}
-    options = norm | {"dropout": 0, "output_dropout": 0, "dropout_rate": 0}
-    for parts in layers:
-        blocks = _layer.operands(parts, family.layout, tables[0])
-        for block, operands in zip(("attention_", "feed_forward_"), blocks, strict=True):
-            for name, value in operands.items():
-                if isinstance(value, Tensor):
-                    slot = block + name if block + name in ENCODER.slot_names else name
-                    lists.setdefault(slot, []).append(value)
-                elif value is None or options.setdefault(name, value) != value:
-                    return None
-    head_dim, scale = options.pop("head_dim"), options.pop("scale")
-    if options["n_heads"] * head_dim != width or not math.isclose(scale, head_dim**-0.5):
+def _operands(model: Any, encoder: TextEncoder, layers: list[Parts]) -> Operands | None:
+    """The operator has one set of options for all its layers and norms."""
+    stack, modules = at(model, encoder.layers.rpartition(".")[0]), at(model, encoder.layers)
+    paths = filter(None, (encoder.words, encoder.token_types, encoder.positions))
+    lists: dict[str, Any] = {"tables": [weight_of(at(model, path)) for path in paths]}
+    is_pre_norm = layers[0].layout.normalize_before
+    try:
+        embedding_norm = norm_of(at(model, encoder.embedding_norm))
+        stack_norm = (
+            norm_of(at(model, encoder.final_norm)) if encoder.final_norm else embedding_norm
+        )
+    except ValueError:
         return None
-    del options["output_dropout"], options["dropout_rate"]
-    return flatten(lists), options | {"num_layers": len(layers)}
+    lists |= {"stack_" + slot: weight_of(owner, name) for slot, owner, name in stack_norm[0]}
+
+    options: Options = {"training": False}
+    blocks: list[tuple[str, list[Parameter], Options]] = [
+        ("", [], stack_norm[1]),
+        ("", [], embedding_norm[1]),
+    ]
+    for parts in layers:
+        blocks.append(("attention_", list(parts.attention.parameters), parts.attention.options))
+        blocks.append(
+            ("feed_forward_", list(parts.feed_forward.parameters), parts.feed_forward.options)
+        )
+    if is_pre_norm:  # The embeddings' norm takes the place of the first block's.
+        prefix, parameters, own = blocks[2]
+        if own["norm"] != "none":
+            return None
+        blocks[2] = prefix, parameters + embedding_norm[0], own | embedding_norm[1]
+    for prefix, parameters, own in blocks:
+        if any(options.setdefault(name, value) != value for name, value in own.items()):
+            return None
+        for slot, owner, name in parameters:
+            slot = prefix + slot if prefix + slot in ENCODER.slot_names else slot
+            lists.setdefault(slot, []).append(weight_of(owner, name))
+    head_dim = options["head_dim"]
+    if options["n_heads"] * head_dim != options["d_model"]:
+        return None
+    if not math.isclose(options["scale"], head_dim**-0.5):
+        return None
+
+    options = {name: value for name, value in options.items() if name in ENCODER.option_names}
+    options |= {"num_layers": len(layers), "embedding_norm": is_pre_norm}
+    layer_types = [layer.attention_type for layer in modules] if encoder.rotary else []
+    if (windows := _windows(model.config, layer_types)) is None:
+        return None
+    tensors = {name: t for name, t in flatten(lists).items() if t is not None}
+    embeddings = at(model, encoder.words.rpartition(".")[0])
+    return Operands(
+        tensors,
+        options | windows,
+        encoder,
+        embeddings,
+        stack,
+        modules[0],
+        layers[0].is_eager,
+        layer_types,
+    )
+
+
+def _windows(config: Any, layer_types: list[str]) -> Options | None:
+    """None unless the layers that have no window come at even steps from the first."""
+    if _LOCAL not in layer_types:
+        return {}
+    step = [*layer_types[1:], _GLOBAL].index(_GLOBAL) + 1
+    if layer_types != [_LOCAL if i % step else _GLOBAL for i in range(len(layer_types))]:
+        return None
+    reach = config.sliding_window
+    return {"window_left": reach, "window_right": reach, "global_every": step}

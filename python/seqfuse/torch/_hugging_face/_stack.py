@@ -1,20 +1,23 @@
-"""A stack of fused layers that spends less on padding."""
+"""A stack of fused layers that spends less on padding, and on a position bias."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqfuse.torch._attachment import attachment_of
 from seqfuse.torch._blocks import CODE
 from seqfuse.torch._hugging_face._families import Family
-from seqfuse.torch._hugging_face._layer import RealTokens, is_known_mask, plain_parts
+from seqfuse.torch._hugging_face._layer import SHORTCUT, is_known_mask, plain_parts
+from seqfuse.torch._hugging_face._padding import (
+    RealTokens,
+    is_asked_to_skip,
+    is_worth_packing_keys,
+    may_skip,
+)
 from seqfuse.torch._internals import is_tracing
+from seqfuse.torch._operators import Tensors
 from seqfuse.torch._routing import why_no_kernel
-
-# Estimates of the padding, in tokens and as a share, that repays gathering the real tokens.
-_LEAST_PADDING = 64
-_LEAST_SHARE = 1 / 8
 
 
 def forward(
@@ -25,63 +28,80 @@ def forward(
     *arguments: Any,
     **keywords: Any,
 ) -> Any:
-    """Projects keys and values for the real tokens alone, since no query sees the others.
-
-    If it skips padding, the whole of each layer runs on those, and the output is zero elsewhere.
-    """
-    attachment, stock = attachment_of(stack), type(stack).forward
-    skips = attachment is not None and attachment.skips_padding
-    real = None
-    if _may_pack(stack, hidden_states, attention_mask, skips):
-        layers = plain_parts(stack, family, arguments, keywords)
-        if layers and all(is_known_mask(attention_mask, parts) for parts in layers):
-            real = _real_tokens(attention_mask, hidden_states, skips)
-    if real is None or not skips:
-        keywords |= {"seqfuse_keys": real} if real else {}
-        return stock(stack, hidden_states, attention_mask, *arguments, **keywords)
-    keywords["seqfuse_offsets"] = real.offsets
-    result = stock(stack, real.among(hidden_states), None, *arguments, **keywords)
-    rows, batch = result.last_hidden_state[0], hidden_states.shape[:2]
-    padded = rows.new_zeros(batch.numel(), rows.shape[1]).index_copy_(0, real.places, rows)
-    result.last_hidden_state = padded.unflatten(0, batch)
+    """The stock loop, with the layers told what the mask comes to."""
+    stock, x, mask = type(stack).forward, hidden_states, attention_mask
+    shortcut = None
+    if _may_shorten(stack, x) and all(argument is None for argument in arguments):
+        shortcut, packed = _shortcut(stack, family, x, mask, keywords)
+    if shortcut is None:
+        return stock(stack, x, mask, *arguments, **keywords)
+    if _has_position_bias(family):  # Stock would make one for each sample.
+        stack, original = object.__new__(type(stack)), stack
+        vars(stack).update(vars(original), compute_position_bias=lambda _: None)
+    keywords[SHORTCUT] = shortcut
+    result = stock(stack, packed.among(x) if packed else x, None, *arguments, **keywords)
+    if packed and isinstance(result, tuple):
+        return packed.padded(result[0][0]), *result[1:]
+    if packed:
+        result.last_hidden_state = packed.padded(result.last_hidden_state[0])
     return result
 
 
-def _may_pack(stack: Any, x: Tensor, mask: Any, skips: bool) -> bool:
-    if mask is None or is_tracing() or why_no_kernel(x, "multi_head_attention") or x.dim() != 3:
+def _has_position_bias(family: Family) -> bool:
+    return bool(family.text_encoder and family.text_encoder.relative_bias)
+
+
+def _may_shorten(stack: Any, x: Tensor) -> bool:
+    if is_tracing() or why_no_kernel(x, "multi_head_attention") or x.dim() != 3 or not x.numel():
         return False
     # On a GPU, counting the tokens would wait for the device.
-    if not (skips or (x.is_cpu and x.shape[:2].numel() > _LEAST_PADDING)):
+    if not (x.is_cpu or is_asked_to_skip(stack)):
         return False
     return type(stack) in CODE and not CODE[type(stack)].why_changed(stack)
 
 
-def _real_tokens(mask: Tensor, x: Tensor, skips: bool) -> RealTokens | None:
-    """None if the mask is more than padding, or the padding is not worth removing."""
-    real = _keys_seen(mask, x)
-    return (
-        RealTokens.of(real)
-        if real is not None and (skips or _is_worth_packing_keys(real))
-        else None
-    )
+def _shortcut(
+    stack: Any, family: Family, x: Tensor, mask: Any, keywords: dict[str, Any]
+) -> tuple[Callable[[Tensor], Tensors] | None, RealTokens | None]:
+    """What gives each layer's attention its tensors, and the real tokens if only those are run."""
+    has_bias = _has_position_bias(family)
+    real = None if mask is None else _keys_seen(mask, x)
+    if real is None and not (has_bias and mask is None):
+        return None, None
+    skips = real is not None and may_skip(stack, real, is_asked_to_skip(stack), has_bias)
+    # Under a finite additive mask, a sample that is all padding attends to all of it.
+    if real is not None and not (
+        skips or ((has_bias or is_worth_packing_keys(real)) and real.any(1).all())
+    ):
+        return None, None
+    layers = plain_parts(stack.layer, family, keywords)
+    if not (layers and all(is_known_mask(mask, parts) for parts in layers)):
+        return None, None
+
+    tensors: Tensors = {"position_bias": stack.compute_position_bias(x[:1])[0]} if has_bias else {}
+    if real is None:
+        return lambda _: tensors, None
+    if has_bias and not skips:
+        return lambda _: tensors | {"hide_keys": ~real}, None
+    tokens = RealTokens.of(real)
+    if skips:
+        return lambda _: tensors | {"query_offsets": tokens.offsets}, tokens
+    # No query sees the padding, so it needs no keys or values.
+    return lambda states: {"key": tokens.among(states), "key_offsets": tokens.offsets}, None
 
 
-def _keys_seen(mask: Tensor, x: Tensor) -> Tensor | None:
+def _keys_seen(mask: Any, x: Tensor) -> Tensor | None:
     """[batch, tokens], if the mask does nothing but hide some keys from all queries."""
-    if mask.numel() == 0 or mask.requires_grad:
+    if not isinstance(mask, Tensor) or mask.dim() != 4 or mask.numel() == 0 or mask.requires_grad:
+        return None
+    if mask.shape[0] not in (1, x.shape[0]) or mask.shape[3] != x.shape[1]:
         return None
     row = mask[:, :1, :1]
-    seen = row if mask.dtype == torch.bool else row == 0
-    only_hides = mask.dtype == torch.bool or bool(
-        (seen | (row <= torch.finfo(mask.dtype).min)).all()
-    )
+    if mask.is_floating_point():
+        seen = row == 0
+        only_hides = bool((seen | (row <= torch.finfo(mask.dtype).min)).all())
+    else:
+        seen, only_hides = row, mask.dtype == torch.bool
     if only_hides and torch.equal(mask, row.expand_as(mask)):
         return seen[:, 0, 0].expand(x.shape[:2])
     return None
-
-
-def _is_worth_packing_keys(real: Tensor) -> bool:
-    lengths = real.sum(1).tolist()
-    padding = real.numel() - sum(lengths)
-    # Under a finite additive mask, a sample that is all padding attends to all of it.
-    return all(lengths) and padding >= max(_LEAST_PADDING, _LEAST_SHARE * real.numel())

@@ -1,0 +1,119 @@
+"""transformers' dynamic cache as the attention operator's.
+
+The operator appends in place, where stock copies the whole cache at every step. So a layer's keys
+and values become views of a larger buffer. Only the view that we made last is ever extended, which
+keeps the room behind it out of reach of anything that has cropped, reordered or shared the cache.
+"""
+
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
+
+from seqfuse.torch._known_code import KnownCode
+from seqfuse.torch._operators import MULTI_HEAD_ATTENTION, Options, Tensors
+
+_CACHE_CODE = KnownCode(DynamicCache, ["update"])
+_LAYER_CODE = KnownCode(DynamicLayer, ["update"])
+_NEXT = ("next_key_cache", "next_value_cache", "next_cache_lengths")
+
+
+class _Room(NamedTuple):
+    keys: ref[Tensor]
+    values: ref[Tensor]
+    capacity: int
+
+
+_ROOMS: WeakKeyDictionary[Any, _Room] = WeakKeyDictionary()
+
+
+class Entry:
+    """What one attention block has in a cache. Nothing there changes before ``commit``."""
+
+    def __init__(self, layer: Any, flags: dict[int, bool] | None = None, index: int = 0) -> None:
+        """``flags`` say of each layer whether cross attention has stored its keys."""
+        self.layer, self.flags, self.index = layer, flags, index
+        self.keys, self.values = layer.keys, layer.values
+        self.length = self.keys.shape[2] if layer.is_initialized and self.keys.numel() else 0
+        self.is_complete = bool(flags and flags.get(index))
+        self.capacity = 0
+
+    def attend(self, tensors: Tensors, options: Options) -> Tensor:
+        x: Any = tensors["query"]
+        source: Any = tensors.get("key", x)
+        if self.is_complete:
+            tensors["key"] = source[:, :0]
+        elif self.length:
+            self._extend(source.shape[1])
+        else:
+            shape = x.shape[0], options["n_key_heads"], source.shape[1], options["head_dim"]
+            self.keys, self.values = x.new_empty(shape), x.new_empty(shape)
+        tensors["key_cache"], tensors["value_cache"] = self.keys, self.values
+        tensors["cache_lengths"] = torch.full(x.shape[:1], self.length, device="cpu")
+        if torch.is_grad_enabled():
+            y, self.keys, self.values, *_ = MULTI_HEAD_ATTENTION(tensors, options, ("y", *_NEXT))
+            return y
+        tensors["next_key_cache"], tensors["next_value_cache"] = self.keys, self.values
+        return MULTI_HEAD_ATTENTION(tensors, options, ("y", "next_cache_lengths"))[0]
+
+    def _extend(self, count: int) -> None:
+        keys, values, length = self.keys, self.values, self.length + count
+        room, infers = _ROOMS.get(self.layer), not torch.is_grad_enabled()
+        is_ours = room is not None and room.keys() is keys and room.values() is values
+        if room and is_ours and infers and room.capacity >= length:
+            self.capacity = room.capacity
+        else:
+            # A beam search replaces the tensors at every step, so room in them would be wasted.
+            spare = length // 4 + 32 if infers and (is_ours or room is None) else 0
+            self.capacity = length + spare if infers else 0
+            more = (0, 0, 0, count + spare)
+            keys, values = (nn.functional.pad(t, more).contiguous() for t in (keys, values))
+        shape = *keys.shape[:2], length, keys.shape[3]
+        self.keys = keys.as_strided(shape, keys.stride()) if infers else keys
+        self.values = values.as_strided(shape, values.stride()) if infers else values
+
+    def commit(self) -> None:
+        if self.is_complete:
+            return
+        if not self.layer.is_initialized:
+            self.layer.lazy_initialization(self.keys, self.values)
+        self.layer.keys, self.layer.values = self.keys, self.values
+        if self.capacity:
+            _ROOMS[self.layer] = _Room(ref(self.keys), ref(self.values), self.capacity)
+        if self.flags is not None:
+            self.flags[self.index] = True
+
+
+def _layer_of(cache: Any, index: Any) -> Any:
+    """None unless updating the cache would do nothing but append to this layer."""
+    if type(cache) is not DynamicCache or cache.offloading or _CACHE_CODE.why_changed(cache):
+        return None
+    if not isinstance(index, int) or index < 0:
+        return None
+    layers = cache.layers
+    while len(layers) <= index and cache.layer_class_to_replicate is not None:
+        layers.append(cache.layer_class_to_replicate())
+    is_plain = index < len(layers) and type(layers[index]) is DynamicLayer
+    return layers[index] if is_plain and not _LAYER_CODE.why_changed(layers[index]) else None
+
+
+def own_entry(cache: Any, core: Any, may_be_pair: bool) -> Entry | None:
+    """Self attention's, or None if the cache is of a kind that only the stock code can use."""
+    if may_be_pair and type(cache) is EncoderDecoderCache:
+        cache = cache.self_attention_cache
+    layer = _layer_of(cache, core.layer_idx)
+    return None if layer is None else Entry(layer)
+
+
+def cross_entry(cache: Any, core: Any) -> Entry | None:
+    if type(cache) is not EncoderDecoderCache:
+        return None
+    layer = _layer_of(cache.cross_attention_cache, core.layer_idx)
+    entry = None if layer is None else Entry(layer, cache.is_updated, core.layer_idx)
+    return entry if entry and entry.is_complete == bool(entry.length) else None
+
+
+def empty_cache(is_pair: bool) -> Any:
+    return EncoderDecoderCache(DynamicCache(), DynamicCache()) if is_pair else DynamicCache()

@@ -1,0 +1,484 @@
+"""Each family of seqfuse/families.json against its stock self, on tiny random models."""
+
+import copy
+import pickle
+import re
+import sys
+import types
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from support import assert_close, attended_tokens, our_calls, randomized
+from transformers import AutoConfig, AutoModel, AutoTokenizer, DynamicCache
+
+import seqfuse.torch as sf
+from seqfuse.torch._hugging_face import _model
+from seqfuse.torch._hugging_face._families import FAMILIES
+
+LAYERS = 3
+SIZES = {"hidden_size": 16, "num_hidden_layers": LAYERS, "num_attention_heads": 2}
+WIDE = SIZES | {"intermediate_size": 24}
+TOKENS = {"vocab_size": 30, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+TEXT, IMAGE = WIDE | TOKENS, {"image_size": 8, "patch_size": 4}
+LLAMA = TEXT | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 6}
+PAIR = TOKENS | {"d_model": 16, "decoder_start_token_id": 0}
+T5 = PAIR | {"num_layers": LAYERS, "num_heads": 2, "d_kv": 6, "d_ff": 24}
+BART = PAIR | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", LAYERS), ("attention_heads", 2), ("ffn_dim", 24))
+}
+
+# By model type. What follows a space tells variants apart.
+MODELS = {
+    **dict.fromkeys(["bert", "roberta", "xlm-roberta", "camembert", "mpnet"], TEXT),
+    "electra": TEXT | {"embedding_size": 16},
+    "distilbert": SIZES | TOKENS | {"hidden_dim": 24},
+    "modernbert": TEXT
+    | {"local_attention": 4, "global_attn_every_n_layers": 2, "cls_token_id": 0, "sep_token_id": 2},
+    "modernbert with biases": TEXT
+    | {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "norm_bias": True,
+        "cls_token_id": 0,
+        "sep_token_id": 2,
+    },
+    **dict.fromkeys(["vit", "deit", "clip_vision_model", "siglip_vision_model"], WIDE | IMAGE),
+    "dinov2": SIZES | IMAGE,
+    "dinov2 gated": SIZES | IMAGE | {"use_swiglu_ffn": True, "drop_path_rate": 0.2},
+    "clip_text_model": TEXT,
+    **dict.fromkeys(["llama", "qwen2", "qwen3"], LLAMA),
+    "mistral": LLAMA | {"sliding_window": None},
+    "gpt2": SIZES | TOKENS | {"scale_attn_by_inverse_layer_idx": True},
+    "whisper": BART | {"num_mel_bins": 4, "max_source_positions": 5, "begin_suppress_tokens": None},
+    "bart": BART,
+    "marian": BART | {"decoder_vocab_size": 30},
+    "t5": T5,
+    "mt5": T5,  # It is gated.
+}
+GENERATORS = {
+    **dict.fromkeys(
+        ["llama", "mistral", "qwen2", "qwen3", "gpt2"], transformers.AutoModelForCausalLM
+    ),
+    **dict.fromkeys(["bart", "marian", "t5", "mt5"], transformers.AutoModelForSeq2SeqLM),
+    "whisper": transformers.AutoModelForSpeechSeq2Seq,
+}
+TEXT_ENCODERS = [name.replace("_", "-") for name, f in FAMILIES.items() if f.text_encoder]
+RIGHT = torch.arange(9) < torch.tensor([[9], [3], [6]])
+LEFT, HOLES = RIGHT.flip(1), RIGHT & (torch.arange(9) != 1)
+TEXTS = [
+    "A short one.",
+    "It was a dull, overlong film, and I left well before the end.",
+    "What a delight it was!",
+]
+
+every_model = pytest.mark.parametrize("name", MODELS)
+both_implementations = pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+
+
+def tiny(name, implementation="sdpa", head=AutoModel, **settings):
+    config = AutoConfig.for_model(name.split()[0], **MODELS[name] | settings)
+    implementation = "eager" if name == "mpnet" else implementation
+    return randomized(head.from_config(config, attn_implementation=implementation)).eval()
+
+
+def inputs_for(model, mask=RIGHT):
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(3, 30, mask.shape, generator=generator)
+    inputs = {
+        "input_ids": {"input_ids": ids.masked_fill(~mask, 1), "attention_mask": mask.long()},
+        "pixel_values": {"pixel_values": torch.randn(3, 3, 8, 8, generator=generator)},
+        "input_features": {"input_features": torch.randn(3, 4, 10, generator=generator)},
+    }[model.main_input_name]
+    return inputs | ({"decoder_input_ids": ids[:, :4]} if model.config.is_encoder_decoder else {})
+
+
+def tensors_of(outputs):
+    return {name: list(v) if name == "cache" else v for name, v in outputs.items()}
+
+
+def run(model, mask=RIGHT, **keywords):
+    outputs = model(**inputs_for(model, mask), **keywords)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    return tensors_of(outputs), torch.autograd.grad(
+        outputs[0].sin().sum(), trained, materialize_grads=True
+    )
+
+
+def blocks_in(calls):
+    counts = Counter(calls)
+    return counts["multi_head_attention"], counts["feed_forward"]
+
+
+def blocks_of(model):
+    if model.config.is_encoder_decoder:
+        return 3 * LAYERS, 2 * LAYERS
+    return LAYERS + hasattr(model, "head"), LAYERS  # SigLIP pools by attention.
+
+
+def test_every_family_has_a_model_here():
+    found = {name.split()[0].replace("-", "_").removesuffix("_vision_model") for name in MODELS}
+    assert found >= set(FAMILIES)
+
+
+@every_model
+@both_implementations
+def test_outputs_and_gradients_are_stocks(name, implementation):
+    stock = tiny(name, implementation)
+    ours = sf.accelerate(copy.deepcopy(stock))
+    for mask in (RIGHT, LEFT, torch.ones_like(RIGHT), RIGHT & torch.tensor([[1], [0], [1]]).bool()):
+        with our_calls() as calls:
+            actual = run(ours, mask)
+        # For a query that sees no key, T5 gets a gradient from sdpa that is not the true one.
+        compared = 1 if "t5" in name and implementation == "sdpa" and not mask[1].any() else 2
+        assert_close(actual[:compared], run(stock, mask)[:compared])
+        assert blocks_in(calls) == blocks_of(stock)
+    everything = {"output_hidden_states": True, "output_attentions": implementation == "eager"}
+    assert_close(run(ours, **everything), run(stock, **everything))
+    with torch.no_grad():
+        assert_close(*(tensors_of(m(**inputs_for(m))) for m in (sf.freeze(ours), stock)))
+
+
+def rates_of(config):
+    return [
+        n for n, v in vars(config).items() if re.search("dropout|pdrop", n) and type(v) is float
+    ]
+
+
+@every_model
+def test_each_dropout_is_where_stock_has_it(name):
+    """A rate of 1 has the same mask in both."""
+    rates = rates_of(tiny(name).config)
+    for chosen in rates:
+        settings = {rate: float(rate == chosen) for rate in rates}
+        stock = tiny(
+            name, "eager", **settings | ({"drop_path_rate": 0.0} if "dinov2" in name else {})
+        ).train()
+        # The embeddings' dropout would leave the layers nothing to get wrong.
+        for path, module in stock.named_modules():
+            module.training = not path.endswith(
+                ("embeddings.dropout", "encoder", "decoder", "coder.dropout")
+            )
+        ours = sf.accelerate(copy.deepcopy(stock))
+        with our_calls() as calls:
+            assert_close(run(ours), run(stock))
+        assert blocks_in(calls) == blocks_of(stock)
+
+
+def test_a_layer_that_drops_paths_is_fused_only_for_inference():
+    model = sf.accelerate(tiny("dinov2 gated").train())
+    assert "it drops paths" in str(sf.report(model))
+    assert "it drops paths" not in str(sf.report(model.eval()))
+
+
+@pytest.mark.parametrize("name", ["vit", "llama", "t5", "bart"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_keeps_the_gradients(name, reentrant):
+    plain = sf.accelerate(tiny(name)).train()
+    checkpointed = copy.deepcopy(plain)
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    counts = []
+    sf.accelerate(checkpointed)  # Its trial is not to be counted.
+    for model in (plain, checkpointed):
+        torch.manual_seed(1)
+        with our_calls() as calls:
+            model(**inputs_for(model), use_cache=False)[0].sin().sum().backward()
+        counts.append(blocks_in(calls)[1])
+    assert counts[1] == 2 * counts[0]
+    assert_close(*([p.grad for p in model.parameters()] for model in (plain, checkpointed)))
+
+
+@pytest.mark.parametrize("name", ["modernbert", "mpnet", "dinov2", "qwen3", "gpt2", "t5"])
+def test_compiling_and_autocast(name):
+    stock = tiny(name)
+    ours = sf.accelerate(copy.deepcopy(stock))
+    uncached = {"use_cache": False} if name in GENERATORS else {}
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    with our_calls() as calls:
+        assert_close(run(compiled, **uncached), run(stock, **uncached))
+    assert blocks_in(calls) == blocks_of(stock)
+    with torch.no_grad(), torch.autocast("cpu"):
+        actual, expected = (m(**inputs_for(m), **uncached)[0] for m in (sf.freeze(ours), stock))
+    assert actual.dtype == expected.dtype
+    assert_close(actual, expected, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["qwen3", "modernbert", "t5"])
+@torch.no_grad()
+def test_narrow_models(name, dtype):
+    stock = tiny(name).to(dtype)
+    ours = sf.freeze(copy.deepcopy(stock))
+    assert_close(ours(**inputs_for(ours))[0], stock.float()(**inputs_for(stock))[0])
+    assert ("clamps" in str(sf.report(ours))) == (name == "t5" and dtype == torch.float16)
+
+
+@torch.no_grad()
+def test_mixed_dtypes_run_the_stock_code():
+    stock = tiny("t5", head=transformers.AutoModelForTextEncoding).bfloat16()
+    stock.encoder.block[-1].layer[1].DenseReluDense.wo.float()
+    ids = torch.randint(30, (2, 5))
+    assert_close(sf.freeze(copy.deepcopy(stock))(ids)[0], stock(ids)[0])
+
+
+# Generating.
+
+
+def generate(model, mask, **settings):
+    inputs = inputs_for(model, mask)
+    inputs.pop("decoder_input_ids", None)
+    settings |= {"min_new_tokens": 5, "max_new_tokens": 5, "do_sample": False}
+    # Whisper's own generate() adds only what a real checkpoint needs.
+    result = transformers.GenerationMixin.generate(
+        model, **inputs, **settings, return_dict_in_generate=True, output_logits=True
+    )
+    return result.sequences, result.logits
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+@both_implementations
+def test_generating_gives_stocks_tokens(name, implementation):
+    stock = tiny(name, implementation, GENERATORS[name])
+    ours = sf.freeze(copy.deepcopy(stock))
+    for mask in (LEFT, torch.ones_like(LEFT)):
+        for beams in (1, 3):
+            with our_calls() as calls:
+                actual = generate(ours, mask, num_beams=beams)
+            assert_close(actual, generate(stock, mask, num_beams=beams))
+            assert blocks_in(calls)[1] == (5 + stock.config.is_encoder_decoder) * LAYERS
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "settings"),
+    [
+        ("llama", {}, {"cache_implementation": "static"}),
+        ("t5", {}, {"cache_implementation": "static"}),
+        ("llama", {}, {"use_cache": False}),
+        ("mistral", {"sliding_window": 4}, {}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, {}),
+    ],
+)
+def test_other_caches_give_stocks_tokens(name, config, settings):
+    stock = tiny(name, head=GENERATORS[name], **config)
+    ours = sf.freeze(copy.deepcopy(stock))
+    assert_close(generate(ours, LEFT, **settings), generate(stock, LEFT, **settings))
+
+
+def steps(model, cache, *ids):
+    return [model(torch.tensor([step]), cache=cache)[0] for step in ids]
+
+
+@torch.no_grad()
+def test_a_cache_grows_in_place_and_spoils_nothing_that_shares_it():
+    stock, results = tiny("llama"), []
+    for model in (sf.freeze(copy.deepcopy(stock)), stock):
+        cache, fork = DynamicCache(), DynamicCache()
+        outputs = steps(model, cache, [3, 4, 5], [6], [7, 8])
+        fork.layers = [copy.copy(layer) for layer in cache.layers]
+        held = cache.layers[0].keys
+        outputs += steps(model, cache, [9]) + steps(model, fork, [10])
+        results.append([cache.layers[0].keys.data_ptr() == held.data_ptr()])
+        outputs += steps(model, cache, [11])
+        cache.crop(-4)
+        outputs += steps(model, cache, *([i % 30] for i in range(50)))
+        outputs += steps(model, pickle.loads(pickle.dumps(cache)), [12])
+        results[-1] += [outputs, held, list(cache), list(fork)]
+    assert [result[0] for result in results] == [True, False]
+    assert_close(results[0][1:], results[1][1:])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "t5"])
+def test_gradients_flow_back_through_a_cache(name):
+    stock, results = tiny(name), []
+    for model in (sf.accelerate(copy.deepcopy(stock)), stock):
+        inputs = inputs_for(model, torch.ones_like(RIGHT))
+        cache = model(**inputs).cache
+        new = "decoder_input_ids" if name == "t5" else "input_ids"
+        inputs |= {new: inputs[new][:, :2], "attention_mask": None}
+        model(**inputs, cache=cache)[0].sin().sum().backward()
+        results.append([p.grad for p in model.parameters()])
+    assert_close(*results)
+
+
+@torch.no_grad()
+def test_a_patched_cache_gets_its_updates(monkeypatch):
+    model, seen, update = sf.freeze(tiny("gpt2")), [], DynamicCache.update
+    monkeypatch.setattr(DynamicCache, "update", lambda *a, **k: seen.append(1) or update(*a, **k))
+    steps(model, DynamicCache(), [3, 4], [5])
+    assert len(seen) == 2 * LAYERS
+
+
+@both_implementations
+def test_a_decoder_can_be_told_to_see_everything(implementation):
+    stock = tiny("llama", implementation)
+    ours, full = sf.accelerate(copy.deepcopy(stock)), torch.ones_like(RIGHT)
+    assert_close(run(ours, full, is_causal=False), run(stock, full, is_causal=False))
+
+
+@pytest.mark.parametrize("patch", ["rotation", "its helper", "hub kernel", "norm"])
+def test_a_patched_decoder_runs_its_own_code(patch, monkeypatch):
+    stock = tiny("llama")
+    ours, source = sf.accelerate(copy.deepcopy(stock)), sys.modules[type(stock).__module__]
+    run(ours)
+    if patch == "hub kernel":
+        pytest.importorskip("kernels")
+        for model in (ours, stock):
+            (function,) = model.layers[1].self_attn._kernel_funcs.values()
+            function.forward = types.MethodType(
+                lambda _, query, key, *rest: (query, -key), function
+            )
+    elif patch == "norm":
+        monkeypatch.setattr(source.LlamaRMSNorm, "forward", lambda self, x: x * self.weight)
+    elif patch == "rotation":
+        monkeypatch.setattr(source, "apply_rotary_pos_emb", lambda query, key, *rest: (query, key))
+    else:
+        monkeypatch.setattr(source, "rotate_half", torch.neg)
+    assert_close(run(ours), run(stock))
+
+
+# Text encoders.
+
+
+@pytest.mark.parametrize("name", [*TEXT_ENCODERS, "modernbert with biases"])
+@pytest.mark.parametrize("skip_padding", [False, True])
+@torch.no_grad()
+def test_a_padded_batch_is_one_operator(name, skip_padding):
+    stock = tiny(name)
+    ours = sf.freeze(copy.deepcopy(stock), skip_padding=skip_padding)
+    for mask in (RIGHT, LEFT, HOLES):
+        with our_calls() as calls:
+            actual = ours(**inputs_for(ours, mask))
+        expected = stock(**inputs_for(stock, mask))
+        assert type(actual) is type(expected)
+        assert "encoder" in calls and blocks_in(calls) == (0, 0)
+        keeps_holes = mask is HOLES and name.startswith(("mpnet", "modernbert"))
+        if skip_padding and not keeps_holes:
+            assert_close(actual[0], expected[0] * mask[..., None])
+        else:
+            assert_close(dict(actual), dict(expected))
+
+
+@pytest.mark.parametrize("name", TEXT_ENCODERS)
+def test_the_config_fields_give_the_operators_options(name):
+    model = sf.freeze(tiny(name))
+    family = FAMILIES[name.replace("-", "_")]
+    options = _model.operands_of(model, family).options
+    options = options | {"window": 2 * options.get("window_left", 0)}
+    for option, field in family.text_encoder.config.items():
+        assert options[option] == (
+            model.config.to_dict()[field] if isinstance(field, str) else field
+        )
+
+
+def test_mpnet_trains_on_its_real_tokens():
+    stock, results = tiny("mpnet"), []
+    ours = sf.accelerate(copy.deepcopy(stock), skip_padding=True)
+    with attended_tokens() as rows:
+        for model in (ours, stock):
+            y = model(**inputs_for(model, LEFT))[0][LEFT]
+            y.sin().sum().backward()
+            results.append((y, [p.grad for p in model.parameters()]))
+    assert set(rows) == {int(LEFT.sum())}
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("name", TEXT_ENCODERS)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_classifier_skips_the_padding_that_it_cannot_see(name, frozen):
+    stock = tiny(name, head=transformers.AutoModelForSequenceClassification)
+    ours = (sf.freeze if frozen else sf.accelerate)(copy.deepcopy(stock))
+
+    def check(pick, mask, skips):
+        with torch.set_grad_enabled(not frozen), attended_tokens() as rows:
+            call = (lambda m: m(**inputs_for(m, mask))[0]) if frozen else lambda m: run(m, mask)
+            assert_close(call(pick(ours)), call(pick(stock)))
+        assert rows[-1] == (mask.sum() if skips else mask.numel())
+
+    check(lambda m: m, RIGHT, frozen or name != "modernbert")
+    check(lambda m: m, LEFT, False)  # It reads the first token, which is padding.
+    check(lambda m: m.base_model, RIGHT, False)
+    ours.base_model.register_forward_hook(lambda *_: None)
+    check(lambda m: m, RIGHT, False)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_sentence_transformers_skip_padding_unless_it_is_asked_for(frozen):
+    library = pytest.importorskip("sentence_transformers")
+    convert = sf.freeze if frozen else sf.accelerate
+    embedder = library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    ranker = library.CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2")
+    for stock, call, skips in [
+        (embedder, lambda m: m.encode(TEXTS, convert_to_tensor=True), True),
+        (
+            embedder,
+            lambda m: [t["token_embeddings"] for t in m.encode(TEXTS, output_value=None)],
+            False,
+        ),
+        (ranker, lambda m: m.predict([(t, t) for t in TEXTS], convert_to_tensor=True), True),
+    ]:
+        ours = copy.deepcopy(convert(copy.deepcopy(stock)))
+        sf.report(ours)
+        with attended_tokens() as rows:
+            assert_close(call(ours), call(stock))
+        texts = [TEXTS] * (1 + (stock is ranker))
+        mask = stock.tokenizer(*texts, padding=True, return_tensors="pt").attention_mask
+        assert rows[-1] == (mask.sum() if skips else mask.numel())
+        assert not {"encode", "predict"} & vars(sf.restore(ours)).keys()
+
+
+# Real checkpoints.
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-mpnet-base-v2",
+        "facebook/dinov2-small",
+        "google/vit-base-patch16-224",
+    ],
+)
+@torch.no_grad()
+def test_a_real_encoder(name):
+    model = AutoModel.from_pretrained(name)
+    if model.main_input_name == "pixel_values":
+        inputs = {"pixel_values": torch.randn(1, 3, 224, 224)}
+    else:
+        inputs = AutoTokenizer.from_pretrained(name)(TEXTS, padding=True, return_tensors="pt")
+    expected = model(**inputs)[0]
+    with our_calls() as calls:
+        assert_close(sf.freeze(model)(**inputs)[0], expected)
+    assert "encoder" in calls or blocks_in(calls)[1] >= 12
+
+
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        ("distilbert/distilgpt2", GENERATORS["gpt2"]),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", GENERATORS["llama"]),
+        ("google-t5/t5-small", GENERATORS["t5"]),
+        ("openai/whisper-tiny", GENERATORS["whisper"]),
+    ],
+)
+def test_a_real_model_generates_stocks_tokens(name, head):
+    model = head.from_pretrained(name, dtype=torch.float32)
+    if "whisper" in name:
+        inputs = {"input_features": torch.randn(1, 80, 3000), "language": "en"}
+    else:
+        inputs = AutoTokenizer.from_pretrained(name)(
+            "translate English to German: " + TEXTS[1], return_tensors="pt"
+        )
+
+    def tokens():
+        return [
+            model.generate(**inputs, max_new_tokens=8, do_sample=False, num_beams=n) for n in (1, 2)
+        ]
+
+    expected = tokens()
+    sf.freeze(model)
+    with our_calls() as calls:
+        assert_close(tokens(), expected)
+    assert "multi_head_attention" in calls and "attention" not in calls
+    assert calls.count("linear") < blocks_in(calls)[1]
