@@ -3,6 +3,7 @@
 
 #include "seqfuse/attention.h"
 #include "seqfuse/communicator.h"
+#include "seqfuse/dropout.h"
 #include "seqfuse/embedding.h"
 #include "seqfuse/encoder.h"
 #include "seqfuse/feed_forward.h"

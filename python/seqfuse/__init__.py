@@ -12,6 +12,7 @@ from seqfuse._native import AddTo, ArgumentError, PackedWeight, cached_plan_coun
 __version__ = version("seqfuse")
 
 attention = Operator("attention")
+dropout = Operator("dropout")
 embedding = Operator("embedding")
 encoder = Operator("encoder")
 feed_forward = Operator("feed_forward")
@@ -30,6 +31,7 @@ __all__ = [
     "attention",
     "cached_plan_count",
     "clear_cache",
+    "dropout",
     "embedding",
     "encoder",
     "feed_forward",

@@ -285,6 +285,11 @@ class Draw(random.Random):
         if not rms or self.coin():
             self.tensors["given_mean"] = torch.randn(leading, dtype=self.accumulator)
 
+    def dropout(self):
+        self.data("x", *self.leading(), self.choice([3, 70]))
+        self.option("dropout_layer", 2)
+        self.rates("dropout")
+
     def linear(self):
         leading, width = self.leading(), self.choice([3, 70])
         self.data("x", *leading, 4)

@@ -22,6 +22,7 @@ from support import (
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.functional import scaled_dot_product_attention as aliased
+from torch.utils.checkpoint import checkpoint
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
@@ -350,6 +351,21 @@ def test_a_norm_that_is_not_quite_that_runs_its_own_code(change):
     with our_calls() as calls:
         assert_close(ours(X), Norm.forward(ours, X))
     assert calls == ["layer_norm"]
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_large_dropout_is_ours_and_follows_the_generator(reentrant):
+    model, x = sf.accelerate(nn.Sequential(nn.Dropout(0.25), nn.Linear(4, 4)))[0], leaf(4, 64, 64)
+    torch.manual_seed(1)
+    with our_calls() as calls:
+        y = model(x) if reentrant is None else checkpoint(model, x, use_reentrant=reentrant)
+        y.sum().backward()
+    assert set(calls) == {"dropout", "dropout_backward"}
+    assert x.grad.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert float(x.grad.mean()) == pytest.approx(1, abs=0.02) and torch.equal(y, x * x.grad)
+    assert not torch.equal(model(x), y)
+    torch.manual_seed(1)
+    assert torch.equal(model(x), y) and model.eval()(x) is x
 
 
 def test_a_pipeline_is_converted_in_place():

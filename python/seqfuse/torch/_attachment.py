@@ -21,6 +21,7 @@ class Role(Enum):
 
     NONE = ""
     LAYER = "layer"  # One of torch.nn's, or a subclass.
+    DROPOUT = "dropout"
     CONV1D = "Conv1D"  # transformers' linear layer.
     PATCHES = "patches"  # A convolution whose stride equals its kernel.
     RMS_NORM = "RMS norm"  # One that is written out in elementary operations.

@@ -50,7 +50,7 @@ def _accelerate(model: nn.Module, skip_padding: bool) -> None:
         if role is not Role.NONE:
             attach(module, role=role).skips_padding |= skip_padding
         found |= any(packable_weights(module)) or isinstance(module, nn.Linear)
-        found |= role not in (Role.NONE, Role.LAYER, Role.RMS_NORM)
+        found |= role not in (Role.NONE, Role.LAYER, Role.RMS_NORM, Role.DROPOUT)
     for module in model.modules():  # The trials run now, so that no call has to wait for one.
         if isinstance(module, nn.TransformerEncoderLayer):
             blocks_of(module)

@@ -1,4 +1,4 @@
-"""The modules that wrap one function: embedding, the norms and the linear layer.
+"""The modules that wrap one function: embedding, the norms, the linear layer and dropout.
 
 Here and in the other modules, ``forward`` also serves a converted instance of the stock class.
 """
@@ -7,14 +7,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from seqfuse._native import is_dense_on_cpu
 from seqfuse.torch import functional
 from seqfuse.torch._frozen import FLOATS
-from seqfuse.torch._internals import weight_of
+from seqfuse.torch._internals import is_tracing, weight_of
 from seqfuse.torch._products import linear_like_stock, stock_is_quicker
-from seqfuse.torch._routing import ORDINARY_TENSORS, lacks_kernel
+from seqfuse.torch._routing import ORDINARY_TENSORS, SURVEYED, lacks_kernel
 from seqfuse.torch._sharding import Shardable, Split
 from seqfuse.torch._stored import Stored
 from seqfuse.torch.functional._norms import normalize
+
+# Stock draws a mask on one thread, at 5 ns for each element. Below these sizes, our fixed cost for
+# a call or for a row undoes the gain.
+_LEAST_DROPPED = 1 << 13
+_LEAST_DROPPED_WIDTH = 16
 
 
 class Embedding(Stored, Shardable, nn.Embedding):
@@ -99,3 +105,19 @@ class Linear(Stored, nn.Linear):
         steps_aside = stock_is_quicker(self, input, weight) and not isinstance(self, Linear)
         y = NotImplemented if steps_aside else linear_like_stock(input, weight, bias)
         return nn.functional.linear(input, weight, bias) if y is NotImplemented else y
+
+
+def dropout_forward(self: nn.Dropout, input: Tensor) -> Tensor:
+    """For a converted nn.Dropout. A compiler gets the stock one, which it fuses."""
+    if not self.training:
+        return input
+    is_ours = (
+        not (self.inplace or is_tracing())
+        and is_dense_on_cpu(input, SURVEYED)
+        and input.numel() >= _LEAST_DROPPED
+        and input.size(-1) >= _LEAST_DROPPED_WIDTH
+        and input.is_contiguous()
+        and input.dim() <= 5
+        and 0 < self.p < 1
+    )
+    return functional.dropout(input, self.p) if is_ours else nn.Dropout.forward(self, input)

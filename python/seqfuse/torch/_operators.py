@@ -274,6 +274,7 @@ class Operator:
 
 
 ATTENTION = Operator("attention")
+DROPOUT = Operator("dropout", linear_in=("x",))
 EMBEDDING = Operator("embedding", linear_in=("weight",))
 ENCODER = Operator("encoder")
 FEED_FORWARD = Operator("feed_forward")

@@ -23,7 +23,7 @@ from seqfuse.torch._internals import (
     parameters_of,
 )
 from seqfuse.torch._known_code import KnownCode, stock_code
-from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm
+from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm, dropout_forward
 from seqfuse.torch._lstm import LSTM, LSTMCell, matrix_names
 from seqfuse.torch._reach import calls_attention, calls_linear
 
@@ -93,6 +93,8 @@ def role_for(module: nn.Module) -> Role:
         return (
             Role.NONE if isinstance(module, layer.ours) or _multiplies_itself(kind) else Role.LAYER
         )
+    if kind is nn.Dropout:
+        return Role.DROPOUT
     if code := _products.conv1d_code(kind):
         return Role.NONE if overrides(kind, code) else Role.CONV1D
     if (code := _products.convolution_code(kind)) and not overrides(kind, code):
@@ -132,6 +134,7 @@ def _hugging_face_methods(role: Role, kind: type) -> dict[str, Method]:
 
 _METHODS: dict[Role, Callable[[Any], dict[str, Method]]] = {
     Role.LAYER: _layer_methods,
+    Role.DROPOUT: lambda _: {"forward": forward_through(dropout_forward, CODE[nn.Dropout])},
     Role.CONV1D: lambda kind: _product_methods(
         _products.conv1d_forward, _products.conv1d_code(kind)
     ),

@@ -92,8 +92,9 @@ class Properties : public testing::TestWithParam<Subject> {
 
   void UseGpu() {
     Random random(0, DType::kFloat32);
-    tuned = detail::ActiveImplementations(*GetParam().draw(random).forward, DeviceType::kCuda);
-    on_gpu = true;
+    const detail::Description& forward = *GetParam().draw(random).forward;
+    on_gpu = !forward.slots.front().has(detail::kCpuOnly);  // Else no call of it runs there.
+    tuned = on_gpu ? detail::ActiveImplementations(forward, DeviceType::kCuda) : std::vector<int>();
   }
 
   std::vector<int> tuned;

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "base/scalar.h"
+#include "seqfuse/dropout.h"
 
 namespace seqfuse::test {
 namespace {
@@ -126,6 +127,16 @@ Problem<Linear> DrawDeepLinear(Random& random) {
   const int64_t rows = random.Pick({4, 5, 12, 13, 24, 25, 48, 49, 96, 97});
   const int64_t in = random.Pick({96, 97, 256, 257, 383, 512, 530});
   return LinearOf(random, {rows}, in, random.Between(31, 81));
+}
+
+Problem<ApplyDropout> DrawDropout(Random& random) {
+  Budget most(random, 2);
+  const Shape leading = random.Leading(most(70, 1700));
+  return {{.x = random.Data(Append(leading, random.Size(most(70, 1100)))), .seed = random.Seed()},
+          {.dropout = Rate(random),
+           .training = random.Chance(0.8),
+           .dropout_layer = random.Between(0, 3)},
+          {1}};
 }
 
 Problem<FeedForward> DrawFeedForward(Random& random) {
@@ -507,6 +518,7 @@ std::vector<Subject> Subjects() {
           {"LayerNorm", Erase(DrawLayerNorm), 300},
           {"Linear", Erase(DrawLinear), 400},
           {"DeepLinear", Erase(DrawDeepLinear), 60},
+          {"Dropout", Erase(DrawDropout), 100},
           {"FeedForward", Erase(DrawFeedForward), 300},
           {"Attention", Erase(DrawAttention), 400},
           {"MultiHeadAttention", Erase(DrawMultiHeadAttention), 400},

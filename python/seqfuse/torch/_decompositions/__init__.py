@@ -13,7 +13,7 @@ from torch import Tensor
 
 from seqfuse.torch._decompositions._attention import attention
 from seqfuse.torch._decompositions._call import Call, Outputs
-from seqfuse.torch._decompositions._dense import feed_forward, linear
+from seqfuse.torch._decompositions._dense import dropout, feed_forward, linear
 from seqfuse.torch._decompositions._embedding import embedding, embedding_renorm
 from seqfuse.torch._decompositions._encoder import encoder
 from seqfuse.torch._decompositions._layer_norm import layer_norm
@@ -22,6 +22,7 @@ from seqfuse.torch._decompositions._multi_head_attention import multi_head_atten
 
 DECOMPOSITIONS: dict[str, Callable[..., Outputs]] = {
     "attention": attention,
+    "dropout": dropout,
     "embedding": embedding,
     "embedding_renorm": embedding_renorm,
     "encoder": encoder,

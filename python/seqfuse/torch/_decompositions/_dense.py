@@ -1,4 +1,4 @@
-"""Linear and FeedForward."""
+"""Dropout, Linear and FeedForward."""
 
 from collections.abc import Callable
 
@@ -38,6 +38,11 @@ def _affine_over_ranks(call: Call, x: Tensor, weight: Tensor, bias: Tensor | Non
         return affine(x, weight, bias)
     product = call.ring.sum(affine(x, weight, None))
     return product if bias is None else (product + bias).to(x.dtype)
+
+
+def dropout(call: Call, *, x: Tensor, dropout: float = 0.0) -> Outputs:
+    y = drop_in_rows(call, x, LINEAR, dropout)
+    return {"y": x.clone() if y is x else y}
 
 
 def linear(

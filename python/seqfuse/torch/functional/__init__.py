@@ -6,13 +6,20 @@ from seqfuse.torch.functional._attention import (
     multi_head_attention,
     scaled_dot_product_attention,
 )
-from seqfuse.torch.functional._blocks import encoder, feed_forward, fused_feedforward, linear
+from seqfuse.torch.functional._blocks import (
+    dropout,
+    encoder,
+    feed_forward,
+    fused_feedforward,
+    linear,
+)
 from seqfuse.torch.functional._embedding import embedding
 from seqfuse.torch.functional._lstm import lstm
 from seqfuse.torch.functional._norms import layer_norm, rms_norm
 
 __all__ = [
     "KeyValueCache",
+    "dropout",
     "embedding",
     "encoder",
     "feed_forward",

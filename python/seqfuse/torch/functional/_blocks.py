@@ -6,7 +6,7 @@ from torch import Tensor
 from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
 from seqfuse.torch._frozen import transpose_of
-from seqfuse.torch._operators import ENCODER, FEED_FORWARD, LINEAR, Tensors
+from seqfuse.torch._operators import DROPOUT, ENCODER, FEED_FORWARD, LINEAR, Tensors
 from seqfuse.torch._sharding import ring_size
 from seqfuse.torch._support import (
     as_tensor,
@@ -14,6 +14,18 @@ from seqfuse.torch._support import (
     run_with_products,
     split_arguments,
 )
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """``torch.nn.functional.dropout``. Its backward pass makes the mask again from the seed."""
+    if not training or p == 0:
+        return input
+    tensors: Tensors = {
+        "x": input if input.dim() else input[None],
+        "seed": draw_seed(input, True, p),
+    }
+    y = DROPOUT(tensors, {"dropout": p, "training": True})[0]
+    return y if input.dim() else y[0]
 
 
 def linear(
