@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bound_operator.h"
+#include "fingerprint.h"
 #include "gpu_call.h"
 #include "ops/registry.h"
 #include "packed_weight.h"
@@ -162,6 +163,7 @@ NB_MODULE(_native, module) {
   BindRings(module);
   BindGpu(module);
   BindQuickChecks(module);
+  BindFingerprint(module);
   module.def("cached_plan_count", cached_plan_count);
   module.def("default_threads", [] { return ResolveThreads(0); });
 }

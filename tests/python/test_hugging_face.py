@@ -258,6 +258,17 @@ def test_a_frozen_model_follows_changes_between_calls(change):
     assert_close(*results)
 
 
+@torch.no_grad()
+def test_a_compiler_that_may_break_its_graph_leaves_a_frozen_model_one_operator():
+    frozen, ids = sf.freeze(tiny("bert", head=AutoModel)), torch.randint(30, (2, 5))
+    for fullgraph in (False, True):
+        torch.compiler.reset()
+        with our_calls() as calls:
+            y = torch.compile(frozen, fullgraph=fullgraph, backend="aot_eager")(ids)[0]
+        assert_close(y, frozen(ids)[0])
+        assert fullgraph or calls == ["encoder", "linear"]
+
+
 def test_compile_with_a_full_graph():
     model = sf.accelerate(tiny("bert"))
     assert_close(run(torch.compile(model, fullgraph=True, backend="aot_eager")), run(model))

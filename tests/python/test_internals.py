@@ -31,7 +31,7 @@ def private_names(tree):
 
 
 def our_own_names():
-    yield from ("_replace", "_getframe")  # Python's.
+    yield from ("_replace", "_asdict", "_fields", "_getframe")  # Python's.
     for file, tree in TREES.items():
         yield file.stem
         for node in ast.walk(tree):
@@ -76,6 +76,7 @@ def test_no_private_name_has_moved(file):
     strings = [n.value for n in ast.walk(tree) if isinstance(n, ast.Constant)]
     names = {*private_names(tree), *(s for s in strings if re.fullmatch("_[a-z_]+[a-z]", str(s)))}
     names -= {"_kernel_funcs"}  # Only with the kernels package, and test_families.py tries it.
+    names -= {"_dynamo_marked_constant"}  # We set it, and test_hugging_face.py tries that.
     names -= {"_global", *([] if torch.backends.cuda.is_built() else ["_cuda_getCurrentRawStream"])}
     moved = [name for name in sorted(names) if not any(hasattr(owner, name) for owner in owners)]
     assert not moved, f"{file.relative_to(PACKAGE)} uses {moved}, which are gone from this release"

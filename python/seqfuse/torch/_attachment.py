@@ -1,6 +1,7 @@
 """Attaching our methods to one instance of a stock class, which stays what it is."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from enum import Enum
 from types import MethodType
@@ -96,7 +97,7 @@ def attach(module: nn.Module, **settings: Any) -> Attachment:
     methods = ROLES[attachment.role](type(module)) | _COPYING
     attachment.has_forward = "forward" in methods
     if attachment.frozen:
-        methods["train"] = train
+        methods.update(train=train, register_parameter=register_parameter)
     _OUR_FUNCTIONS.update(methods.values())
     own = vars(module)
     taken = own.keys() - (set() if has_foreign_forward(module) else {"forward"})
@@ -120,6 +121,18 @@ def train(module: nn.Module, mode: bool = True) -> Any:
     if mode and any(type(p) is FrozenWeight for p in module.parameters()):
         raise RuntimeError("a frozen model cannot train; call seqfuse.torch.restore first")
     return type(module).train(module, mode)
+
+
+def register_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> None:
+    """Assigning a Parameter comes here. It may be another model's too, so it is not frozen."""
+    old = parameters_of(module).get(name)
+    if type(old) is FrozenWeight and old.rounding and type(param) is nn.Parameter:
+        warnings.warn(
+            f"a weight that was frozen at {old.precision} has been replaced with a new Parameter, "
+            "which is exact until you call seqfuse.torch.freeze again",
+            stacklevel=3,
+        )
+    type(module).register_parameter(module, name, param)
 
 
 # A copy of the instance's dict would hold methods that are bound to the original.
@@ -161,4 +174,12 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 
 _COPYING: dict[str, Method] = {"__reduce_ex__": _reduce, REPLICATE: _replicate}
-METHOD_NAMES = ("forward", "new_cache", "train", "encode", "predict", *_COPYING)
+METHOD_NAMES = (
+    "forward",
+    "new_cache",
+    "train",
+    "register_parameter",
+    "encode",
+    "predict",
+    *_COPYING,
+)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from seqfuse._native import ArgumentError
 from seqfuse.torch._attachment import Role, attach, detach, has_foreign_forward
 from seqfuse.torch._attention import has_extras
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer, blocks_of
@@ -25,6 +26,7 @@ from seqfuse.torch._roles import (
     packable_weights,
     role_for,
 )
+from seqfuse.torch._rounding import EXACT, check_precision, precision_for
 
 Model = TypeVar("Model")  # A module, or a transformers pipeline.
 
@@ -64,12 +66,22 @@ def _accelerate(model: nn.Module, skip_padding: bool) -> None:
         )
 
 
-def freeze(model: Model, *, skip_padding: bool = False) -> Model:
-    """Accelerates the model, puts it in eval mode and packs its weights, in place. Returns it."""
-    root = module_of(model)
+def freeze(model: Model, *, precision: str | None = None, skip_padding: bool = False) -> Model:
+    """Accelerates the model, puts it in eval mode and packs its weights, in place. Returns it.
+
+    With ``precision="int8"`` or ``"bfloat16"``, the products round their operands to that. Inputs
+    and results keep their dtypes, and the Parameters keep their values.
+    """
+    root, precision = module_of(model), EXACT if precision is None else precision
+    check_precision(precision)
+    modules, theirs = list(root.modules()), hugging_face()
+    for weight, _ in (found for module in modules for found in packable_weights(module)):
+        if can_freeze(weight) and precision_for(weight.dtype, precision) != precision:
+            raise ArgumentError(
+                f"freeze: a float64 weight is always exact; for {precision}, call .float() first"
+            )
     root.eval()
     _accelerate(root, skip_padding)
-    modules, theirs = list(root.modules()), hugging_face()
     weights = _weights_to_freeze(modules)
     # The methods come first, so that the model is right wherever this is interrupted.
     for module in modules:
@@ -79,8 +91,8 @@ def freeze(model: Model, *, skip_padding: bool = False) -> Model:
                 attach(module, role=Role.FROZEN_STACK)
             elif theirs and theirs.is_base_model(module) and not has_foreign_forward(module):
                 attach(module, role=Role.TRANSFORMERS_MODEL)
-    for weight, *packing in weights.values():
-        freeze_weight(weight, *packing)
+    for weight, is_in_out, is_tied in weights.values():
+        freeze_weight(weight, is_in_out, is_tied, precision)
     for module in modules if theirs else ():
         theirs.examine(module)
     return model

@@ -4,18 +4,20 @@ import sys
 from functools import wraps
 from typing import Any
 
-from torch import nn
+from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from seqfuse._native import is_usual_call
-from seqfuse.torch._attachment import ATTACHMENT, Method, attach, attachment_of
+from seqfuse.torch._attachment import ATTACHMENT, Method, Role, attach, attachment_of
 from seqfuse.torch._internals import (
     count_function_modes,
     function_mode_at,
     function_modes,
+    may_break_graph,
     pop_function_mode,
     push_function_mode,
+    uncompiled,
 )
 from seqfuse.torch._known_code import KnownCode
 
@@ -57,6 +59,13 @@ def _called_module(bound: nn.Module, caller: Any) -> nn.Module:
     return caller
 
 
+def _is_quicker_uncompiled(module: nn.Module) -> bool:
+    """A whole model that is one operator leaves a compiler nothing to do but add its guards."""
+    attachment = attachment_of(module)
+    is_whole = attachment is not None and attachment.role is Role.TRANSFORMERS_MODEL
+    return is_whole and not is_grad_enabled() and may_break_graph()
+
+
 def forward_through(
     ours: Method, code: KnownCode = _ANY_CODE, like: Method | None = None
 ) -> Method:
@@ -66,6 +75,8 @@ def forward_through(
     @wraps(like or ours)
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling():
+            if _is_quicker_uncompiled(self):
+                return as_it_is(self, *arguments, **keywords)
             if code.why_changed(self):
                 return type(self).forward(self, *arguments, **keywords)
         elif (modes := count_function_modes()) or not is_usual_call(self, ATTACHMENT, code.flat):
@@ -79,4 +90,7 @@ def forward_through(
             return ours(self, *arguments, **keywords)
         return ours(self, arguments[0])  # Unpacking takes 3% of a small norm's time.
 
+    # torch.compile keeps a few graphs for each code object, so each class needs its own.
+    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
+    as_it_is = uncompiled(forward)
     return forward

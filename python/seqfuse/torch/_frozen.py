@@ -3,12 +3,14 @@
 A frozen weight is in one of two states:
 
     packed: it has no memory of its own, and the operators read a PackedWeight. That is the only
-        copy of its values, unless it is also a table. Then it keeps them too, out of reach.
+        copy of its values, unless they are rounded in it or an embedding reads them too. Then the
+        weight keeps them as well, out of anybody's reach.
     plain: it is an ordinary tensor.
 
 Whatever else needs its values makes it plain first, and then works on real memory. So no read is
 stale and no write is lost, by any route. The operators pack it again once it has been left alone
-for a few calls, and nothing shares its memory. Both states give the same bits.
+for a few calls, and nothing shares its memory. Both states give the same bits: below the exact
+precision, the operators read the rounded form of a plain weight too.
 """
 
 import copy
@@ -29,6 +31,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from seqfuse._native import PackedWeight
 from seqfuse.torch import _internals
 from seqfuse.torch._internals import is_tracing, is_transformed, without_subclass_overrides
+from seqfuse.torch._rounding import EXACT, Rounding, geometry_of, rounding_behind
 
 Result = TypeVar("Result")
 
@@ -43,6 +46,10 @@ _CALLS_BEFORE_PACKING = 4
 _UNREADABLE = (
     "this code reads the memory of a frozen weight, and bypasses the Parameter that would unpack "
     "it. Give it weight.detach(), or call seqfuse.torch.restore(model) first."
+)
+_NOT_EXPORTED = (
+    "a model that is frozen at int8 or bfloat16 cannot be exported, since the program would store "
+    "the original weights and not their precision. Call seqfuse.torch.restore(model) first."
 )
 
 _lock = threading.RLock()  # Guards every change of state.
@@ -64,12 +71,15 @@ class Packing(NamedTuple):
 
     is_in_out: bool  # The operators take its transpose, so that is what is packed.
     is_tied: bool  # Another module reads it as it is, as an embedding does an output head's.
+    precision: str
 
 
 class FrozenWeight(nn.Parameter):
     """What ``freeze`` turns a Parameter into, in place."""
 
     is_in_out = is_tied = False
+    precision = EXACT
+    rounding: Rounding | None = None  # At any other precision.
     packed: PackedWeight | None = None  # Unless the weight is plain.
     kept: Tensor | None = None  # Its values while it is packed, if it keeps them.
     last_matrix: "FrozenWeight | None" = None  # See _as_matrix().
@@ -77,7 +87,11 @@ class FrozenWeight(nn.Parameter):
 
     @property
     def packing(self) -> Packing:
-        return Packing(self.is_in_out, self.is_tied)
+        return Packing(self.is_in_out, self.is_tied, self.precision)
+
+    @property
+    def keeps_values(self) -> bool:
+        return self.is_tied or self.rounding is not None
 
     @classmethod
     def __torch_function__(
@@ -124,7 +138,7 @@ class FrozenWeight(nn.Parameter):
         return repr(_as_parameter(self))
 
 
-_STATE = ("is_in_out", "is_tied", "packed", "kept", "last_matrix", "calls_to_wait")
+_STATE = (*Packing._fields, "rounding", "packed", "kept", "last_matrix", "calls_to_wait")
 _GETTERS = {
     getattr(Tensor, name).__get__
     for name in (
@@ -165,6 +179,9 @@ def _call_on_values(function: Any, arguments: Any, keywords: dict[str, Any]) -> 
         return None
 
     weights = [t for t in _tensors_in((arguments, keywords)) if type(t) is FrozenWeight]
+    is_asked = function in _internals.ASKED_BY_COMPILER
+    if is_asked and any(weight.rounding for weight in weights) and _internals.is_inside_export():
+        raise RuntimeError(_NOT_EXPORTED)
     aliases = [_thaw(weight) for weight in weights]  # While they live, nothing is packed again.
     result = function(*arguments, **keywords)
     for tensor in _tensors_in(result if torch.is_grad_enabled() else ()):
@@ -174,6 +191,8 @@ def _call_on_values(function: Any, arguments: Any, keywords: dict[str, Any]) -> 
     for weight in weights:
         if not weight.is_cpu:
             unfreeze_weight(weight)
+        elif weight.rounding:
+            _mark(weight)  # It may have been given other memory.
     return result
 
 
@@ -191,9 +210,12 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 def _exclusive(function: Callable[[FrozenWeight], Result]) -> Callable[[FrozenWeight], Result]:
     @wraps(function)
     def guarded(weight: FrozenWeight) -> Result:
+        if is_dynamo_compiling():
+            return as_it_is(weight)
         with _lock:
             return _internals.unobserved(function, weight, inference=weight.is_inference())
 
+    as_it_is = _internals.uncompiled(guarded)
     return guarded
 
 
@@ -201,19 +223,20 @@ def _exclusive(function: Callable[[FrozenWeight], Result]) -> Callable[[FrozenWe
 def _pack(weight: FrozenWeight) -> None:
     if weight.packed or why_plain(weight):
         return
-    packed = PackedWeight(_matrix(weight.data, weight.is_in_out))
-    kept = weight.data if weight.is_tied else None
+    matrix = _matrix(weight.data, weight.is_in_out)
+    packed = weight.rounding.of(matrix) if weight.rounding else PackedWeight(matrix)
+    kept = weight.data if weight.keeps_values else None
     unreadable = _internals.unreadable_like(weight, _UNREADABLE)
     storage: Any = unreadable.untyped_storage()
     storage.frozen = packed, weight.is_in_out, kept  # For behind_view().
-    weakref.finalize(storage, _forget, vars(weight), packed).atexit = False
+    weakref.finalize(storage, _forget, vars(weight), packed, kept).atexit = False
     vars(weight).update(packed=packed, kept=kept)
     weight.data = unreadable
 
 
-def _forget(state: dict[str, Any], packed: PackedWeight) -> None:
+def _forget(state: dict[str, Any], packed: PackedWeight, kept: Tensor | None) -> None:
     """The weight has been given other memory, perhaps behind our back."""
-    if state.get("packed") is packed:
+    if state.get("packed") is packed and state.get("kept") is kept:
         state.update(packed=None, kept=None, last_matrix=None)
 
 
@@ -252,6 +275,20 @@ def _unpack(packed: PackedWeight, is_in_out: bool) -> Tensor:
 @_exclusive
 def _as_parameter(weight: FrozenWeight) -> nn.Parameter:
     return nn.Parameter(_values(weight), weight.requires_grad)
+
+
+@_exclusive
+def _mark(weight: FrozenWeight) -> None:
+    if weight.rounding and not weight.packed and can_freeze(weight):
+        weight.rounding.mark(_matrix(weight.data, weight.is_in_out))
+
+
+@_exclusive
+def _rounded(weight: FrozenWeight) -> PackedWeight | None:
+    """A plain weight's rounded form."""
+    if weight.rounding is None or weight.dtype not in FLOATS or weight.dim() < 2:
+        return None
+    return weight.rounding.of(_matrix(weight.data, weight.is_in_out))
 
 
 _SOLE_OWNER = _internals.count_owners(torch.empty(1, device="cpu"))
@@ -299,12 +336,17 @@ def can_freeze(weight: Any) -> bool:
     )
 
 
-def freeze_weight(weight: Any, is_in_out: bool, is_tied: bool = False) -> nn.Parameter:
+def freeze_weight(
+    weight: Any, is_in_out: bool, is_tied: bool = False, precision: str = EXACT
+) -> nn.Parameter:
+    packing = Packing(is_in_out, is_tied, precision)
     with _lock:
-        if type(weight) is not FrozenWeight or weight.packing != (is_in_out, is_tied):
+        if type(weight) is not FrozenWeight or weight.packing != packing:
             unfreeze_weight(weight)
-            vars(weight).update(is_in_out=is_in_out, is_tied=is_tied)
+            rounding = None if precision == EXACT else Rounding(precision)
+            vars(weight).update(packing._asdict(), rounding=rounding)
             weight.__class__ = FrozenWeight
+        _mark(weight)
         weight.calls_to_wait = 0
         _pack(weight)
     return weight
@@ -338,7 +380,8 @@ def _use(weight: FrozenWeight) -> tuple[PackedWeight | None, Tensor]:
             if weight.calls_to_wait <= 0:
                 weight.calls_to_wait = _CALLS_BEFORE_PACKING
                 _pack(weight)
-        return weight.packed, weight.view_as(weight)
+        packed = weight.packed or (_rounded(weight) if weight.rounding else None)
+        return packed, weight.view_as(weight)
 
 
 def transpose_of(weight: Tensor) -> Tensor:
@@ -369,13 +412,13 @@ def _as_matrix(weight: FrozenWeight, is_in_out: bool) -> Tensor:
         matrix = _matrix(view, is_in_out)
         if packed:
             _stand_for(weight, matrix, packed)
-            if infers:
+            if infers and weight.packed:
                 _keep_matrix(weight)
     return matrix
 
 
 def _stand_for(weight: FrozenWeight, matrix: Any, packed: PackedWeight | None) -> None:
-    kept = weight.kept if weight.kept is None else _matrix(weight.kept, weight.is_in_out)
+    kept = _matrix(_values(weight), weight.is_in_out) if weight.keeps_values else None
     vars(matrix).update(packed=packed, kept=kept)
     matrix.__class__ = FrozenWeight
 
@@ -391,7 +434,7 @@ def _keep_matrix(weight: FrozenWeight) -> None:
 def operand_of(weight: FrozenWeight, may_be_packed: bool) -> Tensor | PackedWeight:
     """What a kernel reads in its place."""
     if weight.is_in_out or not may_be_packed:
-        return _values(weight) if weight.is_tied else _thaw(weight)
+        return _values(weight) if weight.keeps_values else _thaw(weight)
     if packed := weight.packed:
         return packed
     packed, view = _use(weight)
@@ -402,14 +445,22 @@ def behind_view(view: Tensor, may_be_packed: bool) -> Tensor | PackedWeight:
     """The same for any other tensor. A compiled graph takes its own views of a packed weight."""
     frozen = view.is_cpu and getattr(view.untyped_storage(), "frozen", None)
     if not frozen:
-        return view
+        rounding = rounding_behind(view) if may_be_packed and view.is_cpu else None
+        return rounding.of(view) if rounding else view
     packed, is_in_out, kept = frozen
     outputs, inputs = packed.shape
-    geometry = view.shape, view.stride(), view.storage_offset()
+    geometry = geometry_of(view)
     if may_be_packed and geometry == (packed.shape, (1, outputs) if is_in_out else (inputs, 1), 0):
         return packed
     values = _unpack(packed, is_in_out) if kept is None else kept
     return values.as_strided(*geometry[:2], values.storage_offset() + geometry[2])
+
+
+def is_view_of_rounded(view: Tensor) -> bool:
+    if type(view) is not Tensor or not view.is_cpu:
+        return False
+    frozen = getattr(view.untyped_storage(), "frozen", None)
+    return frozen[0].format.precision != EXACT if frozen else rounding_behind(view) is not None
 
 
 def values_of(tensor: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ check of a storage's size uses one more, and does without it if it must; see tor
 """
 
 import sys
+import traceback
 from collections.abc import Callable
 from importlib import import_module
 from importlib.abc import MetaPathFinder
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -52,6 +54,12 @@ def is_tracing() -> bool:
     )
 
 
+def is_inside_export() -> bool:
+    """torch.export looks at the parameters before ``is_exporting()`` turns true."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch.export") for name in callers)
+
+
 def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
@@ -78,6 +86,20 @@ def unobserved(function: Callable[..., Result], *arguments: Any, inference: bool
         torch._C._InferenceMode(inference),
     ):
         return function(*arguments)
+
+
+def uncompiled(function: Callable[..., Result]) -> Callable[..., Result]:
+    """``torch.compiler.disable``, without importing the compiler before its first call."""
+    return _disable_dynamo(function)
+
+
+def may_break_graph() -> bool:
+    """While torch.compile traces: whether it takes a graph break for anything but an error."""
+    tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.error_on_graph_break)
+
+
+vars(may_break_graph)["_dynamo_marked_constant"] = True  # The tracer runs it, and keeps the answer.
 
 
 def current_cuda_stream(device: int) -> int:

@@ -4,11 +4,12 @@ All of it is derived from the operators' descriptions, so nothing here knows any
 """
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from seqfuse import _native
 from seqfuse._arguments import DTYPE_NAMES, slot_of
@@ -16,7 +17,13 @@ from seqfuse._native import NEEDS_GRADIENT, PLAIN, survey
 from seqfuse.torch._autograd import Autograd, apply_eager
 from seqfuse.torch._autograd import Options as Options
 from seqfuse.torch._decompositions import decompose
-from seqfuse.torch._frozen import FrozenWeight, behind_view, operand_of, values_of
+from seqfuse.torch._frozen import (
+    FrozenWeight,
+    behind_view,
+    is_view_of_rounded,
+    operand_of,
+    values_of,
+)
 from seqfuse.torch._internals import (
     is_tracing,
     is_transformed,
@@ -35,6 +42,11 @@ from seqfuse.torch.cuda import resources_for_call
 Tensors = dict[str, Tensor | None]
 
 _DTYPES = [getattr(torch, name, None) for name in DTYPE_NAMES]
+
+
+@cache
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
 
 
 def _allocate(shape: tuple[int, ...], dtype: int, model: Tensor | None, first: Tensor) -> Tensor:
@@ -103,7 +115,9 @@ class Operator:
         )
         self.gradient = Operator(self.native.backward) if self.native.backward else None
         self.autograd = Autograd(self)
-        self.registered = self._register()
+        self.registered = self._register(name, differentiable=True)
+        # torch.library's autograd layer takes a third of a short call's time, even with it off.
+        self.inference = self._register(f"{name}_inference") if self.gradient else self.registered
 
     def __call__(
         self, tensors: Tensors, options: Options, wanted: tuple[str, ...] = ("y",)
@@ -190,10 +204,13 @@ class Operator:
         operands: dict[str, Any] = dict(tensors)
         for name, tensor in tensors.items():
             if type(tensor) is FrozenWeight:
-                if name not in self._is_packable:
-                    self._is_packable[name] = slot_of(name) in self.packable
-                operands[name] = operand_of(tensor, may_be_packed and self._is_packable[name])
+                operands[name] = operand_of(tensor, self._takes_packed(name) and may_be_packed)
         return operands
+
+    def _takes_packed(self, entry: str) -> bool:
+        if entry not in self._is_packable:
+            self._is_packable[entry] = slot_of(entry) in self.packable
+        return self._is_packable[entry]
 
     def _saves(self, tensors: dict[str, Tensor], options: Options) -> bool:
         """A frozen model's backward pass is rare, so it runs the forward pass again."""
@@ -215,25 +232,29 @@ class Operator:
         self, tensors: dict[str, Tensor], options: Options, wanted: tuple[str, ...], save: bool
     ) -> list[Tensor]:
         values = [options.get(name) for name in self.option_names]
+        # An exported program may yet be differentiated. A compiled one is made anew for that.
+        infers = is_dynamo_compiling() and not (is_grad_enabled() or is_exporting())
         with without_subclass_overrides():
-            return self.registered(
+            return (self.inference if infers else self.registered)(
                 list(tensors.values()), " ".join(tensors), " ".join(wanted), save, *values
             )
 
     def _run_registered(
         self, tensors: dict[str, Tensor], options: Options, wanted: tuple[str, ...], save: bool
     ) -> list[Tensor]:
-        may_be_packed = not save
-        operands = {
-            name: behind_view(operand, may_be_packed and slot_of(name) in self.packable)
-            if isinstance(operand, Tensor)
-            else operand
-            for name, operand in self._operands(tensors, may_be_packed).items()
-        }
-        return self.run(operands, options, wanted, save)
+        operands: dict[str, Any] = {}
+        for name, tensor in tensors.items():
+            read: Any = operand_of if type(tensor) is FrozenWeight else behind_view
+            operands[name] = read(tensor, self._takes_packed(name) and not save)
+        outputs = self.run(operands, options, wanted, save)
+        # A compiler takes its view of a frozen weight for one that trains. State can be saved only
+        # from the original values, and the results must come from the rounded ones.
+        if save and any(map(is_view_of_rounded, tensors.values())):
+            outputs[: len(wanted)] = self._run_registered(tensors, options, wanted, False)
+        return outputs
 
-    def _register(self) -> Any:
-        qualified = f"seqfuse::{self.name}"
+    def _register(self, name: str, differentiable: bool = False) -> Any:
+        qualified = f"seqfuse::{name}"
         # With defaults, a program that was exported before an option was added still runs.
         options = "".join(f", {option.type}? {option.name}=None" for option in self.native.options)
         torch.library.define(
@@ -244,9 +265,9 @@ class Operator:
             tensors: list[Tensor], names: str, wanted: str, save: bool, *values: Any
         ) -> tuple[dict[str, Tensor], Options, tuple[str, ...], bool]:
             return (
-                dict(zip(names.split(), tensors, strict=True)),
+                dict(zip(_words(names), tensors, strict=True)),
                 dict(zip(self.option_names, values, strict=False)),  # Trailing Nones are left out.
-                tuple(wanted.split()),
+                _words(wanted),
                 save,
             )
 
@@ -269,8 +290,9 @@ class Operator:
             qualified,
             lambda *arguments: self.native.allocate(*unpack(*arguments), ALLOCATOR, _dtype_number),
         )
-        torch.library.register_autograd(qualified, backward, setup_context=setup_context)
-        return getattr(torch.ops.seqfuse, self.name).default
+        if differentiable:
+            torch.library.register_autograd(qualified, backward, setup_context=setup_context)
+        return getattr(torch.ops.seqfuse, name).default
 
 
 ATTENTION = Operator("attention")

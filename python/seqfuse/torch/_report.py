@@ -23,6 +23,7 @@ from seqfuse.torch._roles import (
     packable_weights,
     role_for,
 )
+from seqfuse.torch._rounding import EXACT, precision_for
 from seqfuse.torch._routing import why_no_kernel
 
 BLOCK, LAYER, STOCK = "block", "layer", "stock"
@@ -204,7 +205,11 @@ def _matrices(modules: list[nn.Module]) -> list[Any]:
 
 
 def _precision(modules: list[nn.Module]) -> str:
-    names = [str(weight.dtype) for weight in _matrices(modules)]
+    names = []
+    for weight in _matrices(modules):
+        asked = weight.precision if type(weight) is FrozenWeight else EXACT
+        is_exact = precision_for(weight.dtype, asked) == EXACT
+        names.append(str(weight.dtype) if is_exact else asked)
     names = names or [str(p.dtype) for m in modules for p in m.parameters(recurse=False)]
     return ", ".join(sorted({name.removeprefix("torch.") for name in names}))
 

@@ -1,0 +1,248 @@
+"""A model that is frozen at int8 or bfloat16 keeps its weights, and always gives the same bits."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from models import PACKABLE, Everything, X, tokens
+from support import assert_close, assert_same_state, first, packed, randomized
+from test_any_model import Tied
+from test_frozen import ALIASES, READS, WRITES, serve
+from tiny_models import tiny_inputs, tiny_model
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+import seqfuse
+import seqfuse.torch as sf
+
+MODELS = PACKABLE | {
+    "Linear": (lambda: nn.Linear(8, 6), (X,)),
+    "Conv1D": (lambda: Conv1D(6, 8), (X,)),
+    "patches": (lambda: nn.Conv1d(5, 6, 8, 8), (X,)),
+    "tied head": (Tied, (torch.arange(6).view(2, 3),)),
+}
+
+
+@pytest.fixture(params=["int8", "bfloat16"])
+def precision(request):
+    return request.param
+
+
+def frozen(model, precision="int8"):
+    return sf.freeze(copy.deepcopy(model), precision=precision)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_results_are_rounded_and_weights_are_not(kind, precision):
+    make, arguments = MODELS[kind]
+    stock = make().eval()
+    model, expected = frozen(stock, precision), serve(stock, *arguments)
+    y = serve(model, *arguments)
+    assert y.dtype == expected.dtype and 1e-5 < (y - expected).norm() / expected.norm() < 0.03
+    assert {e.precision for e in sf.report(model) if "packed" in e.detail} == {precision}
+    assert_same_state(model.state_dict(), stock.state_dict())
+    assert torch.equal(serve(sf.restore(model), *arguments), expected)
+    assert all(type(p) is nn.Parameter and not vars(p) for p in model.parameters())
+
+
+def test_a_layer_multiplies_as_a_packed_weight_does(precision):
+    layer = nn.Linear(8, 6, bias=False)
+    weight = seqfuse.pack_weight(layer.weight.detach().numpy(), precision)
+    assert (
+        serve(frozen(layer, precision), X).numpy() == seqfuse.linear(x=X.numpy(), weight=weight).y
+    ).all()
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+def test_a_narrow_model_keeps_its_dtype(narrow, precision):
+    stock, x = Everything().to(narrow).eval(), tokens()
+    y = serve(frozen(stock, precision), x)
+    assert y.dtype == narrow
+    assert_close(y, stock(x), torch.bfloat16)
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_read_gives_the_original_values(read):
+    stock = nn.Linear(8, 6)
+    ours = frozen(stock).weight
+    if read != "linear":  # That is a product, and so is rounded.
+        assert torch.equal(READS[read](ours), READS[read](stock.weight))
+
+
+def saved(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def hooked(model, arguments):
+    with torch.autograd.graph.save_on_cpu():
+        return model(*arguments)
+
+
+def backward(model, arguments):
+    y = first(model(*arguments))
+    y.sum().backward()
+    return y
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_no_history_changes_a_result(kind):
+    make, arguments = MODELS[kind]
+    stock = make().eval()
+    model = frozen(stock)
+    expected, weights = serve(model, *arguments), packed(model)
+    for duplicate in (copy.deepcopy, saved, lambda m: pickle.loads(pickle.dumps(m))):
+        twin = duplicate(model)
+        assert torch.equal(serve(twin, *arguments), expected) and packed(twin) == weights
+        assert_same_state(twin.state_dict(), stock.state_dict())
+    state = model.state_dict()
+    assert torch.equal(serve(model, *arguments), expected) and not packed(model)
+    del state
+    assert torch.equal(serve(model, *arguments), expected) and packed(model) == weights
+    for call in (hooked, backward, backward):
+        assert_close(first(call(model, arguments)), expected)
+    assert torch.equal(serve(model.share_memory(), *arguments), expected)
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("kind", ["LSTM", "BERT", "Conv1D", "patches"])
+@torch.no_grad()
+def test_a_write_lands_and_is_rounded(kind, write, recwarn):
+    make, arguments = MODELS[kind]
+    model, donor = frozen(make()), make().eval()
+    model(*arguments)
+    WRITES[write](model, donor)
+    if write in ("load and assign", "assignment"):
+        assert any("exact until" in str(warning.message) for warning in recwarn)
+        sf.freeze(model, precision="int8")
+    assert torch.equal(serve(model, *arguments), serve(frozen(donor), *arguments))
+    assert_same_state(model.state_dict(), donor.state_dict())
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_a_write_through_shared_memory_is_seen_by_the_next_call(alias):
+    model = frozen(nn.Linear(8, 6))
+    other = ALIASES[alias][0](model.weight)
+    before = serve(model, X)
+    other[len(other) - 1] = 0
+    after = serve(model, X)
+    assert not torch.equal(after, before) and torch.equal(after, serve(frozen(model), X))
+
+
+def test_a_fingerprint_sees_any_bit_and_any_swap():
+    values = torch.arange(11, dtype=torch.int32) // 4
+    variants = [
+        values,
+        values.roll(4),
+        values[:8],
+        torch.cat([values[4:8], values[:4], values[8:]]),
+    ]
+    variants += [
+        values ^ ((torch.arange(11) == i).int() << bit) for i in range(11) for bit in range(32)
+    ]
+    assert len({seqfuse._native.fingerprint(v, 1) for v in variants}) == len(variants)
+    many = torch.randn(100_001)
+    assert seqfuse._native.fingerprint(many, 1) == seqfuse._native.fingerprint(many, 3)
+
+
+def test_the_last_freeze_decides():
+    stock, x = Everything(), tokens()
+    model = copy.deepcopy(stock)
+    for precision in ("int8", "bfloat16", None, "int8", "exact"):
+        sf.freeze(model, precision=precision)
+        assert torch.equal(serve(model, x), serve(frozen(stock, precision), x))
+    assert_same_state(model.state_dict(), stock.state_dict())
+
+
+def test_a_part_may_have_a_precision_of_its_own():
+    model = frozen(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)))
+    sf.freeze(model[1])
+    assert [entry.precision for entry in sf.report(model)] == ["int8", "float32"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype", "message"),
+    [
+        ("int4", torch.float32, "one of 'exact', 'bfloat16', 'int8', got 'int4'"),
+        (torch.int8, torch.float32, "one of 'exact', 'bfloat16', 'int8', got torch.int8"),
+        ("int8", torch.float64, "a float64 weight is always exact"),
+    ],
+)
+def test_a_refusal_changes_nothing(precision, dtype, message):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, dtype=dtype))
+    with pytest.raises(ValueError, match=message):
+        sf.freeze(model, precision=precision)
+    assert model.training and sf.report(model).share == 0
+
+
+def test_the_precision_outlasts_a_change_of_dtype():
+    stock = nn.Linear(8, 6)
+    model = frozen(stock)
+    assert_close(serve(model.double(), X.double()), copy.deepcopy(stock).double()(X.double()))
+    assert sf.report(model)[0].precision == "float64"
+    assert torch.equal(serve(model.float(), X), serve(frozen(stock), X))
+
+
+def test_gradients_are_those_of_the_original_weights():
+    stock, x = nn.Linear(8, 6), X.clone().requires_grad_()
+    assert_close(*(torch.autograd.grad(m(x).sum(), (x, m.weight)) for m in (frozen(stock), stock)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [*((kind, "aot_eager") for kind in MODELS), ("Linear", "inductor"), ("Conv1D", "inductor")],
+)
+@torch.no_grad()
+def test_a_compiled_model_rounds_whatever_its_history(kind, backend):
+    make, arguments = MODELS[kind]
+    model, donor = frozen(make()), frozen(make())
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    assert_close(serve(compiled, *arguments), serve(model, *arguments))
+    for ours, theirs in zip(model.parameters(), donor.parameters(), strict=True):
+        ours.data = theirs.detach().clone()
+    state = model.state_dict()
+    assert_close(serve(compiled, *arguments), serve(donor, *arguments))
+    assert_same_state(state, donor.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["Linear", "LSTM", "Conv1D", "FusedFeedForward"])
+def test_a_model_that_is_compiled_with_gradients_on_rounds_too(kind):
+    make, arguments = MODELS[kind]
+    model = frozen(make())
+    torch.compiler.reset()
+    y = first(torch.compile(model, fullgraph=True, backend="aot_eager")(*arguments))
+    assert_close(y, serve(model, *arguments))
+    y.sin().sum().backward()
+    assert all(p.grad.any() for p in model.parameters() if p.dim() == 2)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("kind", ["Linear", "FusedFeedForward"])
+@torch.no_grad()
+def test_export_is_refused(kind, strict):
+    make, arguments = MODELS[kind]
+    model = frozen(make())
+    expected = model(*arguments)
+    with pytest.raises(RuntimeError, match="int8 or bfloat16 cannot be exported"):
+        torch.export.export(model, arguments, strict=strict)
+    assert torch.equal(model(*arguments), expected)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "t5", "vit", "modernbert"])
+@torch.no_grad()
+def test_a_known_family_follows_its_precision_and_its_weights(architecture):
+    stock = tiny_model(architecture, "sdpa")
+    inputs, _ = tiny_inputs(stock)
+    model, donor = frozen(stock), randomized(copy.deepcopy(stock))
+
+    def results(model):
+        return serve(lambda: model(**inputs)[0])
+
+    assert "block" in {entry.tier for entry in sf.report(model)}
+    assert 1e-5 < (results(model) - results(stock)).norm() / results(stock).norm() < 0.1
+    model.load_state_dict(donor.state_dict())
+    assert torch.equal(results(model), results(frozen(donor)))
+    assert_close(results(sf.freeze(model)), results(donor))
