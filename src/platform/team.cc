@@ -1,13 +1,19 @@
 #include "platform/team.h"
 
+#include <linux/futex.h>
 #include <omp.h>
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <array>
+#include <climits>
 #include <exception>
 #include <span>
 #include <thread>
 #include <utility>
+
+#include "platform/crowding.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -38,23 +44,55 @@ void FinishStreaming() {}
 #error "seqfuse supports x86-64 and AArch64"
 #endif
 
+// How long this thread has waited at its subteam's barriers in this region.
+struct Lockstep {
+  int size = 0;
+  Clock::duration stalled{};
+};
+thread_local Lockstep lockstep;
+
 void RunMember(const Team& team, FunctionRef<void(const Team&)> body) {
   const FloatControl callers = ReadFloatControl();
+  const Clock::time_point start = team.size() > 1 ? Clock::now() : Clock::time_point();
   WriteFloatControl(kFlushSubnormals);
   body(team);
   FinishStreaming();  // Stores that go around the caches are not ordered with the others.
   WriteFloatControl(callers);
+  if (team.size() == 1 || lockstep.size == 0) return;
+  ReportLockstep(lockstep.size, lockstep.stalled, Clock::now() - start);
+  lockstep = {};
 }
 
-// It spins for a few microseconds, since a time step of an LSTM may be no longer than that, and
-// then yields, since the thread it waits for may have no core to run on.
-template <class Condition>
-void WaitUntil(const Condition& holds) {
+// In a word that threads wait on, this bit says that one of them sleeps.
+constexpr int kAsleep = 1 << 30;
+
+int Read(const std::atomic<int>& word) { return word.load(std::memory_order_acquire) & ~kAsleep; }
+
+void Announce(std::atomic<int>& word, int value) {
+  if ((word.exchange(value, std::memory_order_release) & kAsleep) != 0)
+    syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr, nullptr, 0);
+}
+
+// It spins for a few microseconds, since a time step of an LSTM may be no longer than that. Then it
+// yields, since the thread it waits for may need this core. Once it has waited ten times as long
+// as waking takes, it sleeps. Returns the time after the spinning.
+Clock::duration WaitWhile(std::atomic<int>& word, int value) {
+  constexpr std::chrono::microseconds kAwake(500);
   for (int spins = 0; spins < 300; ++spins) {
-    if (holds()) return;
+    if (Read(word) != value) return {};
     Pause();
   }
-  while (!holds()) std::this_thread::yield();
+  const Clock::time_point start = Clock::now();
+  while (Read(word) == value) {
+    if (Clock::now() - start < kAwake) {
+      std::this_thread::yield();
+      continue;
+    }
+    int expected = value;
+    word.compare_exchange_strong(expected, value | kAsleep, std::memory_order_relaxed);
+    syscall(SYS_futex, &word, FUTEX_WAIT_PRIVATE, value | kAsleep, nullptr, nullptr, 0);
+  }
+  return Clock::now() - start;
 }
 
 // The threads that one thread leads. Between regions all are idle and no rendezvous has an arrival,
@@ -64,14 +102,17 @@ class Pool {
   void Run(int threads, FunctionRef<void(const Team&)> body) {
     if (threads <= 1) return RunMember(Team(0, 1, rendezvous_.data()), body);
     if (held_ > 0) return RunOnHeld(std::min(threads, held_), body);
+    const Caller caller(threads);
+    if (caller.threads() == 1) return Run(1, body);
     // OpenMP may grant fewer threads than we ask for: one, inside another region.
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(caller.threads())
     RunMember(Team(omp_get_thread_num(), omp_get_num_threads(), rendezvous_.data()), body);
   }
 
   void Hold(int threads, FunctionRef<void()> work) {
+    const Caller caller(threads);
     std::exception_ptr failure;
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel num_threads(caller.threads())
     if (omp_get_thread_num() > 0) {
       StandBy(omp_get_thread_num());
     } else {
@@ -89,7 +130,7 @@ class Pool {
  private:
   enum Order : uint8_t { kIdle, kRun, kLeave };
   struct alignas(64) Mailbox {
-    std::atomic<Order> order;
+    std::atomic<int> order;
     int size;
     FunctionRef<void(const Team&)> body;
   };
@@ -98,24 +139,25 @@ class Pool {
     for (Mailbox& mailbox : std::span(mailboxes_).subspan(1, size - 1)) {
       mailbox.size = size;
       mailbox.body = body;
-      mailbox.order.store(order, std::memory_order_release);
+      Announce(mailbox.order, order);
     }
   }
 
   void StandBy(int thread) {
     Mailbox& mailbox = mailboxes_[thread];
-    for (Order order = kIdle; order != kLeave;) {
-      WaitUntil([&] { return (order = mailbox.order.load(std::memory_order_acquire)) != kIdle; });
+    for (int order = kIdle; order != kLeave;) {
+      WaitWhile(mailbox.order, kIdle);
+      order = Read(mailbox.order);
       if (order == kRun) RunMember(Team(thread, mailbox.size, rendezvous_.data()), mailbox.body);
-      mailbox.order.store(kIdle, std::memory_order_release);
+      Announce(mailbox.order, kIdle);
     }
   }
 
   void RunOnHeld(int size, FunctionRef<void(const Team&)> body) {
     Tell(size, kRun, body);
     RunMember(Team(0, size, rendezvous_.data()), body);
-    for (const Mailbox& mailbox : std::span(mailboxes_).subspan(1, size - 1))
-      WaitUntil([&] { return mailbox.order.load(std::memory_order_acquire) == kIdle; });
+    for (Mailbox& mailbox : std::span(mailboxes_).subspan(1, size - 1))
+      WaitWhile(mailbox.order, kRun);
   }
 
   int held_ = 0;  // The leader included.
@@ -132,13 +174,13 @@ thread_local Pool pool;
 }  // namespace
 
 void Team::Wait() const {
-  const int round = rendezvous_->round.load(std::memory_order_relaxed);
+  const int round = Read(rendezvous_->round);
   if (rendezvous_->arrived.fetch_add(1, std::memory_order_acq_rel) == size_ - 1) {
     rendezvous_->arrived.store(0, std::memory_order_relaxed);
-    rendezvous_->round.store(round ^ 1, std::memory_order_release);
-    return;
+    return Announce(rendezvous_->round, round ^ 1);
   }
-  WaitUntil([&] { return rendezvous_->round.load(std::memory_order_acquire) != round; });
+  const Clock::duration stalled = WaitWhile(rendezvous_->round, round);
+  if (stalled.count() > 0 && rendezvous_ != table_) lockstep = {size_, lockstep.stalled + stalled};
 }
 
 int ResolveThreads(int requested) {

@@ -1,5 +1,6 @@
 // Threads, forks, allocation and floating-point state.
 #include <gtest/gtest.h>
+#include <omp.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include <memory_resource>
 #include <thread>
 
+#include "platform/crowding.h"
 #include "platform/team.h"
 #include "support/allocations.h"
 #include "support/random_tensors.h"
@@ -20,6 +22,7 @@ namespace {
 class Runtime : public testing::Test {
  protected:
   std::vector<double> Run(int threads) const {
+    ResumeLockstep();
     return Values(Lstm::Call({.threads = threads}, {}, tensors, options).y);
   }
 
@@ -125,9 +128,51 @@ TEST_F(Runtime, HeldThreadsAreLetGoAfterAnError) {
     Parallel(9, count);
     throw std::bad_alloc();
   };
-  EXPECT_THROW(HoldThreads(3, fail), std::bad_alloc);
-  Parallel(4, count);
+  std::jthread([&] {  // One that has met no other caller, and so gets all that it asks for.
+    EXPECT_THROW(HoldThreads(3, fail), std::bad_alloc);
+    Parallel(4, count);
+  })
+      .join();
   EXPECT_EQ(members, 2 + 3 + 4);
+}
+
+int ThreadsGranted(int wanted) {
+  std::atomic<int> members = 0;
+  Parallel(wanted, [&](const Team&) { ++members; });
+  return members;
+}
+
+TEST_F(Runtime, CallersDivideTheCoresWhileTheyMeet) {
+  const int cores = omp_get_num_procs(), wanted = std::min(2 * cores, kMaxThreads);
+  std::optional<Caller> other(wanted);
+  std::jthread([&] {
+    EXPECT_EQ(ThreadsGranted(wanted), std::clamp(cores / 2, 1, wanted));
+    other.reset();
+    std::this_thread::sleep_for(std::chrono::milliseconds(30));
+    EXPECT_EQ(ThreadsGranted(wanted), wanted);
+  }).join();
+}
+
+// Its partner is late, as one is that has no core.
+TEST_F(Runtime, ALongWaitSleepsAndSuspendsLockstep) {
+  const auto seconds_on_a_core = [] {
+    timespec time{};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return double(time.tv_sec) + 1e-9 * double(time.tv_nsec);
+  };
+  std::jthread([&] {
+    Parallel(2, [&](const Team& team) {
+      team.Barrier();
+      const double before = seconds_on_a_core();
+      if (team.index() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      team.Subteam(2).Barrier();
+      EXPECT_LT(seconds_on_a_core() - before, 0.02);
+    });
+  }).join();
+  EXPECT_FALSE(LockstepPays());
+  EXPECT_EQ(Values(Lstm::Call({.threads = 4}, {}, tensors, options).y), expected);
+  ResumeLockstep();
+  EXPECT_TRUE(LockstepPays());
 }
 
 TEST_F(Runtime, AChildOfForkGetsTheSameResult) {

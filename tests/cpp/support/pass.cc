@@ -9,6 +9,7 @@
 #include "ops/formulas.h"
 #include "plan/signature.h"
 #include "plan/stamp.h"
+#include "platform/crowding.h"
 #include "support/gpu.h"
 
 namespace seqfuse::test {
@@ -173,6 +174,7 @@ void Pass::RunInGuardedWorkspace(const detail::Plan& plan) {
   std::memset(start, 0xFF, workspace.size());
   const auto nudge = [&](double value) { return Nudged(value, kFloat32Rounding); };
   if (setup_.nudge) reference::perturb_norm_statistic = nudge;
+  ResumeLockstep();
   detail::RunPlan(
       plan,
       {.threads = setup_.threads, .workspace = start + kGuard, .workspace_size_in_bytes = bytes},
