@@ -1,6 +1,6 @@
 #pragma once
 
-#include "seqfuse/operator.h"
+#include "seqfuse/recurrent.h"
 
 namespace seqfuse {
 
@@ -27,9 +27,10 @@ struct SEQFUSE_API LstmTensors {
   TensorList cell_norm_scale;       // [hidden]
   TensorList cell_norm_shift;       // [hidden]
 
-  Tensor lengths;  // [batch], optional, in any order, from 0 to steps; y is zero past them
-  Tensor resets;   // [steps, batch], bool or 0/1 floats, optional: true starts a new sequence
-  Tensor seed;     // [], int64; needed when dropout is active
+  Tensor lengths;         // [batch], optional, in any order, from 0 to steps; y is zero past them
+  Tensor packed_lengths;  // [batch], optional, in the place of lengths; see Packing
+  Tensor resets;  // [steps, batch], bool or 0/1 floats, optional: true starts a new sequence
+  Tensor seed;    // [], int64; needed when dropout is active
 
   Tensor y;      // [steps, batch, directions x output]
   Tensor hy;     // Like hx, optional. May be hx itself, unless state is saved.
@@ -42,11 +43,9 @@ struct SEQFUSE_API LstmTensors {
   Tensor saved_plan;  // [], int64 in host memory, optional: backward refuses another plan's state
 };
 
-enum class LstmNorm : uint8_t {
-  kNone,
-  kEachProduct,  // Ba et al. 2016: both gate products, and the cell state on its way to the output.
-  kSummedGates,  // The sum of the products, and the cell state, which is carried on normalised.
-};
+// Either kind also normalises the cell state: kEachProduct on its way to the output alone, and
+// kSummedGates for the next step too.
+using LstmNorm = RecurrentNorm;
 
 struct LstmOptions {
   int64_t state_size = 0;  // Required.
@@ -67,6 +66,7 @@ struct LstmOptions {
   double epsilon = 1e-5;
 
   bool low_memory = false;  // Backward recomputes the gates, and forward does not save them.
+  Packing packing = Packing::kBySample;
 
   int64_t directions() const { return bidirectional ? 2 : 1; }
   int64_t output_size() const { return projection_size.value_or(state_size); }

@@ -42,7 +42,7 @@ void BindGpu(nb::module_& module) {
   module.def("runs_on_gpu_by_default", [](std::string_view name) {
     const detail::Description* description = detail::FindOperator(name);
     Require(description != nullptr, "there is no operator named ", name);
-    return description->gpu_kernels.front().RunByDefault();
+    return !description->gpu_kernels.empty() && description->gpu_kernels.front().RunByDefault();
   });
   module.def("why_no_gpu", Gpu::Unavailable);
   module.def(

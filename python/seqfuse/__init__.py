@@ -16,10 +16,12 @@ dropout = Operator("dropout")
 embedding = Operator("embedding")
 encoder = Operator("encoder")
 feed_forward = Operator("feed_forward")
+gru = Operator("gru")
 layer_norm = Operator("layer_norm")
 linear = Operator("linear")
 lstm = Operator("lstm")
 multi_head_attention = Operator("multi_head_attention")
+rnn = Operator("rnn")
 sparse_embedding_backward = Operator("sparse_embedding_backward")
 
 __all__ = [
@@ -35,11 +37,13 @@ __all__ = [
     "embedding",
     "encoder",
     "feed_forward",
+    "gru",
     "layer_norm",
     "linear",
     "lstm",
     "multi_head_attention",
     "pack_weight",
+    "rnn",
     "sparse_embedding_backward",
     "split_flat_lstm_weights",
 ]

@@ -38,6 +38,10 @@ std::span<const Description* const> PublicOperators() {
       &EncoderBackward::description(),
       &Lstm::description(),
       &LstmBackward::description(),
+      &Gru::description(),
+      &GruBackward::description(),
+      &Rnn::description(),
+      &RnnBackward::description(),
   };
   return kOperators;
 }

@@ -48,6 +48,8 @@ IDS = torch.tensor([[5, 9, 2, 31, 7, 11], [8, 3, 17, 4, 6, 20]], device="cpu")
 PACKABLE = {
     "LSTM": (lambda: nn.LSTM(8, 6, proj_size=4), (X,)),
     "LSTMCell": (lambda: nn.LSTMCell(8, 6), (X[0],)),
+    "GRU": (lambda: nn.GRU(8, 6, bidirectional=True), (X,)),
+    "RNNCell": (lambda: nn.RNNCell(8, 6), (X[0],)),
     "MultiheadAttention": (lambda: nn.MultiheadAttention(8, 2), (X, X, X)),
     "encoder layer": (encoder_layer, (X,)),
     "FusedFeedForward": (lambda: sf.FusedFeedForward(8, 12, 0.0, gated=True), (X,)),

@@ -302,45 +302,70 @@ class Draw(random.Random):
         self.rates("dropout")
         self.parameter("output_scale", width)
 
-    def lstm(self):
+    def recurrent(self, multiple, norms, may_project=False):
+        """What every cell has. Returns the units with a norm, and a state's leading axes."""
         steps, batch, hidden = self.choice([1, 1, 3, 4]), self.randint(1, 3), 5
         self.options["state_size"] = hidden
         directions = 2 if self.option("bidirectional", True) else 1
         if directions == 1:
             self.option("reverse", True)
         units = (self.option("num_layers", 2, 3) or 1) * directions
-        projection = self.option("projection_size", 2, 3, hidden)
-        output, norm = projection or hidden, self.option("norm", "each_product", "summed_gates")
-        self.data("x", *[steps] * (steps > 1 or self.coin()), batch, 3)
-        has_units = self.tensors["x"].dim() == 3 or units > 1
-        self.parameter("hx", *[units] * has_units, batch, output)
-        self.parameter("cx", *[units] * has_units, batch, hidden)
-        norms = {"gate": 4 * hidden, "cell": hidden} if norm else {}
-        norms |= {"recurrent": 4 * hidden} if norm == "each_product" else {}
+        projection = may_project and self.option("projection_size", 2, 3, hidden)
+        output, norm, gates = projection or hidden, self.option("norm", *norms), multiple * hidden
+        leading = steps, batch
+        if self.extra() and self.coin():
+            lengths = torch.randint(steps + 1, (batch,))
+            lengths[0] = steps
+            if self.option("packing", "by_step"):
+                lengths = lengths.sort(descending=True).values
+            self.integers("packed_lengths", lengths)
+            leading = 1, int(lengths.sum())
+        elif self.extra():
+            self.integers("lengths", torch.randint(steps + 1, (batch,)))
+        x = torch.randn(*leading[leading[0] == 1 and self.coin() :], 3).to(self.dtype)
+        self.tensors = {"x": x} | self.tensors
+        of_state = *[units] * (x.dim() == 3 or units > 1), batch
+        self.parameter("hx", *of_state, output)
         for unit in range(units):
-            width = 3 if unit < directions else directions * output
-            self.weight(f"weight_ih[{unit}]", 4 * hidden, width)
-            self.weight(f"weight_hh[{unit}]", 4 * hidden, output)
+            self.weight(
+                f"weight_ih[{unit}]", gates, 3 if unit < directions else directions * output
+            )
+            self.weight(f"weight_hh[{unit}]", gates, output)
             if projection:
                 self.weight(f"weight_hr[{unit}]", output, hidden)
-            self.parameter(f"bias_ih[{unit}]", 4 * hidden)
-            self.parameter(f"bias_hh[{unit}]", 4 * hidden)
-            for kind, width in norms.items():
-                self.parameter(f"{kind}_norm_scale[{unit}]", width)
-                self.parameter(f"{kind}_norm_shift[{unit}]", width)
+            self.parameter(f"bias_ih[{unit}]", gates)
+            self.parameter(f"bias_hh[{unit}]", gates)
+            for kind in ["gate"] * bool(norm) + ["recurrent"] * (norm == "each_product"):
+                self.parameter(f"{kind}_norm_scale[{unit}]", gates)
+                self.parameter(f"{kind}_norm_shift[{unit}]", gates)
         if self.extra():
-            self.integers("lengths", torch.randint(steps + 1, (batch,)))
-        if self.extra():
-            flags = torch.rand(steps, batch) < 0.4
+            flags = torch.rand(leading) < 0.4
             self.tensors["resets"] = flags.to(self.choice([torch.bool, self.dtype]))
-        if self.option("lstm_state_clip_min", -0.3):
-            self.options["lstm_state_clip_max"] = 0.4
-        self.option("lstm_state_clip_nan", True)
         self.option("epsilon", 0.1)
         self.option("low_memory", True)
         self.rates("p", "recurrent_dropout")
-        self.wanted += ["hy", "cy"]
+        self.wanted.append("hy")
+        return units if norm else 0, of_state
+
+    def lstm(self):
+        normed_units, of_state = self.recurrent(4, ["each_product", "summed_gates"], True)
+        self.parameter("cx", *of_state, 5)
+        for unit in range(normed_units):
+            self.parameter(f"cell_norm_scale[{unit}]", 5)
+            self.parameter(f"cell_norm_shift[{unit}]", 5)
+        if self.option("lstm_state_clip_min", -0.3):
+            self.options["lstm_state_clip_max"] = 0.4
+        self.option("lstm_state_clip_nan", True)
+        self.wanted.append("cy")
         self.want("cells")
+
+    def gru(self):
+        self.recurrent(3, ["each_product"])
+        self.option("reset_before", True)
+
+    def rnn(self):
+        self.recurrent(1, ["each_product", "summed_gates"])
+        self.option("nonlinearity", "relu")
 
     def multi_head_attention(self):
         samples, queries, d, heads = self.randint(1, 3), self.randint(1, 5), 8, 4

@@ -68,6 +68,8 @@ PROBLEMS = {
     "multi-head attention": multi_head_attention,
     "encoder layer": encoder_layer,
     "LSTM": lambda: modules(nn.LSTM(48, 64, 2, bidirectional=True), leaf(60, 5, 48)),
+    "GRU": lambda: modules(nn.GRU(48, 64, 2, bidirectional=True), leaf(60, 5, 48)),
+    "RNN": lambda: modules(nn.RNN(48, 64, 2, bidirectional=True), leaf(60, 5, 48)),
 }
 
 

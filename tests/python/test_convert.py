@@ -58,7 +58,7 @@ def test_the_root_is_converted_too_and_takes_our_extras(convert):
 def test_accelerate_warns_if_it_finds_no_block():
     sf.accelerate(Everything())
     with pytest.warns(UserWarning, match="found no linear, recurrent or attention layer"):
-        sf.accelerate(nn.Sequential(nn.GRU(4, 4), nn.LayerNorm(4)))
+        sf.accelerate(nn.Sequential(nn.PReLU(4), nn.LayerNorm(4)))
 
 
 def test_restore_gives_back_the_stock_model(convert):

@@ -26,6 +26,7 @@ from seqfuse.torch._decompositions import DECOMPOSITIONS, decompose
 from seqfuse.torch._operators import ALLOCATOR
 
 OPERATORS = [name for name in DECOMPOSITIONS if name != "embedding_renorm"]
+RECURRENT = ("lstm", "gru", "rnn")
 TRACED = 2  # Of the covering problems. Each takes seconds.
 
 
@@ -134,6 +135,8 @@ def test_an_unknown_option_is_an_error(name):
         ("layer_norm", torch.nn.functional.layer_norm),
         ("layer_norm", torch.nn.functional.rms_norm),
         ("lstm", torch.lstm),
+        ("gru", torch.gru),
+        ("rnn", torch.rnn_tanh),
     ],
 )
 def test_fused_functions_serve_unless_elementary(name, fused):
@@ -178,15 +181,15 @@ def poisoned(problem):
     def poison(entry, hidden):
         if entry in tensors and hidden is not None:
             rows = tensors[entry]
-            rows = rows.movedim(0, -2) if problem.name == "lstm" and rows.dim() == 3 else rows
-            rows = rows[:, None] if problem.name == "lstm" and rows.dim() == 2 else rows
+            rows = rows.movedim(0, -2) if problem.name in RECURRENT and rows.dim() == 3 else rows
+            rows = rows[:, None] if problem.name in RECURRENT and rows.dim() == 2 else rows
             rows = rows.transpose(0, 1) if rows.dim() == 4 else rows
             rows[(None,) * (3 - rows.dim())].masked_fill_(hidden[..., None], math.nan)
 
     def past(lengths, count):
         return torch.arange(count) >= tensors[lengths][:, None] if lengths in tensors else None
 
-    if problem.name == "lstm":
+    if problem.name in RECURRENT:
         poison("x", past("lengths", len(tensors["x"]) if tensors["x"].dim() == 3 else 1))
         return replace(problem, tensors=tensors)
     poison("query", past("query_lengths", tensors["query"].shape[-2]))
@@ -200,7 +203,7 @@ def poisoned(problem):
     return replace(problem, tensors=tensors)
 
 
-@pytest.mark.parametrize("name", ["attention", "multi_head_attention", "lstm"])
+@pytest.mark.parametrize("name", ["attention", "multi_head_attention", *RECURRENT])
 @both_ways
 def test_nan_in_padding_reaches_nothing(name, elementary):
     tried = 0
@@ -284,6 +287,8 @@ def test_cross_attention_with_no_new_keys(elementary):
             for t in map(torch.tensor, ([1, 3], [0, 2], [0, 4], [0, 2, 1, 3]))
         ],
         (small_lstm(lengths=torch.tensor([1, 4])), "lengths"),
+        (small_lstm(1, 4, packed_lengths=torch.tensor([1, 2])), "packed_lengths"),
+        (small_lstm(1, 4, packed_lengths=torch.tensor([5, -1])), "packed_lengths"),
         (small_lstm(resets=torch.full((3, 2), 0.5)), "resets"),
         (cached([4, 0], keys=2), "cache_lengths"),
         (cached([0, -1], keys=2), "cache_lengths"),
@@ -458,6 +463,12 @@ def sized_lstm(batch, steps, _):
     return problem, {"x": (0, 1)}, "LSTM"
 
 
+def sized_gru(batch, steps, _):
+    shapes = {"x": (steps, batch, 3), "weight_ih[0]": (12, 3), "weight_hh[0]": (12, 4)}
+    tensors = {entry: torch.randn(shape) for entry, shape in shapes.items()}
+    return Problem("gru", tensors, {"state_size": 4}, ("y", "hy")), {"x": (0, 1)}, "GRU"
+
+
 def sized_causal_attention(batch, queries, keys):
     counts = {"query": queries, "key": keys, "value": keys}
     tensors = {entry: torch.randn(batch, 2, count, 4) for entry, count in counts.items()}
@@ -487,7 +498,7 @@ def sized_encoder(batch, tokens, _):
 
 
 @pytest.mark.parametrize(
-    "sized", [sized_lstm, sized_causal_attention, sized_decoding, sized_encoder]
+    "sized", [sized_lstm, sized_gru, sized_causal_attention, sized_decoding, sized_encoder]
 )
 def test_onnx_with_dynamic_sizes(sized):
     example, axes, operator = sized(2, 5, 3)

@@ -43,6 +43,25 @@ def test_an_lstm_has_the_same_bits_when_threads_share_a_sample(options, lengths)
     assert_same_bits_on((2, 4), results)
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: sf.GRU(20, 300, 2, recurrent_dropout=0.2),
+        lambda: sf.GRU(20, 300, reset_before=True, layer_norm="each_product"),
+        lambda: sf.RNN(20, 520, low_memory=True, layer_norm="summed_gates"),
+    ],
+)
+def test_a_gru_and_an_rnn_have_too(make, batch):
+    module, x = make(), torch.randn(70, batch, 20, requires_grad=True)
+
+    def results():
+        y, h = module(x)
+        return y, h, *torch.autograd.grad(y, (x, *module.parameters()), y.detach())
+
+    assert_same_bits_on((2, 4), results)
+
+
 @pytest.mark.parametrize(
     "options",
     [

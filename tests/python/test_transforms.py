@@ -31,7 +31,7 @@ class Calling(nn.Module):
             return self.inner(inputs_embeds=x)[0]
         if self.kind == "MultiheadAttention":
             return self.inner(x, x, x)[0]
-        return first(self.inner(x[0] if self.kind == "LSTMCell" else x))
+        return first(self.inner(x[0] if self.kind.endswith("Cell") else x))
 
 
 def gradient_penalty(model, x):

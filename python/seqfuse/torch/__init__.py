@@ -6,9 +6,11 @@ from seqfuse.torch._compare import Comparison, compare
 from seqfuse.torch._convert import accelerate, freeze, restore
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer
 from seqfuse.torch._feed_forward import FusedFeedForward, ParamAttr
+from seqfuse.torch._gru import GRU, GRUCell
 from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm
 from seqfuse.torch._lstm import LSTM, LSTMCell
 from seqfuse.torch._report import Report, report
+from seqfuse.torch._rnn import RNN, RNNCell
 from seqfuse.torch._sharding import (
     gather_state_dict,
     join_state_dicts,
@@ -18,10 +20,13 @@ from seqfuse.torch._sharding import (
 from seqfuse.torch.functional import KeyValueCache
 
 __all__ = [
+    "GRU",
     "LSTM",
+    "RNN",
     "Comparison",
     "Embedding",
     "FusedFeedForward",
+    "GRUCell",
     "KeyValueCache",
     "LSTMCell",
     "LayerNorm",
@@ -29,6 +34,7 @@ __all__ = [
     "MultiheadAttention",
     "ParamAttr",
     "RMSNorm",
+    "RNNCell",
     "Report",
     "TransformerEncoderLayer",
     "accelerate",

@@ -5,7 +5,7 @@ Their code decides what is computed, so this is right for any subclass and any m
 
 import inspect
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -18,8 +18,9 @@ from seqfuse.torch._attention import attention_like_stock
 from seqfuse.torch._forward import OurMode, forward_through
 from seqfuse.torch._frozen import FLOATS, REPLACEMENTS
 from seqfuse.torch._internals import autograd_region, is_tracing
-from seqfuse.torch._lstm import lstm_cell_like_stock, lstm_like_stock
+from seqfuse.torch._operators import GRU, LSTM, RNN
 from seqfuse.torch._products import addmm_like_stock, linear_like_stock
+from seqfuse.torch._recurrent import cell_like_stock, layers_like_stock
 from seqfuse.torch._routing import ORDINARY_TENSORS, why_no_kernel
 
 
@@ -44,6 +45,16 @@ def _embedding(input: Tensor, weight: Tensor, *arguments: Any, **keywords: Any) 
     )
 
 
+_RECURRENT = {
+    function: _replacing(partial(like_stock, operator, options), operator.name, by_keyword=False)
+    for layers, cell, operator, options in (
+        (torch.lstm, torch.lstm_cell, LSTM, {}),
+        (torch.gru, torch.gru_cell, GRU, {}),
+        (torch.rnn_tanh, torch.rnn_tanh_cell, RNN, {}),
+        (torch.rnn_relu, torch.rnn_relu_cell, RNN, {"nonlinearity": "relu"}),
+    )
+    for function, like_stock in ((layers, layers_like_stock), (cell, cell_like_stock))
+}
 _INTERCEPTED: dict[Any, Callable[..., Any]] = {
     stock.embedding: _replacing(_embedding, "embedding"),
     stock.layer_norm: _replacing(functional.layer_norm, "layer_norm"),
@@ -53,11 +64,10 @@ _INTERCEPTED: dict[Any, Callable[..., Any]] = {
     stock.scaled_dot_product_attention: _replacing(
         functional.scaled_dot_product_attention, "attention"
     ),
-    torch.lstm: _replacing(lstm_like_stock, "lstm", by_keyword=False),
-    torch.lstm_cell: _replacing(lstm_cell_like_stock, "lstm", by_keyword=False),
+    **_RECURRENT,
 }
 # A frozen weight brings its products here from anywhere, and so stays packed.
-for _function in (stock.multi_head_attention_forward, torch.lstm, torch.lstm_cell):
+for _function in (stock.multi_head_attention_forward, *_RECURRENT):
     REPLACEMENTS[_function] = _INTERCEPTED[_function]
 REPLACEMENTS.update(
     {function: _INTERCEPTED[function] for function in (stock.embedding, stock.linear)}

@@ -123,8 +123,8 @@ def _allow_recurrent_layers() -> None:
     import_module("torch._dynamo.config")._config["allow_rnn"].default = True
 
 
-def let_compiler_trace_lstms() -> None:
-    """By default torch.compile breaks its graph at any nn.LSTM, whatever its forward is."""
+def let_compiler_trace_rnns() -> None:
+    """By default torch.compile breaks its graph at any nn.RNNBase, whatever its forward is."""
     if _TRACER in sys.modules:
         _allow_recurrent_layers()
     elif _WAITER not in sys.meta_path:

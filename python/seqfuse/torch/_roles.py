@@ -15,17 +15,20 @@ from seqfuse.torch._blocks import CODE
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer, frozen_stack_forward
 from seqfuse.torch._feed_forward import FusedFeedForward
 from seqfuse.torch._forward import forward_through
+from seqfuse.torch._gru import GRU, GRUCell
 from seqfuse.torch._interception import intercepting
 from seqfuse.torch._internals import (
     ATTENTION_BLOCK,
     FEED_FORWARD_BLOCK,
-    let_compiler_trace_lstms,
+    let_compiler_trace_rnns,
     parameters_of,
 )
 from seqfuse.torch._known_code import KnownCode, stock_code
 from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm, dropout_forward
-from seqfuse.torch._lstm import LSTM, LSTMCell, matrix_names
+from seqfuse.torch._lstm import LSTM, LSTMCell
 from seqfuse.torch._reach import calls_attention, calls_linear
+from seqfuse.torch._recurrent import matrix_names
+from seqfuse.torch._rnn import RNN, RNNCell
 
 
 class Layer(NamedTuple):
@@ -45,6 +48,10 @@ LAYERS = (
     Layer(CODE[nn.RMSNorm], RMSNorm, "layer_norm"),
     Layer(stock_code(nn.LSTM, methods=["permute_hidden"]), LSTM, "lstm"),
     Layer(stock_code(nn.LSTMCell), LSTMCell, "lstm"),
+    Layer(stock_code(nn.GRU, methods=["permute_hidden"]), GRU, "gru"),
+    Layer(stock_code(nn.GRUCell), GRUCell, "gru"),
+    Layer(stock_code(nn.RNN, methods=["permute_hidden"]), RNN, "rnn"),
+    Layer(stock_code(nn.RNNCell), RNNCell, "rnn"),
     Layer(CODE[nn.MultiheadAttention], MultiheadAttention, "multi_head_attention"),
     Layer(
         stock_code(nn.TransformerEncoderLayer, methods=BLOCK_CODE.methods),
@@ -111,8 +118,8 @@ def role_for(module: nn.Module) -> Role:
 def _layer_methods(kind: type) -> dict[str, Method]:
     layer = layer_of(kind)
     assert layer is not None
-    if layer.ours is LSTM:
-        let_compiler_trace_lstms()
+    if issubclass(kind, nn.RNNBase):
+        let_compiler_trace_rnns()
     if not overrides(kind, layer.code):
         methods = {"forward": forward_through(layer.ours.forward, layer.code)}
         if layer.ours is MultiheadAttention and not hasattr(kind, "new_cache"):
@@ -161,7 +168,7 @@ ROLES.update({role: cache(methods) for role, methods in _METHODS.items()})
 def packable_weights(module: nn.Module) -> Iterator[tuple[Any, bool]]:
     """Those that the module hands to an operator's products, and whether each is [in, out]."""
     own = parameters_of(module)
-    if isinstance(module, nn.LSTM | nn.LSTMCell):
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase) and layer_of(type(module)):
         yield from ((own.get(name), False) for name in matrix_names(module))
     elif isinstance(module, nn.MultiheadAttention):
         yield from ((own.get(f"{part}_proj_weight"), False) for part in ("in", "q", "k", "v"))

@@ -79,7 +79,7 @@ def run_with_products(
     The CPU's kernels multiply in float32 whatever they are given, so narrowing the weights would
     only cost time and accuracy. The other operands follow the weights instead. A GPU's operands are
     narrowed, unless a cache is updated in place. A block that adds its input to its output returns
-    that input's dtype. On the CPU, the outputs in ``like_state`` are as wide as the cell state.
+    that input's dtype. On the CPU, the outputs in ``like_state`` are as wide as the last state.
     """
     if not ON_GPU and not is_autocast_on():
         return operator(tensors, options, wanted)
@@ -100,7 +100,7 @@ def run_with_products(
     result = torch.promote_types(first.dtype, narrow) if keeps_residual else narrow
     dtypes = dict.fromkeys(wanted, result)
     if like_state and not on_gpu:
-        state = first if (given := tensors.get("cx")) is None else given
+        state = first if (given := tensors.get("cx", tensors.get("hx"))) is None else given
         dtypes |= dict.fromkeys(like_state, torch.promote_types(state.dtype, narrow))
     outputs = operator(cast, options, wanted)
     return [

@@ -8,9 +8,9 @@
 #define HWY_TARGET_INCLUDE "cpu/recurrent/forward.cc"
 #include <hwy/foreach_target.h>
 
+#include "cpu/recurrent/moves-inl.h"
 #include "cpu/recurrent/time_loop-inl.h"
 #include "cpu/recurrent/weights-inl.h"
-#include "cpu/simd/pointwise-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
@@ -19,9 +19,9 @@ namespace {
 // Small input weights are cheap to come back to, and a small chunk leaves the cache to the
 // recurrent ones. Large ones should be fetched for as many tokens as possible.
 int64_t ChunkTokens(const Recurrence& r) {
-  const int64_t weights = r.cell.input_gates.size() * r.widest_input();
+  const int64_t weights = r.cell.gates() * r.widest_input();
   const int64_t tokens = std::clamp<int64_t>(weights / 1024, 8 * kTileRows, 64 * kTileRows);
-  return std::clamp<int64_t>(r.steps * r.batch, 1, tokens);
+  return std::clamp<int64_t>(r.positions, 1, tokens);
 }
 
 class ForwardPass {
@@ -32,28 +32,33 @@ class ForwardPass {
         make_cell_(make_cell),
         chunk_(ChunkTokens(r)),
         rows_(std::min(r.batch, chunk_)),
+        at_once_(RowsAtOnce(r.cell)),
+        // A projecting cell may save a row in two parts.
+        streams_(!r.cell.projects() && Streams(t.saved_products)),
         sorted_(context, r),
         multiply_(context, MayRoundSteps(context, r)),
-        weight_ih_(context, multiply_, t.weight_ih, LayerWeights::kForward, r.directions,
-                   r.steps * r.batch > 2 * chunk_, chunk_),
-        weight_hh_(context, multiply_, t.weight_hh, LayerWeights::kForward, r.directions,
-                   r.steps > 2, r.batch),
-        weight_hr_(context, multiply_, t.weight_hr, LayerWeights::kForward, r.directions,
-                   r.steps > 2, r.batch),
+        weight_ih_(context, multiply_, WeightList::Input(r.cell, t), LayerWeights::kForward,
+                   r.directions, r.positions > 2 * chunk_, chunk_),
+        weight_hh_(context, multiply_, WeightList::Recurrent(r.cell, t), LayerWeights::kForward,
+                   r.directions, r.steps > 2, r.batch),
+        weight_hr_(context, multiply_, WeightList::Projection(r.cell, t), LayerWeights::kForward,
+                   r.directions, r.steps > 2, r.batch),
         inputs_(context, chunk_, r.widest_input()),
         products_(context, chunk_, r.cell.product_width()),
         h_(context, rows_, r.cell.h_size),
         c_(context, rows_, r.cell.c_size),
         unprojected_(context, r.cell.projects() ? rows_ : 0, r.cell.unprojected_size),
         masks_(context, r.recurrent_dropout > 0 ? rows_ : 0, r.cell.h_size),
-        between_(context.OrScratch(
-            t.saved_outputs, DType::kFloat32,
-            {std::min<int64_t>(r.layers - 1, 2), r.steps, r.batch, r.output_size()})) {}
+        to_stream_(context, t.saved_products ? std::min(rows_, at_once_) : 0, r.cell.saved_width),
+        saved_products_(context, t.saved_products),
+        saved_cells_(context, t.saved_cells),
+        saved_outputs_(context, t.saved_outputs),
+        outputs_(saved_outputs_ ? saved_outputs_.rows() : LastTwoOutputs(context)) {}
 
   void Run(int available) {
     sorted_.Sort();
-    Parallel(RecurrentThreads(available, r_), [&](const Team& team) {
-      if (r_.lengths) ZeroPadding(team);
+    Parallel(RecurrentThreads(available, r_, sorted_), [&](const Team& team) {
+      if (t_.lengths) ZeroPadding(team);
       for (int64_t layer = 0; layer < r_.layers; ++layer) {
         if (layer > 0) team.Barrier();
         for (const LayerWeights* weights : {&weight_ih_, &weight_hh_, &weight_hr_}) {
@@ -65,6 +70,9 @@ class ForwardPass {
         });
       }
     });
+    for (const SavedState* saved : {&saved_products_, &saved_cells_, &saved_outputs_}) {
+      saved->CopyOut(available);
+    }
   }
 
  private:
@@ -77,175 +85,184 @@ class ForwardPass {
         : pass_(pass),
           r_(pass.r_),
           t_(pass.t_),
+          sorted_(pass.sorted_),
           team_(team),
           slice_(slice),
           layer_(layer),
           unit_(r_, layer, slice.direction),
           cell_(pass.make_cell_(unit_.index, team.thread())),
-          recurrent_dropout_(r_.RecurrentDropout(unit_.index)),
-          replicated_(slice.rows == 1 && !r_.cell.projects() && unit_.Length(Sample(0)) > 0),
+          replicated_(slice.rows == 1 && !r_.cell.projects() && Rows(0) > 0),
           writes_(!replicated_ || team.index() == 0),
-          state_team_(replicated_ ? team.Subteam(1) : team),
+          state_team_(replicated_ && team.size() > 1 ? team.Subteam(1) : team),
           products_(pass.products_[team.leader()]),
-          h_(pass.h_[state_team_.leader()]),
-          c_(pass.c_[state_team_.leader()]),
-          unprojected_(pass.unprojected_[team.leader()]),
-          masks_(pass.masks_[state_team_.leader()]) {}
+          h_(EvenRows::Of(pass.h_[state_team_.leader()])),
+          c_(EvenRows::Of(pass.c_[state_team_.leader()])),
+          unprojected_(EvenRows::Of(pass.unprojected_[team.leader()])),
+          masks_(r_.training ? EvenRows::Of(pass.masks_[state_team_.leader()]) : EvenRows()),
+          recurrent_{pass.h_[state_team_.leader()], pass.weight_hh_[unit_.index],
+                     products_.Columns(r_.cell.recurrent_gates), r_.cell.sums_products()} {}
 
     void Run() {
-      ForMyRows(slice_.RowsAmong(r_.batch),
-                [&](int64_t row, int64_t sample) { Begin(row, sample); });
-      const SequenceWalk longest = unit_.Walk(Sample(0));
+      Begin();
+      const LayerInput input(r_, sorted_, t_.x, layer_, pass_.outputs_, pass_.Plane(layer_ - 1));
+      const Matrix inputs = pass_.inputs_[team_.leader()].Columns({0, input.width()});
+      const SequenceWalk longest = unit_.Walk(sorted_.sample(slice_.first));
       for (Range chunk; chunk.end < longest.length;) {
         int64_t tokens = 0;
         for (chunk.begin = chunk.end; chunk.end < longest.length; ++chunk.end) {
-          const int64_t step = longest.Step(chunk.end);
-          if (tokens + Rows(step) > pass_.chunk_) break;
-          if (writes_) GatherInputs(step, tokens);
-          tokens += Rows(step);
+          const int64_t step = longest.Step(chunk.end), rows = Rows(step);
+          if (tokens + rows > pass_.chunk_) break;
+          if (writes_) input.Gather(step, slice_, Mine(rows), EvenRows::Of(inputs).From(tokens));
+          tokens += rows;
         }
         team_.Barrier();
-        const Matrix weight = pass_.weight_ih_[unit_.index];
-        pass_.multiply_(team_,
-                        {.left = pass_.inputs_[team_.leader()].Block({0, tokens}, {0, weight.rows}),
-                         .right = weight,
-                         .out = products_.Block({0, tokens}, r_.cell.input_gates)});
+        pass_.multiply_(team_, {.left = inputs.Rows({0, tokens}),
+                                .right = pass_.weight_ih_[unit_.index],
+                                .out = products_.Block({0, tokens}, r_.cell.input_gates)});
         if (chunk.size() > 1) team_.Barrier();  // A lone step's product is cut like this one.
         for (int64_t taken = chunk.begin, token = 0; taken < chunk.end; ++taken) {
-          const int64_t step = longest.Step(taken);
-          Step(step, products_.Rows(Range{0, Rows(step)} + token));
-          token += Rows(step);
+          const int64_t step = longest.Step(taken), rows = Rows(step);
+          Step(step, rows, EvenRows::Of(products_).From(token));
+          token += rows;
         }
       }
     }
 
    private:
-    int64_t Sample(int64_t row) const { return pass_.sorted_.sample(slice_.place(row)); }
-    int64_t Rows(int64_t step) const { return slice_.RowsAmong(pass_.sorted_.running(step)); }
-    HWY_INLINE float* Saved(const Tensor& saved, int64_t step, int64_t row) const {
-      return pass_.sorted_.Row(saved, unit_.index, step, slice_.place(row));
-    }
-    template <class Body>
-    void ForMyRows(int64_t rows, const Body& body) const {
-      const Range mine = state_team_.Share(rows);
-      for (int64_t row = mine.begin; row < mine.end; ++row) body(row, Sample(row));
-    }
+    int64_t Rows(int64_t step) const { return slice_.RowsAmong(sorted_.running(step)); }
+    Range Mine(int64_t rows) const { return ShareOfRows(state_team_, rows); }
 
-    void GatherInputs(int64_t step, int64_t first_token) const {
-      const Matrix inputs = pass_.inputs_[team_.leader()];
-      const Dropout dropout = r_.InputDropout(layer_);
-      ForMyRows(Rows(step), [&](int64_t row, int64_t sample) {
-        float* to = inputs.At(first_token + row);
-        if (layer_ == 0) {
-          CopyDataRow({t_.x.pointer(step, sample), t_.x.dtype}, {to, DType::kFloat32},
-                      r_.input_size);
-        } else {
-          DropRow(dropout, {step, sample}, {0, r_.output_size()},
-                  pass_.Output(layer_ - 1, step, slice_.place(row)), to);
-        }
-      });
-    }
-
-    void Step(int64_t step, const Matrix& products) {
-      const Range rows = {0, products.rows};
-      const bool projects = r_.cell.projects();
-      const Range mine = state_team_.Share(rows.end);
-      pass_.multiply_(team_, {h_.Rows(rows), pass_.weight_hh_[unit_.index],
-                              products.Columns(r_.cell.recurrent_gates), r_.cell.sums_products()});
+    HWY_INLINE void Step(int64_t step, int64_t rows, EvenRows products) {
+      const Range mine = Mine(rows);
+      recurrent_.left.rows = recurrent_.out.rows = rows;
+      recurrent_.out.data = products.first + r_.cell.recurrent_gates.begin;
+      pass_.multiply_(team_, recurrent_);
       team_.Barrier();
-      for (int64_t row = mine.begin; row < mine.end; ++row) {
-        cell_.Forward(CellRows(step, row, products, projects ? unprojected_ : h_));
-        if (!projects) Leave(row, Sample(row), step);
+      if (r_.cell.projects()) {
+        RunCell<&Cell::Forward>(step, mine, products, unprojected_);
+        team_.Barrier();
+        pass_.multiply_(team_, {pass_.unprojected_[team_.leader()].Rows({0, rows}),
+                                pass_.weight_hr_[unit_.index], recurrent_.left});
+        team_.Barrier();
+        RunCell<&Cell::AfterProjection>(step, mine, products, h_);
+      } else {
+        RunCell<&Cell::Forward>(step, mine, products, h_);
       }
+      Leave(step, mine);
       state_team_.Barrier();
-      if (!projects) return;
-      pass_.multiply_(team_,
-                      {unprojected_.Rows(rows), pass_.weight_hr_[unit_.index], h_.Rows(rows)});
-      team_.Barrier();
-      for (int64_t row = mine.begin; row < mine.end; ++row) {
-        cell_.AfterProjection(CellRows(step, row, products, h_));
-        Leave(row, Sample(row), step);
-      }
-      team_.Barrier();
     }
 
-    HWY_INLINE ForwardRows CellRows(int64_t step, int64_t row, const Matrix& products,
-                                    const Matrix& outputs) const {
-      return {products.At(row), masks_.At(row), c_.At(row), outputs.At(row),
-              writes_ ? Saved(t_.saved_products, step, row) : nullptr};
-    }
-
-    void Begin(int64_t row, int64_t sample) const {
-      for (const auto& [initial, state] : {std::pair(&t_.hx, &h_), std::pair(&t_.cx, &c_)}) {
-        *initial
-            ? CopyRow(initial->pointer<float>(unit_.index, sample), state->At(row), state->columns)
-            : FillRow(state->At(row), state->columns);
-      }
-      if (recurrent_dropout_.active()) {
-        DropRow(recurrent_dropout_, {0, sample}, {0, h_.columns}, nullptr, masks_.At(row));
-      }
-      unit_.Length(sample) > 0 ? Enter(row, sample, unit_.FirstStep(sample)) : End(row, sample);
-    }
-
-    // Makes a row's state what `step` is to see.
-    void Enter(int64_t row, int64_t sample, int64_t step) const {
-      if (unit_.Resets(step, sample)) {
-        FillRow(h_.At(row), h_.columns);
-        FillRow(c_.At(row), c_.columns);
-      } else if (recurrent_dropout_.active()) {
-        MultiplyRows(h_.At(row), masks_.At(row), h_.At(row), h_.columns);
+    template <void (Cell::*kPart)(const ForwardRows&)>
+    HWY_INLINE void RunCell(int64_t step, Range rows, EvenRows products, EvenRows outputs) const {
+      const EvenRows saved =
+          writes_ && pass_.saved_products_
+              ? sorted_.Saved(pass_.saved_products_.rows(), unit_.index, step, slice_)
+              : EvenRows();
+      const bool streams = writes_ && pass_.streams_;
+      for (int64_t first = rows.begin; first < rows.end; first += pass_.at_once_) {
+        const ForwardRows some = {
+            .count = std::min(pass_.at_once_, rows.end - first),
+            .products = products.From(first),
+            .masks = masks_.From(first),
+            .c = c_.From(first),
+            .output = outputs.From(first),
+            .saved = streams ? EvenRows::Of(pass_.to_stream_[team_.thread()]) : saved.From(first)};
+        (cell_.*kPart)(some);
+        for (int64_t row = 0; streams && row < some.count; ++row)
+          SaveRow(some.saved[row], saved[first + row], r_.cell.saved_width, true);
       }
     }
 
-    HWY_INLINE void Leave(int64_t row, int64_t sample, int64_t step) const {
-      if (writes_) WriteState(row, sample, step);
-      if (step != unit_.LastStep(sample)) Enter(row, sample, unit_.Next(step));
+    void Begin() const {
+      const Range mine = Mine(slice_.rows);
+      const CellShape& cell = r_.cell;
+      ReadStates(sorted_, t_.hx, unit_.index, slice_, mine, h_, cell.h_size);
+      ReadStates(sorted_, cell.c_is_h ? t_.hx : t_.cx, unit_.index, slice_, mine, c_, cell.c_size);
+      DrawMasks(sorted_, unit_, slice_, mine, masks_);
+      End(Intersect(mine, {Rows(0), mine.end}));
+      // No reset lies before the step that a reversed walk starts with.
+      Enter(unit_.reversed ? sorted_.longest() : 0, Intersect(mine, {0, Rows(0)}));
     }
 
-    HWY_INLINE void WriteState(int64_t row, int64_t sample, int64_t step) const {
+    // Makes the rows' states what `step` is to see.
+    HWY_INLINE void Enter(int64_t step, Range rows) const {
+      if (!t_.resets && !masks_) return;
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        if (sorted_.Resets(unit_, step, slice_, row)) {
+          FillRow(h_[row], r_.cell.h_size);
+          FillRow(c_[row], r_.cell.c_size);
+        } else if (masks_) {
+          MultiplyRows(h_[row], masks_[row], h_[row], r_.cell.h_size);
+        }
+      }
+    }
+
+    HWY_INLINE void Leave(int64_t step, Range rows) const {
+      const int64_t going_on = Rows(unit_.Next(step));
+      if (writes_) {
+        WriteStep(step, rows);
+        if (going_on < rows.end) End(Intersect(rows, {going_on, rows.end}));
+      }
+      Enter(unit_.Next(step), Intersect(rows, {0, going_on}));
+    }
+
+    HWY_INLINE void WriteStep(int64_t step, Range rows) const {
+      const int64_t h_size = r_.cell.h_size, c_size = r_.cell.c_size;
       const bool top = layer_ == r_.layers - 1;
       if (top) {
-        CopyDataRow({h_.At(row), DType::kFloat32},
-                    {t_.y.pointer(step, sample, unit_.column), t_.y.dtype}, h_.columns);
+        const ScatteredRows y = sorted_.Tokens(t_.y, step, slice_, unit_.column);
+        if (y.dtype == DType::kFloat32) {
+          CopyRows(h_, y, rows, h_size);
+        } else {
+          for (int64_t row = rows.begin; row < rows.end; ++row)
+            CopyFloats({h_[row], DType::kFloat32}, {y.At(row), y.dtype}, h_size);
+        }
       }
-      if (!top || t_.saved_outputs) {
-        CopyRow(h_.At(row), pass_.Output(layer_, step, slice_.place(row)) + unit_.column,
-                h_.columns);
+      if (!top || pass_.saved_outputs_) {
+        const EvenRows outputs = sorted_.Saved(pass_.outputs_, pass_.Plane(layer_), step, slice_);
+        CopyRows(h_, outputs + unit_.column, rows, h_size);
       }
       if (t_.cells)
-        CopyRow(c_.At(row), t_.cells.pointer<float>(unit_.index, step, sample), c_.columns);
-      if (t_.saved_cells) CopyRow(c_.At(row), Saved(t_.saved_cells, step, row), c_.columns);
-      if (step == unit_.LastStep(sample)) End(row, sample);
+        CopyRows(c_, sorted_.Tokens(t_.cells.Select(0, unit_.index), step, slice_), rows, c_size);
+      if (pass_.saved_cells_) {
+        CopyRows(c_, sorted_.Saved(pass_.saved_cells_.rows(), unit_.index, step, slice_), rows,
+                 c_size);
+      }
     }
 
-    void End(int64_t row, int64_t sample) const {
-      if (t_.hy) CopyRow(h_.At(row), t_.hy.pointer<float>(unit_.index, sample), h_.columns);
-      if (t_.cy) CopyRow(c_.At(row), t_.cy.pointer<float>(unit_.index, sample), c_.columns);
+    void End(Range rows) const {
+      WriteStates(sorted_, t_.hy, unit_.index, slice_, rows, h_, r_.cell.h_size);
+      WriteStates(sorted_, t_.cy, unit_.index, slice_, rows, c_, r_.cell.c_size);
     }
 
     const ForwardPass& pass_;
     const Recurrence& r_;
     const RecurrentTensors& t_;
+    const SortedBatch& sorted_;
     const Team& team_;
     BatchSlice slice_;
     int64_t layer_;
     RecurrentUnit unit_;
     Cell& cell_;
-    Dropout recurrent_dropout_;
     bool replicated_, writes_;
     Team state_team_;  // Those who share h_ and c_.
-    Matrix products_, h_, c_, unprojected_, masks_;
+    Matrix products_;
+    EvenRows h_, c_, unprojected_, masks_;
+    Product recurrent_;  // Each step sets its rows.
   };
 
-  // A layer's float32 output. Inference keeps only the last two layers'.
-  float* Output(int64_t layer, int64_t step, int64_t place) const {
-    return sorted_.Row(between_, t_.saved_outputs ? layer : layer % 2, step, place);
+  // Inference keeps no more of the layers' float32 outputs than that.
+  EvenRows LastTwoOutputs(Context& context) const {
+    const int64_t planes = std::min<int64_t>(r_.layers - 1, 2);
+    return {context.Shared<float>(planes, r_.positions, r_.output_size()), r_.output_size()};
   }
+  int64_t Plane(int64_t layer) const { return saved_outputs_ ? layer : layer % 2; }
 
   void ZeroPadding(const Team& team) const {
     const Range mine = team.Share(r_.batch);
     for (int64_t sample = mine.begin; sample < mine.end; ++sample) {
-      const int64_t length = r_.lengths.at<int64_t>(sample);
+      const int64_t length = r_.Length(sample);
+      if (length == r_.steps) continue;
       ZeroView(t_.y.Select(1, sample).Slice(0, length, r_.steps - length));
       ZeroView(t_.cells.Select(2, sample).Slice(1, length, r_.steps - length));
     }
@@ -256,17 +273,20 @@ class ForwardPass {
   MakeCell make_cell_;
   int64_t chunk_;  // The most tokens in a chunk, and so the most rows in a slice.
   int64_t rows_;
+  int64_t at_once_;  // The rows that the cell takes.
+  bool streams_;     // Whether it saves them in to_stream_, on their way around the caches.
   SortedBatch sorted_;
   Multiplier multiply_;
   LayerWeights weight_ih_, weight_hh_, weight_hr_;
-  PrivateMatrix inputs_, products_, h_, c_, unprojected_, masks_;
-  Tensor between_;
+  PrivateMatrix inputs_, products_, h_, c_, unprojected_, masks_, to_stream_;
+  SavedState saved_products_, saved_cells_, saved_outputs_;
+  EvenRows outputs_;  // Of the layers, by Plane().
 };
 
 }  // namespace
 
-void RunForwardLoop(Context& context, const Recurrence& recurrence, const RecurrentTensors& t,
-                    MakeCell make_cell) {
+void RunTimeLoop(Context& context, const Recurrence& recurrence, MakeCell make_cell,
+                 const RecurrentTensors& t) {
   ForwardPass pass(context, recurrence, t, make_cell);
   if (!context.planning()) pass.Run(context.threads());
 }

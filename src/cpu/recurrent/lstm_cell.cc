@@ -7,228 +7,182 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/recurrent/time_loop-inl.h"
-#include "cpu/simd/math-inl.h"
-#include "cpu/simd/norm-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 namespace {
 
+struct Gates {
+  Vec i, f, g, o;
+};
+
+// Rows that hold the four gates side by side, or their products or gradients.
+struct GateRows {
+  EvenRows rows;
+  int64_t hidden;
+
+  HWY_INLINE EvenRows operator[](int gate) const { return rows + gate * hidden; }
+  template <class Place>
+  HWY_INLINE Gates Load(Place at) const {
+    return {at.Load((*this)[0]), at.Load((*this)[1]), at.Load((*this)[2]), at.Load((*this)[3])};
+  }
+  template <class Place>
+  HWY_INLINE void Store(Place at, const Gates& gates) const {
+    at.Store((*this)[0], gates.i);
+    at.Store((*this)[1], gates.f);
+    at.Store((*this)[2], gates.g);
+    at.Store((*this)[3], gates.o);
+  }
+};
+
+HWY_INLINE Gates Activated(const Gates& sums, const Gates& biases) {
+  return {Sigmoid(sums.i + biases.i), Sigmoid(sums.f + biases.f), Tanh(sums.g + biases.g),
+          Sigmoid(sums.o + biases.o)};
+}
+
+HWY_INLINE Vec FreeCell(const Gates& gates, Vec c_in) {
+  return hn::MulAdd(gates.f, c_in, gates.i * gates.g);
+}
+
+struct Clip {
+  bool active, nan_too;
+  float low, high;
+
+  HWY_INLINE hn::Mask<FloatTag> Raises(Vec cell) const {
+    return nan_too ? hn::Not(cell >= Splat(low)) : cell < Splat(low);
+  }
+  HWY_INLINE Vec operator()(Vec cell) const {
+    return active ? hn::IfThenElse(Raises(cell), Splat(low), AtMost(cell, Splat(high))) : cell;
+  }
+  HWY_INLINE hn::Mask<FloatTag> Changes(Vec cell) const {
+    return active ? hn::Or(Raises(cell), cell > Splat(high)) : hn::FirstN(kFloats, 0);
+  }
+};
+
 class LstmCell final : public Cell {
  public:
-  static int64_t ScratchSize(const LstmOptions& options) { return 16 * Pitch(options.state_size); }
+  LstmCell(const CellShape& shape, const LstmTensors& t, const LstmOptions& options, int64_t unit,
+           float* scratch)
+      : Cell(shape, t, unit, scratch),
+        hidden_(options.state_size),
+        carries_normed_(options.norm == LstmNorm::kSummedGates),
+        clip_{options.lstm_state_clip_min.has_value(), options.lstm_state_clip_nan,
+              static_cast<float>(options.lstm_state_clip_min.value_or(0)),
+              static_cast<float>(options.lstm_state_clip_max.value_or(0))},
+        gate_norms_(shape, t, unit, options.epsilon),
+        cell_norm_(hidden_, options.epsilon, false, Entry(t.cell_norm_scale, unit).pointer<float>(),
+                   Entry(t.cell_norm_shift, unit).pointer<float>()) {}
 
-  // Backward adds the gradients of a sample's small parameters to a row of sums, in this order.
-  enum Sum : uint8_t {
-    kBias = 0,
-    kGateScale = 4,
-    kRecurrentScale = 8,
-    kCellScale = 12,
-    kCellShift = 13
-  };
-  static int64_t SumOffset(const LstmOptions& options, Sum sum) { return sum * options.state_size; }
-  static int64_t SumsSize(const LstmOptions& options) {
-    return (options.norm == LstmNorm::kNone ? 4 : 14) * options.state_size;
-  }
-
-  LstmCell(const LstmTensors& t, const LstmOptions& options, int64_t unit, float* scratch);
-
-  // The output is o * tanh(c). It saves the gates themselves, unless a norm needs the products.
+  // The output is o * tanh(c).
   void Forward(const ForwardRows& rows) override;
-  // Takes the step again from what was saved, or in low-memory mode from the products.
   void Backward(const BackwardRows& rows) override;
 
  private:
-  bool normed() const { return options_.norm != LstmNorm::kNone; }
-  void ActivateGates(const float* products);
-  void Advance(const float* gates, const float* c_in, float* c_out, float* output);
+  HWY_NOINLINE void NormalizeCell(const float* cell, float* shown) {
+    cell_moments_ = cell_norm_.Measure(cell);
+    cell_norm_.Forward(cell, cell_moments_, shown);
+  }
 
-  const LstmOptions& options_;
   int64_t hidden_;
-  int64_t saved_width_;
-  bool streams_;
-  RowNorm gate_norm_, recurrent_norm_, cell_norm_;
-  Moments gate_moments_{}, recurrent_moments_{}, cell_moments_{};
-  float* bias_;      // [4 hidden]: both biases and the gate norms' shifts, summed.
-  float* gates_;     // [4 hidden]: i, f, g and o; in backward, then their gradients.
-  float* spare_;     // [4 hidden]
-  float* cell_;      // f * c_in + i * g, clipped.
-  float* clipped_;   // Non-zero where clipping changed it.
-  float* squashed_;  // The tanh in the output.
+  bool carries_normed_;
+  Clip clip_;
+  GateNorms gate_norms_;
+  RowNorm cell_norm_;
+  Moments cell_moments_;
 };
 
-LstmCell::LstmCell(const LstmTensors& t, const LstmOptions& options, int64_t unit, float* scratch)
-    : options_(options),
-      hidden_(options.state_size),
-      saved_width_(CellShapeOf(options).product_width()),
-      streams_(Streams(t.saved_products)),
-      gate_norm_(4 * hidden_, options.epsilon, false,
-                 Entry(t.gate_norm_scale, unit).pointer<float>()),
-      recurrent_norm_(4 * hidden_, options.epsilon, false,
-                      Entry(t.recurrent_norm_scale, unit).pointer<float>()),
-      cell_norm_(hidden_, options.epsilon, false, Entry(t.cell_norm_scale, unit).pointer<float>(),
-                 Entry(t.cell_norm_shift, unit).pointer<float>()),
-      bias_(scratch),
-      gates_(bias_ + 4 * Pitch(hidden_)),
-      spare_(gates_ + 4 * Pitch(hidden_)),
-      cell_(spare_ + 4 * Pitch(hidden_)),
-      clipped_(cell_ + Pitch(hidden_)),
-      squashed_(clipped_ + Pitch(hidden_)) {
-  FillRow(bias_, 4 * hidden_);
-  for (const TensorList list : {t.bias_ih, t.bias_hh, t.gate_norm_shift, t.recurrent_norm_shift}) {
-    if (const Tensor& term = Entry(list, unit)) AddRow(term.pointer<float>(), bias_, 4 * hidden_);
-  }
-}
-
-void LstmCell::ActivateGates(const float* products) {
-  const int64_t hidden = hidden_;
-  const float* summed = products;
-  if (normed()) {
-    gate_moments_ = gate_norm_.Measure(products);
-    gate_norm_.Forward(products, gate_moments_, gates_);
-    summed = gates_;
-  }
-  if (options_.norm == LstmNorm::kEachProduct) {
-    // The first norm's result goes in as the second's shift.
-    RowNorm adding = recurrent_norm_;
-    adding.shift = gates_;
-    recurrent_moments_ = adding.Measure(products + 4 * hidden);
-    adding.Forward(products + 4 * hidden, recurrent_moments_, gates_);
-  }
-  const auto activate = [&](int64_t first, int64_t count, const auto& function) {
-    const float *from = summed + first * hidden, *bias = bias_ + first * hidden;
-    MapVectors(
-        count * hidden, [=](auto at) { return function(at.Load(from) + at.Load(bias)); },
-        [to = gates_ + first * hidden](auto at, Vec gate) { at.Store(to, gate); });
-  };
-  const auto sigmoid = [](Vec x) { return Sigmoid(x); };
-  activate(0, 2, sigmoid);
-  activate(2, 1, [](Vec x) { return Tanh(x); });
-  activate(3, 1, sigmoid);
-}
-
 void LstmCell::Forward(const ForwardRows& rows) {
-  ActivateGates(rows.products);
-  Advance(gates_, rows.c, rows.c, rows.output);
-  if (rows.saved) SaveRow(normed() ? rows.products : gates_, rows.saved, saved_width_, streams_);
-}
-
-void LstmCell::Advance(const float* gates, const float* c_in, float* c_out, float* output) {
   const int64_t hidden = hidden_;
-  const float *i = gates, *f = i + hidden, *g = f + hidden, *o = g + hidden;
-  float *cell = cell_, *squashed = squashed_;
-  ForEachVector(hidden, [=](auto at) {
-    at.Store(cell, hn::MulAdd(at.Load(f), at.Load(c_in), at.Load(i) * at.Load(g)));
+  const EvenRows c = rows.c, output = rows.output;
+  const GateRows bias = {{biases}, hidden};
+  GateRows sums = {rows.products, hidden}, saved = {rows.saved, hidden};
+  if (shape.normed) {
+    if (rows.saved) CopyRow(rows.products[0], rows.saved[0], shape.saved_width);
+    gate_norms_.Forward(rows.products[0], normed);
+    sums.rows = {normed}, saved.rows = {};
+  }
+  ForEachPlace(rows.count, hidden, [=, clip = clip_](auto at) {
+    const Gates gates = Activated(sums.Load(at), bias.Load(at));
+    at.Store(c, clip(FreeCell(gates, at.Load(c))));
+    at.Store(output, gates.o);
+    if (saved.rows) saved.Store(at, gates);
   });
-  if (options_.lstm_state_clip_min && options_.lstm_state_clip_max) {
-    const Vec low = Splat(static_cast<float>(*options_.lstm_state_clip_min));
-    const Vec high = Splat(static_cast<float>(*options_.lstm_state_clip_max));
-    ForEachVector(hidden, [=, clipped = clipped_, nan_too = options_.lstm_state_clip_nan](auto at) {
-      const Vec raw = at.Load(cell);
-      const auto raised = nan_too ? hn::Not(raw >= low) : raw < low;
-      at.Store(clipped, hn::IfThenElseZero(hn::Or(raised, raw > high), Splat(1)));
-      at.Store(cell, hn::IfThenElse(raised, low, AtMost(raw, high)));
-    });
-  }
-  const float* shown = cell;
-  if (normed()) {
-    cell_moments_ = cell_norm_.Measure(cell);
-    cell_norm_.Forward(cell, cell_moments_, squashed);
-    shown = squashed;
-  }
-  const float* carried = options_.norm == LstmNorm::kSummedGates ? shown : cell;
-  if (c_out) CopyRow(carried, c_out, hidden);
-  float* product = output ? output : spare_;
-  MapVectors(
-      hidden, [=](auto at) { return Tanh(at.Load(shown)); },
-      [=](auto at, Vec tanh) {
-        at.Store(squashed, tanh);
-        at.Store(product, at.Load(o) * tanh);
-      });
+  const EvenRows shown = shape.normed && !carries_normed_ ? EvenRows{spare} : c;
+  if (shape.normed) NormalizeCell(c[0], shown[0]);
+  MapPlaces<4>(
+      rows.count, hidden, [=](auto at) { return Tanh(at.Load(shown)); },
+      [=](auto at, Vec tanh) { at.Store(output, at.Load(output) * tanh); });
 }
 
 void LstmCell::Backward(const BackwardRows& rows) {
-  const float* saved = options_.low_memory ? rows.products : rows.saved;
-  const float *c_in = rows.c_in, *grad_output = rows.grad_output;
-  float *grad_c = rows.grad_c, *grad_products = rows.products;
-  const float* gates = saved;
-  if (normed() || options_.low_memory) ActivateGates(saved), gates = gates_;
-  Advance(gates, c_in, nullptr, rows.output);
   const int64_t hidden = hidden_;
-  const auto sum = [&](Sum which) { return rows.sums + SumOffset(options_, which); };
-  const float* squashed = squashed_;
+  const EvenRows c_in = rows.c_in, output = rows.output, grad_output = rows.grad_output,
+                 grad_c = rows.grad_c;
+  const Clip clip = clip_;
   // With a norm, the products are still needed after the gates' gradients are known.
-  float* grad_gates = normed() ? gates_ : grad_products;
-  float* grad_bias = sum(kBias);
-  const auto emit = [=](auto at, int gate, Vec gradient) {
-    at.Store(grad_gates + gate * hidden, gradient);
-    at.Store(grad_bias + gate * hidden, at.Load(grad_bias + gate * hidden) + gradient);
-  };
-  const Vec one = Splat(1);
+  const GateRows grad_gates = {shape.normed ? EvenRows{normed} : rows.products, hidden};
+  // Gates that were not saved are taken again, where their gradients will replace them.
+  const bool again = shape.normed || shape.recomputes;
+  const GateRows gates = again ? grad_gates : GateRows{rows.saved, hidden};
+  const EvenRows cell = {spare}, shown = shape.normed ? cell + hidden : rows.state;
+  if (shape.normed) gate_norms_.Forward(ProductsIn(rows)[0], normed);
+  if (again) {
+    ForEachPlace(rows.count, hidden,
+                 [=, bias = GateRows{{biases}, hidden}, has_norm = shape.normed](auto at) {
+                   const Gates activated = Activated(gates.Load(at), bias.Load(at));
+                   gates.Store(at, activated);
+                   if (has_norm) at.Store(cell, clip(FreeCell(activated, at.Load(c_in))));
+                 });
+  }
+  if (shape.normed) NormalizeCell(cell[0], shown[0]);
 
+  const Vec one = Splat(1);
+  const auto emit = [=, sums = GateRows{rows.sums, hidden}](auto at, int gate, Vec gradient) {
+    at.Store(grad_gates[gate], gradient);
+    AddAt(at, sums[gate], gradient);
+  };
   // Into the value under the tanh. Only Ba's cell carries on something else than that.
-  const bool apart = options_.norm == LstmNorm::kEachProduct;
-  float* grad_shown = apart ? spare_ : grad_c;
-  ForEachVector(hidden, [=](auto at) {
-    const Vec o = at.Load(gates + 3 * hidden), tanh = at.Load(squashed);
-    const Vec through_o = at.Load(grad_output) * o;
-    at.Store(grad_shown, hn::MulAdd(through_o, hn::NegMulAdd(tanh, tanh, one),
-                                    apart ? Zero() : at.Load(grad_c)));
-    emit(at, 3, through_o * tanh * (one - o));
-  });
-  if (normed()) {
-    cell_norm_.Backward(cell_, cell_moments_, grad_shown,
-                        {grad_c, sum(kCellScale), sum(kCellShift), apart ? grad_c : nullptr});
+  const bool apart = shape.normed && !carries_normed_;
+  const EvenRows grad_shown = apart ? shown : grad_c;
+  MapPlaces<4>(
+      rows.count, hidden, [=](auto at) { return Tanh(at.Load(shown)); },
+      [=](auto at, Vec tanh) {
+        const Vec o = at.Load(gates[3]), through_o = at.Load(grad_output) * o;
+        if (output) at.Store(output, o * tanh);
+        at.Store(grad_shown, hn::MulAdd(through_o, hn::NegMulAdd(tanh, tanh, one),
+                                        apart ? Zero() : at.Load(grad_c)));
+        emit(at, 3, through_o * tanh * (one - o));
+      });
+  if (shape.normed) {
+    const SumColumns columns(shape);
+    cell_norm_.Backward(cell[0], cell_moments_, grad_shown[0],
+                        {grad_c[0], rows.sums[0] + columns.cell_scale,
+                         rows.sums[0] + columns.cell_shift, apart ? grad_c[0] : nullptr});
   }
 
-  const float* clipped = options_.lstm_state_clip_min ? clipped_ : nullptr;
-  ForEachVector(hidden, [=](auto at) {
-    const auto passes = [&](Vec gradient) {
-      return clipped ? hn::IfThenElseZero(at.Load(clipped) == Zero(), gradient) : gradient;
-    };
-    const Vec i = at.Load(gates), f = at.Load(gates + hidden), g = at.Load(gates + 2 * hidden);
-    const Vec through_i = at.Load(grad_c) * i, through_f = at.Load(grad_c) * f;
+  ForEachPlace(rows.count, hidden, [=](auto at) {
+    const Vec i = at.Load(gates[0]), f = at.Load(gates[1]), g = at.Load(gates[2]);
+    const Vec c = at.Load(c_in), through_i = at.Load(grad_c) * i, through_f = at.Load(grad_c) * f;
+    const auto clipped = clip.Changes(FreeCell({i, f, g, one}, c));
+    const auto passes = [&](Vec gradient) { return hn::IfThenZeroElse(clipped, gradient); };
     emit(at, 0, passes(through_i * g * (one - i)));
-    emit(at, 1, passes(through_f * at.Load(c_in) * (one - f)));
+    emit(at, 1, passes(through_f * c * (one - f)));
     emit(at, 2, passes(through_i * hn::NegMulAdd(g, g, one)));
     at.Store(grad_c, passes(through_f));
   });
-
-  if (!normed()) return;
-  gate_norm_.Backward(saved, gate_moments_, grad_gates, {grad_products, sum(kGateScale)});
-  if (!apart) return;
-  recurrent_norm_.Backward(saved + 4 * hidden, recurrent_moments_, grad_gates,
-                           {grad_products + 4 * hidden, sum(kRecurrentScale)});
-}
-
-RecurrentTensors TensorsOf(const LstmTensors& t) {
-  return {t.x,  t.hx, t.cx,    t.weight_ih,      t.weight_hh,   t.weight_hr,    t.y,
-          t.hy, t.cy, t.cells, t.saved_products, t.saved_cells, t.saved_outputs};
+  if (shape.normed)
+    gate_norms_.Backward(ProductsIn(rows)[0], normed, rows.products[0], rows.sums[0]);
 }
 
 }  // namespace
 
 void LstmKernel(Context& context, const LstmTensors& t, const LstmOptions& options) {
-  RunForwardLoop(context, RecurrenceOf(t, options), TensorsOf(t),
-                 CellMaker<LstmCell>(context, t, options));
+  RunTimeLoop<LstmCell>(context, options, AsRecurrent(t));
 }
 
 void LstmBackwardKernel(Context& context, const Backward<LstmTensors>& t,
                         const LstmOptions& options) {
-  const auto& [forward, grad] = t;
-  const auto at = [&](LstmCell::Sum sum) { return LstmCell::SumOffset(options, sum); };
-  using enum LstmCell::Sum;
-  const ParameterSums::Gradient gradients[] = {{grad.bias_ih, at(kBias)},
-                                               {grad.bias_hh, at(kBias)},
-                                               {grad.gate_norm_shift, at(kBias)},
-                                               {grad.recurrent_norm_shift, at(kBias)},
-                                               {grad.gate_norm_scale, at(kGateScale)},
-                                               {grad.recurrent_norm_scale, at(kRecurrentScale)},
-                                               {grad.cell_norm_scale, at(kCellScale)},
-                                               {grad.cell_norm_shift, at(kCellShift)}};
-  RunBackwardLoop(context, RecurrenceOf(forward, options), TensorsOf(forward), TensorsOf(grad),
-                  CellMaker<LstmCell>(context, forward, options),
-                  {LstmCell::SumsSize(options), gradients});
+  RunTimeLoop<LstmCell>(context, options, AsRecurrent(t.forward), AsRecurrent(t.grad));
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "platform/caches.h"
+#include "platform/crowding.h"
 
 namespace seqfuse::cpu {
 namespace {
@@ -13,43 +14,63 @@ namespace {
 // many would between cores that share a last-level cache, but not between those that do not.
 constexpr int64_t kWeightsWorthSharing = 64 << 10;
 
+constexpr double kCyclesOfAnyToken = 32;  // However few weights there are.
+
 int64_t RecurrentWeights(const CellShape& cell) {
   return (cell.recurrent_gates.size() + cell.unprojected_size) * cell.h_size;
+}
+
+// Weights that come from further out at every step need enough rows to pay for the trip.
+int64_t FewestRowsOfASlice(const CellShape& cell) {
+  const bool stay = 4 * RecurrentWeights(cell) <= Caches().second_level * 3 / 4;
+  return stay ? 1 : 24;
 }
 
 }  // namespace
 
 SortedBatch::SortedBatch(Context& context, const Recurrence& recurrence)
-    : recurrence_(recurrence),
-      samples_(context.Shared<int64_t>(recurrence.batch)),
-      tokens_before_(context.Shared<int64_t>(recurrence.steps + 1)) {}
+    : r_(recurrence),
+      samples_(context.Shared<int64_t>(r_.batch)),
+      starts_(r_.packing == Packing::kBySample ? context.Shared<int64_t>(2, r_.batch) : samples_),
+      tokens_before_(context.Shared<int64_t>(r_.steps + 1)) {}
 
 void SortedBatch::Sort() {
-  const int64_t steps = recurrence_.steps, batch = recurrence_.batch;
-  const Tensor& lengths = recurrence_.lengths;
-  const auto length = [&](int64_t sample) { return lengths ? lengths.at<int64_t>(sample) : steps; };
+  const int64_t batch = r_.batch;
   std::iota(samples_, samples_ + batch, 0);
-  if (lengths) {
+  if (r_.lengths) {
     std::sort(samples_, samples_ + batch, [&](int64_t a, int64_t b) {
-      return std::pair(length(b), a) < std::pair(length(a), b);
+      return std::pair(r_.Length(b), a) < std::pair(r_.Length(a), b);
     });
   }
+  longest_ = batch > 0 ? r_.Length(samples_[0]) : 0;
   tokens_before_[0] = 0;
-  for (int64_t step = 0, running = batch; step < steps; ++step) {
-    while (running > 0 && length(samples_[running - 1]) <= step) --running;
+  for (int64_t step = 0, running = batch; step < longest_; ++step) {
+    while (r_.Length(samples_[running - 1]) <= step) --running;
     tokens_before_[step + 1] = tokens_before_[step] + running;
   }
+  if (r_.packing != Packing::kBySample) return;
+  int64_t* of_samples = starts_ + batch;
+  for (int64_t sample = 0, start = 0; sample < batch; start += r_.Length(sample++))
+    of_samples[sample] = start;
+  for (int64_t place = 0; place < batch; ++place) starts_[place] = of_samples[samples_[place]];
 }
 
-int RecurrentThreads(int available, const Recurrence& r) {
+int RecurrentThreads(int available, const Recurrence& r, const SortedBatch& sorted) {
   const int64_t recurrent_weights = RecurrentWeights(r.cell);
-  const int64_t weights = recurrent_weights + r.cell.input_gates.size() * r.input_size;
-  const double cycles =
-      double(r.layers * r.directions * r.steps) * double(r.batch + 4) * double(weights) / 16;
-  const int64_t per_direction =
-      std::max({int64_t{1}, r.batch, recurrent_weights / kWeightsWorthSharing});
-  return static_cast<int>(
-      std::min<int64_t>(ThreadsFor(available, cycles), r.directions * per_direction));
+  const int64_t weights = recurrent_weights + r.cell.gates() * r.input_size;
+  const double cycles = double(r.layers * r.directions) *
+                        double(sorted.tokens() + 4 * sorted.longest()) *
+                        (double(weights) / 16 + kCyclesOfAnyToken);
+  const int64_t threads = ThreadsFor(available, cycles);
+  if (threads == 1) return 1;
+  if (LockstepPays()) {
+    const int64_t most = std::max({int64_t{1}, r.batch, recurrent_weights / kWeightsWorthSharing});
+    return static_cast<int>(std::min(threads, r.directions * most));
+  }
+  // Only as many as can each take slices of their own.
+  const int64_t slices = std::max<int64_t>(1, r.batch / FewestRowsOfASlice(r.cell));
+  return static_cast<int>(std::min(threads <= slices ? threads : RoundDown(threads, r.directions),
+                                   r.directions * slices));
 }
 
 void ForEachSlice(const Team& team, const Recurrence& r, int64_t most_rows,
@@ -58,9 +79,7 @@ void ForEachSlice(const Team& team, const Recurrence& r, int64_t most_rows,
   const int side_by_side = team.size() % directions == 0 ? static_cast<int>(directions) : 1;
   const int threads = team.size() / side_by_side;
 
-  // Weights that come from further out at every step need enough rows to pay for the trip.
-  const bool stay = 4 * RecurrentWeights(r.cell) <= Caches().second_level * 3 / 4;
-  const int64_t fewest_rows = stay ? 1 : 24;
+  const int64_t fewest_rows = FewestRowsOfASlice(r.cell);
   int subteams = threads;
   while (subteams > 1 && (threads % subteams != 0 || batch < subteams * fewest_rows)) --subteams;
   const Team subteam = team.Subteam(threads / subteams);

@@ -17,6 +17,35 @@ inline bool MayRoundSteps(const Context& context, const Recurrence& r) {
   return context.precision() != Precision::kExact || (MayRound(context) && r.cell.h_size >= 64);
 }
 
+// The weights of one of a step's products, or their gradients: some outputs of a list's entries.
+struct WeightList {
+  static WeightList Input(const CellShape& cell, const RecurrentTensors& t) {
+    return {t.weight_ih, {0, cell.gates()}};
+  }
+  static WeightList Recurrent(const CellShape& cell, const RecurrentTensors& t) {
+    return {t.weight_hh, {0, cell.recurrent_gates.size()}};
+  }
+  static WeightList Projection(const CellShape& cell, const RecurrentTensors& t) {
+    if (!cell.splits_weight_hh()) return {t.weight_hr, {0, cell.h_size}};
+    return {t.weight_hh, {cell.recurrent_gates.size(), cell.gates()}};
+  }
+
+  // As [in, out], for a forward product. Each is empty if the entry is left out.
+  Matrix Transposed(int64_t unit) const {
+    const Tensor& whole = Entry(entries, unit);
+    if (!whole) return {};
+    if (whole.shape[0] == outputs.size()) return Matrix::OfWeight(whole);
+    return Matrix::OfWeight(SliceOutputs(whole, outputs.begin, outputs.size()));
+  }
+  Matrix operator[](int64_t unit) const {
+    const Tensor& whole = Entry(entries, unit);
+    return whole ? Matrix::Of(whole).Rows(outputs) : Matrix();
+  }
+
+  TensorList entries;
+  Range outputs;
+};
+
 // One list of weights, with room to pack those of one layer when they are used over and over.
 class LayerWeights {
  public:
@@ -25,7 +54,7 @@ class LayerWeights {
 
   // `rows` is how many each product has at most. Weights that come packed are left so, unless
   // every product would convert them again.
-  LayerWeights(Context& context, const Multiplier& multiply, TensorList weights, Use use,
+  LayerWeights(Context& context, const Multiplier& multiply, WeightList weights, Use use,
                int64_t directions, bool reused, int64_t rows)
       : multiply_(multiply),
         weights_(weights),
@@ -33,7 +62,7 @@ class LayerWeights {
         directions_(directions),
         reused_(reused),
         rows_(rows) {
-    for (int64_t unit = 0; unit < std::ssize(weights); ++unit) {
+    for (int64_t unit = 0; unit < std::ssize(weights.entries); ++unit) {
       const Matrix source = Source(unit);
       if (Packs(source)) room_ = std::max(room_, PanelFloats(source.rows, source.columns));
     }
@@ -60,15 +89,14 @@ class LayerWeights {
 
  private:
   Matrix Source(int64_t unit) const {
-    const Tensor& weight = Entry(weights_, unit);
-    return use_ == kForward ? Matrix::OfWeight(weight) : Matrix::Of(weight);
+    return use_ == kForward ? weights_.Transposed(unit) : weights_[unit];
   }
   bool Packs(const Matrix& source) const {
-    return reused_ && multiply_.GainsFromPacking(source, rows_);
+    return reused_ && source.format.first_lane == 0 && multiply_.GainsFromPacking(source, rows_);
   }
 
   const Multiplier& multiply_;
-  TensorList weights_;
+  WeightList weights_;
   Use use_;
   int64_t directions_;
   bool reused_;

@@ -6,31 +6,19 @@
 
 namespace seqfuse {
 
-// The two products stay apart only if each has a norm of its own.
+// The two products stay apart only if each has a norm of its own. It saves the gates, or with a
+// norm the products.
 inline CellShape CellShapeOf(const LstmOptions& options) {
   const Range gates = {0, 4 * options.state_size};
+  const Range recurrent = options.norm == LstmNorm::kEachProduct ? gates + gates.end : gates;
   return {.input_gates = gates,
-          .recurrent_gates = options.norm == LstmNorm::kEachProduct ? gates + gates.end : gates,
+          .recurrent_gates = recurrent,
           .h_size = options.output_size(),
           .c_size = options.state_size,
-          .unprojected_size = options.projection_size ? options.state_size : 0};
-}
-
-inline Recurrence RecurrenceOf(const LstmTensors& t, const LstmOptions& options) {
-  return {.cell = CellShapeOf(options),
-          .steps = t.x.shape[0],
-          .batch = t.x.shape[1],
-          .input_size = t.x.shape[2],
-          .layers = options.num_layers,
-          .directions = options.directions(),
-          .reverse = options.reverse,
-          .lengths = t.lengths,
-          .resets = t.resets,
-          .seed = t.seed,
-          .input_dropout = options.p,
-          .recurrent_dropout = options.recurrent_dropout,
-          .training = options.training,
-          .low_memory = options.low_memory};
+          .unprojected_size = options.projection_size ? options.state_size : 0,
+          .normed = options.norm != LstmNorm::kNone,
+          .saved_width = options.low_memory ? 0 : recurrent.end,
+          .recomputes = options.low_memory};
 }
 
 }  // namespace seqfuse

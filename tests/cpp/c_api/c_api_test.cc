@@ -160,6 +160,18 @@ INSTANTIATE_TEST_SUITE_P(
                          {{"state_size", 2}},
                          "grad.x",
                          "grad.weight_hh[0]"},
+                    Case{"gru",
+                         {{"x", {3, 2, 5}}, {"weight_ih[0]", {6, 5}}, {"weight_hh[0]", {6, 2}}},
+                         {},
+                         {{"state_size", 2}, {"reset_before", 1}},
+                         "grad.x",
+                         "grad.weight_hh[0]"},
+                    Case{"rnn",
+                         {{"x", {3, 2, 5}}, {"weight_ih[0]", {2, 5}}, {"weight_hh[0]", {2, 2}}},
+                         {},
+                         {{"state_size", 2}},
+                         "grad.x",
+                         "grad.weight_ih[0]"},
                     Case{"encoder",
                          {{"tables[0]", {4, 4}},
                           {"query_weight[0]", {4, 4}},
@@ -184,7 +196,7 @@ TEST(CApiErrors, AreStatusesWithMessages) {
   seqfuse_plan_t plan = nullptr;
   seqfuse_memory_desc_t table, indices;
   const std::array<int64_t, 2> dims = {2, 2}, huge = {int64_t{1} << 40, int64_t{1} << 40};
-  expect(seqfuse_op_desc_create(&desc, "gru", seqfuse_backward), "no operator named gru");
+  expect(seqfuse_op_desc_create(&desc, "conv", seqfuse_backward), "no operator named conv");
   expect(seqfuse_op_desc_create(&desc, "lstm", 9), "no propagation kind 9");
   expect(seqfuse_memory_desc_init(&table, -1, dims.data(), 0, nullptr),
          "ndims must be from 0 to 8");

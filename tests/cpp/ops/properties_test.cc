@@ -30,7 +30,9 @@ void AllowForRoundedOperands(ErasedProblem& problem) {
   const auto smooth = [](Activation& activation) {
     if (activation == Activation::kRelu) activation = Activation::kGelu;
   };
-  if (name == "attention" || name == "linear" || name == "lstm") problem.conditioning.stages += 1;
+  if (detail::Mentions("attention linear lstm gru rnn", name)) problem.conditioning.stages += 1;
+  if (name == "rnn")
+    static_cast<RnnOptions*>(problem.options.get())->nonlinearity = Nonlinearity::kTanh;
   if (name == "linear") smooth(static_cast<LinearOptions*>(problem.options.get())->activation);
   if (name == "feed_forward") {
     problem.conditioning.stages += 2;
@@ -70,6 +72,7 @@ class Properties : public testing::TestWithParam<Subject> {
   void ForEachProblem(double share, bool hostile,
                       const std::function<void(const Trial&, Answer&, int)>& check) const {
     for (const int seed : Seeds(share * GetParam().problems)) {
+      if (tuned.empty()) return;                  // The GPU has no kernel for this operator.
       if (HasFailure() && Rounds() <= 1) return;  // A longer run lists them all.
       Random random(hostile ? ~seed : seed, DTypeFor(seed));
       ErasedProblem problem = GetParam().draw(random);
@@ -135,6 +138,10 @@ TEST_P(Properties, LowerPrecisionsMatchReference) {
     if (random.Chance(0.25))
       problem.hostility = Hostility::Inflict(problem, random, /*huge=*/false);
     problem.conditioning.spreads_nan = true;  // A rotation turns an infinity into NaN.
+    // No gate damps an RNN's roundings, so each layer is a stage, and the way round through h one.
+    if (problem.forward == &Rnn::description())
+      problem.conditioning.stages +=
+          int(static_cast<RnnOptions*>(problem.options.get())->num_layers);
     SCOPED_TRACE(Concat(Summary(problem, seed), " at ", precision));
     const Trial trial = {problem, random, seed};
     Answer answer(problem, random.data(), seed, precision);
@@ -193,6 +200,18 @@ TEST(CpuOnly, AGpuRefusesWhatItHasNoKernelFor) {
   t.output_scale = on_gpu({4});
   ExpectError([&] { Linear::Make(t, {}); }, "only the cpu has kernels for this output_scale",
               ErrorCode::kUnimplemented);
+
+  const Tensor x = on_gpu({1, 3, 2}), square = on_gpu({2, 2}), gates = on_gpu({8, 2});
+  const RnnTensors rnn = {.x = x, .weight_ih = {&square, 1}, .weight_hh = {&square, 1}, .y = x};
+  ExpectError([&] { Rnn::Make(rnn, {.state_size = 2}); },
+              "no implementation takes float32 on device cuda", ErrorCode::kUnimplemented);
+  const LstmTensors packed = {.x = x,
+                              .weight_ih = {&gates, 1},
+                              .weight_hh = {&gates, 1},
+                              .packed_lengths = Tensor(nullptr, DType::kInt64, {2}, {}, x.device),
+                              .y = x};
+  ExpectError([&] { Lstm::Make(packed, {.state_size = 2}); },
+              "only the cpu has kernels for this packed_lengths", ErrorCode::kUnimplemented);
 }
 
 // A GPU has kernels of their own for aligned rows, whole tiles and plain options, which random

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "base/scalar.h"
 #include "seqfuse/dropout.h"
@@ -370,61 +371,105 @@ Problem<MultiHeadAttention> DrawMultiHeadAttention(Random& random) {
   return problem;
 }
 
+// A recurrent problem's sizes, and the options that every kind of cell has.
+template <class Op>
+struct RecurrentDraw : Problem<Op> {
+  RecurrentDraw(Random& random, std::initializer_list<RecurrentNorm> norms)
+      : Problem<Op>{}, random(random), most(random, 3) {
+    this->options = {
+        .state_size = hidden,
+        .num_layers = hidden > 100 ? 1 : random.Pick<int64_t>({1, 1, 2, 3, 4}),
+        .bidirectional = directions == 2,
+        .reverse = directions == 1 && random.Chance(0.3),
+        .p = Rate(random),
+        .recurrent_dropout = random.Pick({0.0, 0.0, 0.2}),
+        .training = random.Chance(0.7),
+        .norm = random.Pick(norms),
+        .epsilon = 1,  // Errors come round again at every step, so no norm may magnify them.
+        .low_memory = random.Chance(0.3),
+        .packing = random.Pick({Packing::kBySample, Packing::kByStep})};
+  }
+
+  int64_t units() const { return this->options.num_layers * directions; }
+  bool normed() const { return this->options.norm != RecurrentNorm::kNone; }
+  TensorList Weights(int64_t out, int64_t in) {
+    return random.List(units(), [&](int64_t) { return random.Weight(out, in); });
+  }
+  TensorList Vectors(bool used, int64_t size) {
+    if (!used) return {};
+    return random.MaybeList(units(), [&](int64_t) { return random.Normal({size}, 0.5); });
+  }
+
+  // Returns the number of tokens.
+  int64_t DrawPackedLengths() {
+    const Tensor lengths = this->tensors.packed_lengths = random.Integers({batch}, 0, steps);
+    std::vector<double> values = Values(lengths);
+    if (this->options.packing == Packing::kByStep) std::ranges::sort(values, std::greater());
+    Assign(lengths, values);
+    return static_cast<int64_t>(std::accumulate(values.begin(), values.end(), 0.0));
+  }
+
+  // The tensors that every kind has.
+  Problem<Op> WithTensors(int64_t gates, int64_t output) {
+    auto& t = this->tensors;
+    const Shape leading = random.Chance(0.25) ? Shape{1, DrawPackedLengths()} : Shape{steps, batch};
+    const bool each = this->options.norm == RecurrentNorm::kEachProduct;
+    t.x = random.Data(Append(leading, input));
+    t.hx = random.Maybe(random.Parameter({units(), batch, output}));
+    t.weight_ih = random.List(units(), [&](int64_t unit) {
+      return random.Weight(gates, unit < directions ? input : directions * output);
+    });
+    t.weight_hh = Weights(gates, output);
+    t.bias_ih = Vectors(true, gates);
+    t.bias_hh = Vectors(true, gates);
+    t.gate_norm_scale = Vectors(normed(), gates);
+    t.gate_norm_shift = Vectors(normed(), gates);
+    t.recurrent_norm_scale = Vectors(each, gates);
+    t.recurrent_norm_shift = Vectors(each, gates);
+    if (!t.packed_lengths) t.lengths = random.Maybe(random.Integers({batch}, 0, steps));
+    t.resets =
+        random.Maybe(random.Flags(leading, 0.2, random.Pick({DType::kBool, random.data()})), 0.4);
+    t.seed = random.Seed();
+    t.hy = random.Maybe(kAllocate, 0.7);
+    return {
+        t, this->options, {.longest_sum = std::max({gates, input, steps * batch}), .degree = 1}};
+  }
+
+  Random& random;
+  Budget most;
+  int64_t steps = random.Size(most(9, 130)), batch = random.Size(most(10, 130));
+  int64_t hidden = random.Size(most(20, 270), 1), input = random.Size(most(20, 270));
+  int64_t directions = random.Between(1, 2);
+};
+
 Problem<Lstm> DrawLstm(Random& random) {
-  Budget most(random, 3);
-  const int64_t steps = random.Size(most(9, 130)), batch = random.Size(most(10, 130));
-  const int64_t hidden = random.Size(most(20, 270), 1), input = random.Size(most(20, 270));
-  LstmOptions options = {
-      .state_size = hidden,
-      .num_layers = hidden > 100 ? 1 : random.Pick<int64_t>({1, 1, 2, 3, 4}),
-      .bidirectional = random.Chance(),
-      .projection_size = random.Maybe(random.Size(hidden, 1), 0.3),
-      .p = Rate(random),
-      .recurrent_dropout = random.Pick({0.0, 0.0, 0.2}),
-      .training = random.Chance(0.7),
-      .norm = random.Pick(
-          {LstmNorm::kNone, LstmNorm::kNone, LstmNorm::kEachProduct, LstmNorm::kSummedGates}),
-      .epsilon = 1,  // Errors come round again at every step, so no norm may magnify them.
-      .low_memory = random.Chance(0.3)};
-  options.reverse = !options.bidirectional && random.Chance(0.3);
+  using enum RecurrentNorm;
+  RecurrentDraw<Lstm> draw(random, {kNone, kNone, kEachProduct, kSummedGates});
+  auto& [t, options, _] = static_cast<Problem<Lstm>&>(draw);
+  const int64_t hidden = draw.hidden;
+  options.projection_size = random.Maybe(random.Size(hidden, 1), 0.3);
   if (random.Chance(0.3)) options.lstm_state_clip_min = -0.375, options.lstm_state_clip_max = 0.625;
-  const int64_t units = options.num_layers * options.directions(), output = options.output_size();
-  const auto vectors = [&](bool used, int64_t size) {
-    return used ? random.MaybeList(units, [&](int64_t) { return random.Normal({size}, 0.5); })
-                : TensorList();
-  };
-  const bool normed = options.norm != LstmNorm::kNone,
-             each = options.norm == LstmNorm::kEachProduct;
-  return {
-      {.x = random.Data({steps, batch, input}),
-       .hx = random.Maybe(random.Parameter({units, batch, output})),
-       .cx = random.Maybe(random.Parameter({units, batch, hidden})),
-       .weight_ih = random.List(
-           units,
-           [&](int64_t unit) {
-             return random.Weight(
-                 4 * hidden, unit < options.directions() ? input : options.directions() * output);
-           }),
-       .weight_hh = random.List(units, [&](int64_t) { return random.Weight(4 * hidden, output); }),
-       .weight_hr = random.List(options.projection_size ? units : 0,
-                                [&](int64_t) { return random.Weight(output, hidden); }),
-       .bias_ih = vectors(true, 4 * hidden),
-       .bias_hh = vectors(true, 4 * hidden),
-       .gate_norm_scale = vectors(normed, 4 * hidden),
-       .gate_norm_shift = vectors(normed, 4 * hidden),
-       .recurrent_norm_scale = vectors(each, 4 * hidden),
-       .recurrent_norm_shift = vectors(each, 4 * hidden),
-       .cell_norm_scale = vectors(normed, hidden),
-       .cell_norm_shift = vectors(normed, hidden),
-       .lengths = random.Maybe(random.Integers({batch}, 0, steps)),
-       .resets = random.Maybe(
-           random.Flags({steps, batch}, 0.2, random.Pick({DType::kBool, random.data()})), 0.4),
-       .seed = random.Seed(),
-       .hy = random.Maybe(kAllocate, 0.7),
-       .cy = random.Maybe(kAllocate, 0.7),
-       .cells = random.Maybe(kAllocate, 0.3)},
-      options,
-      {.longest_sum = std::max({4 * hidden, input, steps * batch}), .degree = 1}};
+  if (options.projection_size) t.weight_hr = draw.Weights(options.output_size(), hidden);
+  t.cx = random.Maybe(random.Parameter({draw.units(), draw.batch, hidden}));
+  t.cell_norm_scale = draw.Vectors(draw.normed(), hidden);
+  t.cell_norm_shift = draw.Vectors(draw.normed(), hidden);
+  t.cy = random.Maybe(kAllocate, 0.7);
+  t.cells = random.Maybe(kAllocate, 0.3);
+  return draw.WithTensors(4 * hidden, options.output_size());
+}
+
+Problem<Gru> DrawGru(Random& random) {
+  using enum RecurrentNorm;
+  RecurrentDraw<Gru> draw(random, {kNone, kNone, kEachProduct});
+  draw.options.reset_before = random.Chance();
+  return draw.WithTensors(3 * draw.hidden, draw.hidden);
+}
+
+Problem<Rnn> DrawRnn(Random& random) {
+  using enum RecurrentNorm;
+  RecurrentDraw<Rnn> draw(random, {kNone, kNone, kEachProduct, kSummedGates});
+  draw.options.nonlinearity = random.Pick({Nonlinearity::kTanh, Nonlinearity::kRelu});
+  return draw.WithTensors(draw.hidden, draw.hidden);
 }
 
 Problem<Encoder> DrawEncoder(Random& random) {
@@ -523,6 +568,8 @@ std::vector<Subject> Subjects() {
           {"Attention", Erase(DrawAttention), 400},
           {"MultiHeadAttention", Erase(DrawMultiHeadAttention), 400},
           {"Lstm", Erase(DrawLstm), 400},
+          {"Gru", Erase(DrawGru), 300},
+          {"Rnn", Erase(DrawRnn), 200},
           {"Encoder", Erase(DrawEncoder), 100}};
 }
 

@@ -2,7 +2,7 @@
 
 A decomposition is a function whose keywords are its operator's inputs and options, with the C++
 defaults. It takes the shapes and the options to be valid, and checks only the tensors' values. It
-reads no value into Python, so it runs under tracers, under torch.func and on the meta device.
+needs no value in Python, so it runs under tracers, under torch.func and on the meta device.
 """
 
 from collections.abc import Callable
@@ -16,9 +16,11 @@ from seqfuse.torch._decompositions._call import Call, Outputs
 from seqfuse.torch._decompositions._dense import dropout, feed_forward, linear
 from seqfuse.torch._decompositions._embedding import embedding, embedding_renorm
 from seqfuse.torch._decompositions._encoder import encoder
+from seqfuse.torch._decompositions._gru import gru
 from seqfuse.torch._decompositions._layer_norm import layer_norm
 from seqfuse.torch._decompositions._lstm import lstm
 from seqfuse.torch._decompositions._multi_head_attention import multi_head_attention
+from seqfuse.torch._decompositions._rnn import rnn
 
 DECOMPOSITIONS: dict[str, Callable[..., Outputs]] = {
     "attention": attention,
@@ -27,10 +29,12 @@ DECOMPOSITIONS: dict[str, Callable[..., Outputs]] = {
     "embedding_renorm": embedding_renorm,
     "encoder": encoder,
     "feed_forward": feed_forward,
+    "gru": gru,
     "layer_norm": layer_norm,
     "linear": linear,
     "lstm": lstm,
     "multi_head_attention": multi_head_attention,
+    "rnn": rnn,
 }
 
 

@@ -14,8 +14,8 @@ from seqfuse.torch.functional._blocks import (
     linear,
 )
 from seqfuse.torch.functional._embedding import embedding
-from seqfuse.torch.functional._lstm import lstm
 from seqfuse.torch.functional._norms import layer_norm, rms_norm
+from seqfuse.torch.functional._recurrent import gru, lstm, rnn
 
 __all__ = [
     "KeyValueCache",
@@ -24,11 +24,13 @@ __all__ = [
     "encoder",
     "feed_forward",
     "fused_feedforward",
+    "gru",
     "layer_norm",
     "linear",
     "lstm",
     "multi_head_attention",
     "rms_norm",
+    "rnn",
     "scaled_dot_product_attention",
     "split_flat_lstm_weights",
 ]

@@ -1,0 +1,198 @@
+// What the time loops ask of a cell, and what cells are made of. A cell does the arithmetic between
+// the products, for a few samples at a time, and alone knows its gates and what it saves.
+#if defined(SEQFUSE_CPU_RECURRENT_CELL_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SEQFUSE_CPU_RECURRENT_CELL_INL_H_
+#undef SEQFUSE_CPU_RECURRENT_CELL_INL_H_
+#else
+#define SEQFUSE_CPU_RECURRENT_CELL_INL_H_
+#endif
+
+#include "cpu/recurrent/rows.h"
+#include "cpu/simd/norm-inl.h"
+#include "ops/recurrence.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+
+// Some samples at one step: at most RowsAtOnce().
+struct ForwardRows {
+  int64_t count;
+  EvenRows products;  // Other threads may read them too.
+  EvenRows masks;     // The recurrent dropout's factors. Null if it has no rate.
+  EvenRows c;         // Updated in place.
+  EvenRows output;    // h, or what is to be projected.
+  EvenRows saved;     // Of saved_products. Null if nothing is to be written.
+};
+
+struct BackwardRows {
+  int64_t count;
+  EvenRows products;  // Get their gradients. If the cell recomputes, they come with their values.
+  EvenRows masks;     // As in forward.
+  EvenRows saved;     // Null if saved_products is left out.
+  EvenRows c_in;
+  EvenRows state;   // What the step left: c if that is a state of its own, and else h.
+  EvenRows output;  // Gets what was projected once more. Null without a projection.
+  EvenRows grad_output;
+  EvenRows grad_c;  // Goes in as that of the new c, and comes out as that of c_in.
+  EvenRows sums;    // Each sample's gradients of the cell's own parameters, which are added to.
+};
+
+// As many as keep their products in the first-level cache. A norm holds one row's statistics.
+inline int64_t RowsAtOnce(const CellShape& cell) {
+  return cell.normed ? 1 : std::max<int64_t>(1, 2048 / cell.product_width());
+}
+
+// Where each gradient starts in BackwardRows::sums. That of bias_ih, at 0, is bias_hh's too, but
+// for the gates whose biases stay apart. A product's norm adds its shift to that product's bias.
+struct SumColumns {
+  explicit SumColumns(const CellShape& cell)
+      : apart_bias(cell.gates()),
+        gate_scale(apart_bias + cell.apart_biases),
+        recurrent_scale(gate_scale + cell.gates()),
+        cell_scale(recurrent_scale + cell.gates()),
+        cell_shift(cell_scale + cell.c_size),
+        end(cell.normed ? cell_shift + cell.c_size : gate_scale) {}
+
+  int64_t apart_bias, gate_scale, recurrent_scale, cell_scale, cell_shift, end;
+};
+
+// The cell of one unit. Each thread has its own, so it may keep a step's intermediate values.
+class Cell {
+ public:
+  static int64_t ScratchSize(const CellShape& shape) { return 3 * Pitch(2 * shape.gates()); }
+
+  virtual void Forward(const ForwardRows& rows) = 0;
+  virtual void Backward(const BackwardRows& rows) = 0;
+
+  // For a cell whose step goes on after the projection. `output` is then the projected row, which
+  // becomes h in place, and grad_output goes the other way. The other samples' Forward() or
+  // Backward() lie between the two halves of a step.
+  virtual void AfterProjection(const ForwardRows&) {}
+  virtual void AfterProjectionBackward(const BackwardRows&) {}
+
+ protected:
+  Cell(const CellShape& shape, const RecurrentTensors& t, int64_t unit, float* scratch);
+  ~Cell() = default;  // Cells lie in scratch, and are never destroyed.
+
+  // A norm needs the products themselves.
+  EvenRows ProductsIn(const BackwardRows& rows) const {
+    return shape.recomputes ? rows.products : rows.saved;
+  }
+
+  const CellShape& shape;
+  // Each has room for twice the gates. The biases lie like their gradients.
+  float *biases, *normed, *spare;
+};
+
+// The layer norm of one product, for some of the gates and one sample.
+class ProductNorm {
+ public:
+  // `scale_sums` is where the gradient of the whole scale starts among the sums.
+  ProductNorm(const Tensor& scale, int64_t scale_sums, Range gates, double epsilon);
+
+  // Each row starts at the first of those gates. The result may overwrite an operand.
+  void Forward(const float* product, float* result, const float* added = nullptr);
+  // After Forward() on the same product.
+  void Backward(const float* product, const float* grad_result, float* grad_product,
+                float* sums) const;
+
+ private:
+  RowNorm norm_;
+  Moments moments_;
+  int64_t scale_sums_;
+};
+
+// The norms of a cell that adds its two products up: one for each, or one for their sum.
+class GateNorms {
+ public:
+  GateNorms(const CellShape& shape, const RecurrentTensors& t, int64_t unit, double epsilon);
+
+  void Forward(const float* products, float* gates);
+  void Backward(const float* products, const float* grad_gates, float* grad_products,
+                float* sums) const;
+
+ private:
+  ProductNorm first_, second_;
+  int64_t second_column_;  // 0 if there is only their sum.
+};
+
+// A vector's place among some rows, as Whole and Tail are within one.
+template <class Columns>
+struct InOneRow {
+  int64_t row;
+  Columns columns;
+
+  HWY_INLINE Vec Load(EvenRows rows) const { return columns.Load(rows[row]); }
+  HWY_INLINE void Store(EvenRows rows, Vec v) const { columns.Store(rows[row], v); }
+};
+
+// Two rows that each end in half a vector share one. They may be the same row, whose loads and
+// stores then need no mask, which would keep a load from being served by the store before it.
+struct InTwoRows {
+  int64_t lower, upper, column;
+
+  HWY_INLINE Vec Load(EvenRows rows) const {
+    const hn::Half<FloatTag> half;
+    return hn::Combine(kFloats, hn::LoadU(half, rows[upper] + column),
+                       hn::LoadU(half, rows[lower] + column));
+  }
+  HWY_INLINE void Store(EvenRows rows, Vec v) const {
+    const hn::Half<FloatTag> half;
+    hn::StoreU(hn::UpperHalf(half, v), half, rows[upper] + column);
+    hn::StoreU(hn::LowerHalf(half, v), half, rows[lower] + column);
+  }
+};
+
+// As MapVectors() does, it computes kChains of the `count` places before it finishes any.
+template <size_t kChains, class Next, class Compute, class Finish>
+HWY_INLINE void MapSome(int64_t count, Next next, const Compute& compute, const Finish& finish) {
+  const auto several = [&]<size_t... kChain>(std::index_sequence<kChain...>) {
+    const decltype(next()) at[] = {(void(kChain), next())...};
+    const decltype(compute(at[0])) results[] = {compute(at[kChain])...};
+    (finish(at[kChain], results[kChain]), ...);
+  };
+  if constexpr (kChains > 1) {
+    for (; count >= int64_t{kChains}; count -= kChains)
+      several(std::make_index_sequence<kChains>());
+  }
+  for (; count > 0; --count) several(std::make_index_sequence<1>());
+}
+
+// Calls finish(place, compute(place)) on each vector of `rows` rows of `size`. The chains run on
+// from one row into the next, so narrow rows keep a core as busy as wide ones.
+template <size_t kChains, class Compute, class Finish>
+HWY_INLINE HWY_FLATTEN void MapPlaces(int64_t rows, int64_t size, const Compute& compute,
+                                      const Finish& finish) {
+  const int64_t whole = size & -kLanes, rest = size - whole;
+  int64_t row = 0, column = 0;
+  const auto next_whole = [&] {
+    const InOneRow<Whole> at = {row, {column}};
+    column += kLanes;
+    if (column == whole) column = 0, ++row;
+    return at;
+  };
+  MapSome<kChains>(rows * (whole / kLanes), next_whole, compute, finish);
+  row = 0;
+  if (rest == kLanes / 2) {
+    const auto next = [&] { return row += 2, InTwoRows{row - 2, std::min(row, rows) - 1, whole}; };
+    MapSome<kChains>((rows + 1) / 2, next, compute, finish);
+  } else if (rest > 0) {
+    MapSome<kChains>(rows, [&] { return InOneRow<Tail>{row++, {whole, rest}}; }, compute, finish);
+  }
+}
+
+// Calls body(place) on each of those vectors.
+template <class Body>
+HWY_INLINE HWY_FLATTEN void ForEachPlace(int64_t rows, int64_t size, const Body& body) {
+  MapPlaces<1>(rows, size, [](auto) { return 0; }, [&](auto at, int) { body(at); });
+}
+
+template <class Place>
+HWY_INLINE void AddAt(Place at, EvenRows sums, Vec term) {
+  at.Store(sums, at.Load(sums) + term);
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
