@@ -63,6 +63,7 @@ def test_no_private_name_has_moved(file):
         *(
             torch.empty(1),
             encoder_layer(),
+            torch.nn.TransformerDecoderLayer,
             encoder_layer().self_attn,
             torch.nn.modules.module,
             torch.nn.LSTM(1, 1),

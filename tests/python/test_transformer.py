@@ -1,18 +1,19 @@
-"""The encoder layer, alone and inside stock containers, and the encoder stack."""
+"""The encoder and decoder layers, alone and inside stock containers, and the encoder stack."""
 
 import pytest
 import torch
-from support import accelerated, assert_close, assert_same, leaf, randomized, run
+from support import accelerated, assert_close, assert_same, leaf, our_calls, randomized, run
 from torch import nn
 
 import seqfuse.torch as sf
 
 PADDING = torch.arange(7) >= torch.tensor([[7], [2], [5]])
+CAUSAL = torch.ones(5, 5, dtype=torch.bool).triu(1)
 
 
-def layer(**options):
+def layer(kind=nn.TransformerEncoderLayer, **options):
     defaults = {"dropout": 0.0, "activation": "gelu", "batch_first": True}
-    return randomized(nn.TransformerEncoderLayer(16, 4, 24, **defaults | options))
+    return randomized(kind(16, 4, 24, **defaults | options))
 
 
 @pytest.mark.parametrize(
@@ -53,6 +54,87 @@ def test_inside_a_whole_transformer(precision):
         "memory_key_padding_mask": PADDING,
     }
     assert_same(accelerated(stock), stock, leaf(3, 7, 16), leaf(3, 5, 16), dtype=precision, **masks)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_a_whole_transformer_is_fused(convert):
+    model = randomized(nn.Transformer(16, 4, 2, 2, 24, batch_first=True)).eval()
+    inputs = torch.randn(3, 7, 16), torch.randn(3, 5, 16)
+    masks = {
+        "tgt_mask": CAUSAL,
+        "src_key_padding_mask": PADDING,
+        "memory_key_padding_mask": PADDING,
+    }
+    expected = model(*inputs, **masks)
+    convert(model)
+    with our_calls() as calls:
+        assert_close(model(*inputs, **masks), expected)
+    encoder = ["multi_head_attention", "feed_forward"]
+    assert calls == [
+        *encoder * 2,
+        "layer_norm",
+        *["multi_head_attention", *encoder] * 2,
+        "layer_norm",
+    ]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"norm_first": True}, {"bias": False}, {"activation": torch.tanh}]
+)
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_decoder_layer_matches_stock(dtype, options, masked):
+    stock = layer(nn.TransformerDecoderLayer, **options)
+    masks = (CAUSAL, torch.eye(5, 7, dtype=torch.bool), PADDING[:, :5], PADDING, True) * masked
+    assert_same(accelerated(stock), stock, leaf(3, 5, 16), leaf(3, 7, 16), *masks, dtype=dtype)
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_a_constructed_decoder_layer_is_stocks_twin(batch):
+    stock = layer(nn.TransformerDecoderLayer, batch_first=False)
+    ours = sf.TransformerDecoderLayer(16, 4, 24, 0.0, "gelu")
+    ours.load_state_dict(stock.state_dict())
+    assert {entry.tier for entry in sf.report(ours)} == {"block"}
+    assert_same(ours, stock, leaf(5, *batch, 16), leaf(7, *batch, 16))
+    assert type(sf.restore(ours)) is nn.TransformerDecoderLayer
+
+
+@pytest.mark.parametrize("child", ["multihead_attn", "norm2", "dropout2", "norm3", "dropout3"])
+def test_hooks_on_a_decoder_layers_children_run(child):
+    stock = layer(nn.TransformerDecoderLayer, norm_first=child == "norm2")
+    getattr(stock, child).register_forward_pre_hook(lambda _, inputs: tuple(2 * t for t in inputs))
+    assert_same(accelerated(stock), stock, leaf(3, 5, 16), leaf(3, 7, 16))
+
+
+@pytest.mark.parametrize("child", ["dropout", "dropout1", "dropout2", "dropout3"])
+def test_each_dropout_of_a_decoder_layer_is_in_its_place(child):
+    stock = layer(nn.TransformerDecoderLayer)
+    getattr(stock, child).p = 1.0
+    assert_same(accelerated(stock), stock, leaf(3, 5, 16), leaf(3, 7, 16))
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+@torch.no_grad()
+def test_a_decoder_layer_takes_caches_and_packed_batches(hooked):
+    stock = layer(nn.TransformerDecoderLayer).eval()
+    x, memory, lengths = torch.randn(3, 5, 16), torch.randn(3, 7, 16), (~PADDING).sum(1)
+    expected = stock(x, memory, CAUSAL, memory_key_padding_mask=PADDING)
+    ours = accelerated(stock)
+    if hooked:
+        ours.norm2.register_forward_hook(lambda *_: None)
+    caches = {
+        "cache": ours.self_attn.new_cache(3, 5),
+        "memory_cache": ours.multihead_attn.new_cache(3, 7),
+    }
+    steps = [ours(x[:, :3], memory, tgt_is_causal=True, memory_lengths=lengths, **caches)]
+    steps += [ours(x[:, i, None], None, **caches) for i in (3, 4)]
+    assert_close(torch.cat(steps, 1), expected)
+    offsets = {"offsets": [0, 5, 10, 15], "memory_offsets": [0, 7, 9, 14]}
+    packed = ours(x.flatten(0, 1), memory[~PADDING], tgt_is_causal=True, **offsets)
+    assert_close(packed, expected.flatten(0, 1))
+    with pytest.raises(ValueError, match="only with a memory_cache"):
+        ours(x, None)
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -4,6 +4,7 @@ from seqfuse.torch import functional
 from seqfuse.torch._attention import MultiheadAttention
 from seqfuse.torch._compare import Comparison, compare
 from seqfuse.torch._convert import accelerate, freeze, restore
+from seqfuse.torch._decoder_layer import TransformerDecoderLayer
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer
 from seqfuse.torch._feed_forward import FusedFeedForward, ParamAttr
 from seqfuse.torch._gru import GRU, GRUCell
@@ -36,6 +37,7 @@ __all__ = [
     "RMSNorm",
     "RNNCell",
     "Report",
+    "TransformerDecoderLayer",
     "TransformerEncoderLayer",
     "accelerate",
     "compare",

@@ -116,8 +116,7 @@ class MultiheadAttention(Stored, Shardable, nn.MultiheadAttention):
                 raise ArgumentError(
                     "multi_head_attention: key and value may be None only with a cache"
                 )
-            shape = (len(cache.lengths), 0) if self.batch_first else (0, len(cache.lengths))
-            key, value = query.new_empty(*shape, self.kdim), query.new_empty(*shape, self.vdim)
+            key, value = no_keys(self, query, cache)
         return_weights = _weights_asked(need_weights, average_attn_weights)
         return Heads.of(self).attend(
             query, key, value, key_padding_mask, attn_mask, is_causal, return_weights, **extras
@@ -136,8 +135,14 @@ class MultiheadAttention(Stored, Shardable, nn.MultiheadAttention):
         )
 
 
-def has_extras(attention: nn.Module) -> bool:
+def has_extras(attention: nn.Module | None) -> bool:
     return isinstance(attention, MultiheadAttention) and attention._has_extras()
+
+
+def no_keys(attention: Any, query: Tensor, cache: KeyValueCache) -> tuple[Tensor, Tensor]:
+    """The key and the value of a call that adds none to the cache."""
+    shape = (len(cache.lengths), 0) if attention.batch_first else (0, len(cache.lengths))
+    return query.new_empty(*shape, attention.kdim), query.new_empty(*shape, attention.vdim)
 
 
 def is_packed(x: Any) -> bool:

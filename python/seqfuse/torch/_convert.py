@@ -12,8 +12,6 @@ from torch import nn
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch._attachment import Role, attach, detach, has_foreign_forward
-from seqfuse.torch._attention import has_extras
-from seqfuse.torch._encoder_layer import TransformerEncoderLayer, blocks_of
 from seqfuse.torch._frozen import can_freeze, freeze_weight, repair, unfreeze_weight
 from seqfuse.torch._internals import parameters_of
 from seqfuse.torch._roles import (
@@ -27,6 +25,7 @@ from seqfuse.torch._roles import (
     role_for,
 )
 from seqfuse.torch._rounding import EXACT, check_precision, precision_for
+from seqfuse.torch._sublayers import TRANSFORMER_LAYERS, blocks_of, has_extra_attention
 
 Model = TypeVar("Model")  # A module, or a transformers pipeline.
 
@@ -54,7 +53,7 @@ def _accelerate(model: nn.Module, skip_padding: bool) -> None:
         found |= any(packable_weights(module)) or isinstance(module, nn.Linear)
         found |= role not in (Role.NONE, Role.LAYER, Role.RMS_NORM, Role.DROPOUT)
     for module in model.modules():  # The trials run now, so that no call has to wait for one.
-        if isinstance(module, nn.TransformerEncoderLayer):
+        if isinstance(module, TRANSFORMER_LAYERS):
             blocks_of(module)
         elif theirs:
             theirs.examine(module)
@@ -149,7 +148,6 @@ def restore(model: Model) -> Model:
 
 
 def _has_extras(module: nn.Module) -> bool:
-    """A stock encoder layer would pass over the extras of its attention."""
-    if isinstance(module, TransformerEncoderLayer):
-        return has_extras(module.self_attn)
+    if isinstance(module, TRANSFORMER_LAYERS):
+        return has_extra_attention(module)
     return hasattr(module, "_has_extras") and module._has_extras()  # type: ignore[operator]

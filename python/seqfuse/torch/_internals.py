@@ -134,7 +134,8 @@ def let_compiler_trace_rnns() -> None:
 # Modules.
 
 REPLICATE = "_replicate_for_data_parallel"
-ATTENTION_BLOCK, FEED_FORWARD_BLOCK = "_sa_block", "_ff_block"  # nn.TransformerEncoderLayer's.
+ATTENTION_BLOCK, FEED_FORWARD_BLOCK = "_sa_block", "_ff_block"  # Of nn's Transformer layers.
+CROSS_ATTENTION_BLOCK = "_mha_block"
 CONVOLVE = "_conv_forward"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = tuple(getattr(all_modules, "_global" + name) for name in _HOOKS)
@@ -175,16 +176,6 @@ def recurrent_weights(layer: nn.RNNBase) -> list[Any]:
 
 def has_one_projection(attention: nn.MultiheadAttention) -> bool:
     return attention._qkv_same_embed_dim
-
-
-def call_attention_block(
-    layer: nn.TransformerEncoderLayer, *arguments: Any, **keywords: Any
-) -> Tensor:
-    return layer._sa_block(*arguments, **keywords)
-
-
-def call_feed_forward_block(layer: nn.TransformerEncoderLayer, x: Tensor) -> Tensor:
-    return layer._ff_block(x)
 
 
 def convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,7 +11,6 @@ from torch import nn
 
 from seqfuse.torch import _products
 from seqfuse.torch._attachment import Role, has_foreign_forward, role_of
-from seqfuse.torch._encoder_layer import children_of_blocks
 from seqfuse.torch._feed_forward import FusedFeedForward
 from seqfuse.torch._frozen import FrozenWeight, why_plain
 from seqfuse.torch._roles import (
@@ -25,6 +24,7 @@ from seqfuse.torch._roles import (
 )
 from seqfuse.torch._rounding import EXACT, precision_for
 from seqfuse.torch._routing import why_no_kernel
+from seqfuse.torch._sublayers import TRANSFORMER_LAYERS, children_of_blocks
 
 BLOCK, LAYER, STOCK = "block", "layer", "stock"
 
@@ -163,7 +163,7 @@ def _parts(module: Any, has_weights: bool, is_in_known_block: bool) -> Iterator[
     if role is Role.PATCHES and not _products.has_wide_patches(module):
         why = why or "stock is quicker for such narrow patches, unless the input is small"
 
-    if isinstance(module, nn.TransformerEncoderLayer):
+    if isinstance(module, TRANSFORMER_LAYERS):
         for name, why_unfused, children in children_of_blocks(module):
             yield _Part(f" ({name})", BLOCK, why or why_unfused, children)
     elif role is Role.TRANSFORMERS_LAYER or isinstance(module, FusedFeedForward):

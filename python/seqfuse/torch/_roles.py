@@ -12,6 +12,7 @@ from seqfuse.torch import _products, _rms_norms
 from seqfuse.torch._attachment import ROLES, Method, Role, role_of
 from seqfuse.torch._attention import MultiheadAttention
 from seqfuse.torch._blocks import CODE
+from seqfuse.torch._decoder_layer import TransformerDecoderLayer
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer, frozen_stack_forward
 from seqfuse.torch._feed_forward import FusedFeedForward
 from seqfuse.torch._forward import forward_through
@@ -19,6 +20,7 @@ from seqfuse.torch._gru import GRU, GRUCell
 from seqfuse.torch._interception import intercepting
 from seqfuse.torch._internals import (
     ATTENTION_BLOCK,
+    CROSS_ATTENTION_BLOCK,
     FEED_FORWARD_BLOCK,
     let_compiler_trace_rnns,
     parameters_of,
@@ -56,6 +58,13 @@ LAYERS = (
     Layer(
         stock_code(nn.TransformerEncoderLayer, methods=BLOCK_CODE.methods),
         TransformerEncoderLayer,
+        "multi_head_attention",
+    ),
+    Layer(
+        stock_code(
+            nn.TransformerDecoderLayer, methods=[*BLOCK_CODE.methods, CROSS_ATTENTION_BLOCK]
+        ),
+        TransformerDecoderLayer,
         "multi_head_attention",
     ),
 )
