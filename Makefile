@@ -68,6 +68,6 @@ include tests/checks.mk
 
 .venv/peers: .venv/installed
 	$(call need,espeak-ng)
-	$(BIN)/pip install --quiet ctranslate2 matplotlib nncf openvino sentence-transformers
+	$(BIN)/pip install --quiet ctranslate2 matplotlib nncf openvino sentence-transformers timm
 	micromamba create --yes --quiet --prefix $(ONEDNN) --channel conda-forge 'onednn=3.*=omp*'
 	touch $@

@@ -84,6 +84,10 @@ def measure(operator: str, row: Row, mode: str, peers: list[Peer]) -> Result:
     return Result(operator, row["name"], mode, times[""], best, _share(problem, mode, times[""]))
 
 
+def header(title: str, *columns: str) -> str:
+    return f"\n### {title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|"
+
+
 def milliseconds(seconds: float | None) -> str:
     return "-" if seconds is None else f"{float(f'{1000 * seconds:.3g}'):g}"
 

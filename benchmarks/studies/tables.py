@@ -12,7 +12,8 @@ import torch
 from harness.launcher import torchrun
 from harness.problems import Problem, build, cpu_rows, modes_of
 from harness.timing import Call, alternate, native_library
-from peers.comparison import milliseconds
+from peers.comparison import header, milliseconds
+from studies.families import adapters, compiled, families
 from studies.whole_models import whole_models
 from torch import Tensor, nn
 
@@ -22,10 +23,6 @@ import seqfuse.torch as sf
 BENCHMARKS = Path(__file__).parents[1]
 
 Lines = Iterator[str]
-
-
-def _header(title: str, *columns: str) -> str:
-    return f"\n### {title}\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|"
 
 
 def _training(function: Callable[[], Any], leaves: list[Tensor]) -> Call:
@@ -100,7 +97,7 @@ def options(_pattern: str) -> Lines:
     }
     times = alternate(ours | loops, 2)
     title = f"LSTM options, training at {steps} steps, batch {batch}, input and hidden {width}"
-    yield _header(title, "Option", "ms", "Of the plain time", "Against the fastest PyTorch loop")
+    yield header(title, "Option", "ms", "Of the plain time", "Against the fastest PyTorch loop")
     for name in ours:
         rivals = [times[key] for key in loops if key.startswith(name + "/")]
         against = f"{min(rivals) / times[name]:.1f}x" if rivals else "-"
@@ -123,7 +120,7 @@ def options(_pattern: str) -> Lines:
             ),
         }
     )
-    yield _header(
+    yield header(
         "Attention over the same batch, in 4 heads, training", "Batch", "ms", "Of the full time"
     )
     for name, seconds in times.items():
@@ -147,7 +144,7 @@ def packing(_pattern: str) -> Lines:
             "For comparison, 8 samples of 126 tokens": lambda: layer(packed.view(8, 126, 384)),
         }
     )
-    yield _header("A frozen encoder layer on one sample of 512 tokens and 31 of 16", "Batch", "ms")
+    yield header("A frozen encoder layer on one sample of 512 tokens and 31 of 16", "Batch", "ms")
     for name, seconds in times.items():
         yield f"| {name} | {milliseconds(seconds)} |"
 
@@ -176,7 +173,7 @@ def small_calls(_pattern: str) -> Lines:
             "A stock LSTMCell": lambda: stock(x, state),
         }
     )
-    yield _header("Small calls, at batch 1, input and hidden 128", "Call", "Microseconds")
+    yield header("Small calls, at batch 1, input and hidden 128", "Call", "Microseconds")
     for name, seconds in ({name: t / calls for name, t in in_cpp.items()} | in_python).items():
         yield f"| {name} | {1e6 * seconds:.2f} |"
 
@@ -202,7 +199,7 @@ def _resized(problem: Problem, change: int) -> Problem:
 
 
 def variations(pattern: str) -> Lines:
-    yield _header(
+    yield header(
         "Variations of each row, as speeds relative to the row itself",
         *("Row", "Mode", "bfloat16", "float16", "Sizes - 1", "Sizes + 1", "Gain from all threads"),
         "Unfrozen, against PyTorch",
@@ -259,7 +256,7 @@ def peak_megabytes(operator: str, name: str, who: str) -> float:
 
 
 def memory(pattern: str) -> Lines:
-    yield _header("Peak memory of a training step, in MB", "Row", "seqfuse", "PyTorch")
+    yield header("Peak memory of a training step, in MB", "Row", "seqfuse", "PyTorch")
     for operator, row in cpu_rows(pattern):
         if "train" not in modes_of(row) or operator in ("layer_norm", "embedding"):
             continue
@@ -275,7 +272,7 @@ def memory(pattern: str) -> Lines:
 
 
 def two_ranks(_pattern: str) -> Lines:
-    yield _header(
+    yield header(
         "The feed_forward bert row on single-threaded ranks over gloo, in ms",
         *(
             "Mode",
@@ -292,7 +289,18 @@ def two_ranks(_pattern: str) -> Lines:
 
 STUDIES = {
     study.__name__: study
-    for study in (options, packing, small_calls, variations, memory, whole_models, two_ranks)
+    for study in (
+        options,
+        packing,
+        small_calls,
+        variations,
+        memory,
+        whole_models,
+        two_ranks,
+        families,
+        adapters,
+        compiled,
+    )
 }
 
 if __name__ == "__main__":
