@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from models import X
+from models import X, bert
 from support import (
     accelerated,
     assert_close,
@@ -44,8 +44,8 @@ PRODUCTS = {
     "Conv1D": (lambda: Conv1D(5, 8), (2, 3, 8)),
     "1-D patches": (lambda: nn.Conv1d(3, 5, 8, 8, bias=False), (2, 3, 27)),
     "2-D patches": (lambda: nn.Conv2d(3, 5, (2, 8), (2, 8)), (2, 3, 7, 17)),
-    "unbatched patches": (lambda: nn.Conv2d(3, 5, 8, 8), (3, 16, 24)),
-    "3-D patches": (lambda: nn.Conv3d(2, 5, (2, 3, 8), (2, 3, 8)), (2, 2, 4, 7, 16)),
+    "unbatched patches": (lambda: nn.Conv2d(2, 5, (4, 8), (4, 8)), (2, 8, 24)),
+    "3-D patches": (lambda: nn.Conv3d(2, 5, (2, 2, 8), (2, 2, 8)), (2, 2, 4, 5, 16)),
 }
 
 
@@ -140,6 +140,17 @@ def test_a_linear_layer_steps_aside_where_stock_is_quicker(sizes, rows, trains, 
     assert bool(calls) == is_ours
 
 
+@torch.no_grad()
+def test_float64_is_left_to_stock_unless_it_is_tiny(convert):
+    stock = bert(hidden_size=128, initializer_range=0.02).double()
+    ours = convert(copy.deepcopy(stock), skip_padding=True)
+    ids = torch.randint(40, (64, 16))
+    with our_calls() as calls:
+        assert_close(*(model(ids, ids > 3)[0] for model in (ours, stock)))
+    assert set(calls) == {"embedding", "layer_norm"}
+    assert "stock is quicker in float64" in str(sf.report(ours))
+
+
 def test_a_lazy_layer(convert):
     model = convert(nn.Sequential(nn.LazyLinear(4)))
     assert sf.report(model)[0].weights == 0
@@ -178,6 +189,7 @@ def test_patches_follow_their_layers_settings_and_their_inputs_format(convert):
     assert ours(last).stride() == stock(last).stride()
     with pytest.raises(RuntimeError, match="Kernel size"):
         ours(x[:, :, :7])
+    assert_close(ours.to(memory_format=torch.channels_last)(x), stock(x))
     ours.stride = stock.stride = (4, 4)
     assert_close(ours(x), stock(x))
 

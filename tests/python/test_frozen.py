@@ -94,6 +94,14 @@ def test_looking_at_a_frozen_model_leaves_it_packed():
     assert packed(frozen) == packed(copy.deepcopy(frozen)) == matrices(frozen)
 
 
+def test_a_model_that_is_moved_nowhere_before_each_call_is_packed_again():
+    frozen = sf.freeze(nn.Linear(8, 8))
+    frozen.state_dict()
+    for _ in range(6):
+        frozen.to("cpu")(X)
+    assert packed(frozen) == ["weight"]
+
+
 def test_a_checkpoint_of_a_frozen_model_is_a_stock_one():
     stock = Everything()
     frozen = sf.freeze(copy.deepcopy(stock))

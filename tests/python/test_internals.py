@@ -69,6 +69,7 @@ def test_no_private_name_has_moved(file):
             torch.nn.LSTM(1, 1),
             torch.nn.Conv1d,
             torch.overrides,
+            torch.cpu,
         ),
         *(model.config, model.encoder.layer[0], transformers.AttentionInterface()),
         transformers.utils.output_capturing,

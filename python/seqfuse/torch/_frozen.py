@@ -83,6 +83,7 @@ class FrozenWeight(nn.Parameter):
     packed: PackedWeight | None = None  # Unless the weight is plain.
     kept: Tensor | None = None  # Its values while it is packed, if it keeps them.
     last_matrix: "FrozenWeight | None" = None  # See _as_matrix().
+    narrowed: "FrozenWeight | None" = None  # See in_bfloat16().
     calls_to_wait: float = 0
 
     @property
@@ -138,7 +139,8 @@ class FrozenWeight(nn.Parameter):
         return repr(_as_parameter(self))
 
 
-_STATE = (*Packing._fields, "rounding", "packed", "kept", "last_matrix", "calls_to_wait")
+_WHILE_PACKED = dict.fromkeys(("packed", "kept", "last_matrix", "narrowed"))
+_STATE = (*Packing._fields, "rounding", *_WHILE_PACKED, "calls_to_wait")
 _GETTERS = {
     getattr(Tensor, name).__get__
     for name in (
@@ -173,7 +175,10 @@ def _call_on_values(function: Any, arguments: Any, keywords: dict[str, Any]) -> 
     # Module.to() makes these two calls even if it has nothing to change.
     if function in _CONVERSIONS and type(weight := arguments[0]) is FrozenWeight:
         sample = weight.new_empty(0, 0)
-        if weight.packed and function(sample, *arguments[1:], **keywords) is sample:
+        if (
+            "memory_format" not in keywords
+            and function(sample, *arguments[1:], **keywords) is sample
+        ):
             return weight
     if function == _ASSIGN_DATA and arguments[0] is arguments[1]:
         return None
@@ -237,7 +242,7 @@ def _pack(weight: FrozenWeight) -> None:
 def _forget(state: dict[str, Any], packed: PackedWeight, kept: Tensor | None) -> None:
     """The weight has been given other memory, perhaps behind our back."""
     if state.get("packed") is packed and state.get("kept") is kept:
-        state.update(packed=None, kept=None, last_matrix=None)
+        state.update(_WHILE_PACKED)
 
 
 @_exclusive
@@ -245,7 +250,7 @@ def _thaw(weight: FrozenWeight) -> Tensor:
     """Makes the weight plain, and returns an alias that keeps it so."""
     if weight.packed:
         weight.data = _values(weight)
-        vars(weight).update(packed=None, kept=None, last_matrix=None)
+        vars(weight).update(_WHILE_PACKED)
     weight.calls_to_wait = _CALLS_BEFORE_PACKING
     return weight.data
 
@@ -410,7 +415,7 @@ def _as_matrix(weight: FrozenWeight, is_in_out: bool) -> Tensor:
     with _lock:
         packed, view = _use(weight)
         matrix = _matrix(view, is_in_out)
-        if packed:
+        if packed or _internals.is_autocast_on():  # There, a plain one is rounded alike.
             _stand_for(weight, matrix, packed)
             if infers and weight.packed:
                 _keep_matrix(weight)
@@ -429,6 +434,27 @@ def _keep_matrix(weight: FrozenWeight) -> None:
     matrix: Any = _internals.unreadable_like(_matrix(weight.data, weight.is_in_out), _UNREADABLE)
     _stand_for(weight, matrix, weight.packed)
     weight.last_matrix = matrix
+
+
+def in_bfloat16(tensor: Any) -> Any:
+    """What stands for an exact frozen weight under autocast. Anything else is returned as it is."""
+    if type(tensor) is not FrozenWeight or tensor.rounding:
+        return tensor
+    narrowed = tensor.narrowed
+    return _narrow(tensor) if narrowed is None else narrowed
+
+
+@_exclusive
+def _narrow(weight: FrozenWeight) -> Tensor:
+    packed, _ = _use(weight)
+    is_exact = packed is None or packed.format.precision == EXACT
+    if weight.is_in_out or weight.dim() != 2 or weight.dtype != torch.float32 or not is_exact:
+        return weight
+    values = _values(weight)
+    narrowed: Any = _internals.unreadable_like(values.contiguous(), _UNREADABLE)
+    narrowed.__class__, narrowed.packed = FrozenWeight, PackedWeight(values, "bfloat16")
+    weight.narrowed = narrowed if packed else None
+    return narrowed
 
 
 def operand_of(weight: FrozenWeight, may_be_packed: bool) -> Tensor | PackedWeight:

@@ -21,7 +21,7 @@ from seqfuse.torch._internals import autograd_region, is_tracing
 from seqfuse.torch._operators import GRU, LSTM, RNN
 from seqfuse.torch._products import addmm_like_stock, linear_like_stock
 from seqfuse.torch._recurrent import cell_like_stock, layers_like_stock
-from seqfuse.torch._routing import ORDINARY_TENSORS, why_no_kernel
+from seqfuse.torch._routing import ORDINARY_TENSORS, is_slow_float64, why_no_kernel
 
 
 def _replacing(
@@ -36,6 +36,12 @@ def _replacing(
         return function(*arguments, **keywords)
 
     return replacement
+
+
+def _attention(query: Tensor, *arguments: Any, **keywords: Any) -> Any:
+    if is_slow_float64(query):
+        return NotImplemented
+    return functional.scaled_dot_product_attention(query, *arguments, **keywords)
 
 
 def _embedding(input: Tensor, weight: Tensor, *arguments: Any, **keywords: Any) -> Any:
@@ -61,9 +67,7 @@ _INTERCEPTED: dict[Any, Callable[..., Any]] = {
     stock.linear: linear_like_stock,
     stock.rms_norm: _replacing(functional.rms_norm, "layer_norm"),
     stock.multi_head_attention_forward: _replacing(attention_like_stock, "multi_head_attention"),
-    stock.scaled_dot_product_attention: _replacing(
-        functional.scaled_dot_product_attention, "attention"
-    ),
+    stock.scaled_dot_product_attention: _replacing(_attention, "attention"),
     **_RECURRENT,
 }
 # A frozen weight brings its products here from anywhere, and so stays packed.

@@ -22,6 +22,8 @@ from torch.nn.modules import module as all_modules
 
 Result = TypeVar("Result")
 
+STOCK_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
+
 # Tracers and transforms.
 
 TRACED_TENSORS = (FakeTensor, FunctionalTensor)  # What a tracer has in an ordinary tensor's place.

@@ -102,7 +102,7 @@ class Linear(Stored, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = weight_of(self), weight_of(self, "bias")
-        steps_aside = stock_is_quicker(self, input, weight) and not isinstance(self, Linear)
+        steps_aside = stock_is_quicker(input, weight) and not isinstance(self, Linear)
         y = NotImplemented if steps_aside else linear_like_stock(input, weight, bias)
         return nn.functional.linear(input, weight, bias) if y is NotImplemented else y
 

@@ -9,23 +9,40 @@ from torch import Tensor, nn
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch._frozen import FLOATS, rows_of, transpose_of
-from seqfuse.torch._internals import CONVOLVE, convolve, is_tracing, weight_of
+from seqfuse.torch._internals import (
+    CONVOLVE,
+    STOCK_HAS_BFLOAT16,
+    convolve,
+    is_autocast_on,
+    is_tracing,
+    weight_of,
+)
 from seqfuse.torch._known_code import KnownCode, stock_code
 from seqfuse.torch._operators import LINEAR, Options
-from seqfuse.torch._routing import ORDINARY_TENSORS, is_exporting_onnx, lacks_kernel
+from seqfuse.torch._routing import (
+    ORDINARY_TENSORS,
+    is_exporting_onnx,
+    is_slow_float64,
+    lacks_kernel,
+)
 from seqfuse.torch._support import run_with_products
 
 _OPERANDS = frozenset((*ORDINARY_TENSORS, type(None)))
 _NO_OPTIONS: Options = {}
 # With a weight this small, our fixed cost for each row is most of its time.
 _SMALL_WEIGHT = 128
+_FEW_OUTPUTS = 2
 _FEW_ROWS = 128
+# In multiply-adds. Where the CPU has bfloat16 instructions, stock's product of that dtype is
+# oneDNN's, which takes longer than ours to start and then is quicker.
+_LEAST_FOR_ONEDNN = 1 << 21
 
 
 def linear_like_stock(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """``torch.nn.functional.linear``, or NotImplemented for a call that is left to it."""
     if (
         lacks_kernel(input, "linear")
+        or is_slow_float64(input)
         or type(weight) not in _OPERANDS
         or type(bias) not in _OPERANDS
     ):
@@ -49,22 +66,22 @@ def _fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def is_narrow(layer: Any) -> bool:
     """Whether an nn.Linear has so few outputs that most lanes of our vectors would be idle."""
-    return layer.out_features <= 2
+    return layer.out_features <= _FEW_OUTPUTS
 
 
-def stock_is_quicker(layer: Any, x: Tensor, weight: Tensor) -> bool:
-    """The two cases in which a converted nn.Linear leaves a weight that is not frozen to stock."""
-    if type(weight) is not nn.Parameter or type(x) is not Tensor:
+def stock_is_quicker(x: Tensor, weight: Tensor) -> bool:
+    """The cases in which a converted linear layer leaves a weight that is not frozen to stock."""
+    if is_tracing() or type(weight) is not nn.Parameter or type(x) is not Tensor or x.is_nested:
         return False
-    if is_narrow(layer) or layer.in_features * layer.out_features <= _SMALL_WEIGHT:
-        return not is_tracing() and x.numel() > _FEW_ROWS * layer.in_features
+    size, width = weight.numel(), x.size(-1) if x.dim() else 0
+    rows = x.numel() // max(1, width)
+    is_bfloat16 = weight.dtype == torch.bfloat16 or is_autocast_on()
+    if is_bfloat16 and STOCK_HAS_BFLOAT16 and x.is_cpu and rows * size >= _LEAST_FOR_ONEDNN:
+        return True
+    if size <= max(_SMALL_WEIGHT, _FEW_OUTPUTS * width):
+        return rows > _FEW_ROWS
     # The gradient of one row is an outer product, which a tile of the matrix product is bad at.
-    return (
-        torch.is_grad_enabled()
-        and weight.requires_grad
-        and not is_tracing()
-        and x.numel() == layer.in_features
-    )
+    return rows == 1 and torch.is_grad_enabled() and weight.requires_grad
 
 
 def addmm_like_stock(bias: Tensor, x: Tensor, weight: Tensor, *scales: Any) -> Any:
@@ -90,7 +107,9 @@ def _code_of_conv1d(conv1d: type) -> KnownCode:
 
 def conv1d_forward(self: Any, x: Tensor) -> Tensor:
     weight = weight_of(self)
-    if type(weight) in ORDINARY_TENSORS and not lacks_kernel(x, "linear"):
+    if type(weight) in ORDINARY_TENSORS and not (
+        lacks_kernel(x, "linear") or stock_is_quicker(x, weight)
+    ):
         y = linear_like_stock(x, transpose_of(weight), weight_of(self, "bias"))
         if y is not NotImplemented:
             return y

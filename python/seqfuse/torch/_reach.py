@@ -21,7 +21,10 @@ def calls_attention(module: nn.Module) -> bool:
     """Itself, or through a method, a helper, an alias or an object that it holds."""
     kind, target = type(module), "scaled_dot_product_attention"
     held = [value for name, value in vars(module).items() if name != "forward" and callable(value)]
-    return any(_leads_to(target, code, kind, _MOST_CALLS) for code in (kind.forward, *held))
+    return any(
+        _leads_to(target, code, kind, _MOST_CALLS)
+        for code in (inspect.getattr_static(kind, "forward"), *held)
+    )
 
 
 def calls_linear(kind: Any) -> bool:

@@ -23,7 +23,7 @@ from seqfuse.torch._roles import (
     role_for,
 )
 from seqfuse.torch._rounding import EXACT, precision_for
-from seqfuse.torch._routing import why_no_kernel
+from seqfuse.torch._routing import is_slow_float64, why_no_kernel
 from seqfuse.torch._sublayers import TRANSFORMER_LAYERS, children_of_blocks
 
 BLOCK, LAYER, STOCK = "block", "layer", "stock"
@@ -196,7 +196,12 @@ def _why_none_of_it(module: nn.Module, role: Role, operator: str) -> str:
         return "forward has been replaced"
     if role is not Role.NONE and role_of(module) is Role.NONE:
         return "not accelerated"
-    weights = module.parameters(recurse=operator != "attention")
+    held = module.parameters(recurse=operator != "attention")
+    weights = [weight for weight in held if not nn.parameter.is_lazy(weight)]
+    if (operator == "linear" or role is Role.TRANSFORMERS_LAYER) and any(
+        map(is_slow_float64, weights)
+    ):
+        return "stock is quicker in float64"
     return next(filter(None, (why_no_kernel(p, operator) for p in weights)), "")
 
 

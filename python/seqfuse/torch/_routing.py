@@ -18,6 +18,7 @@ from seqfuse.torch.cuda import OPERATORS as ON_GPU
 ORDINARY_TENSORS = (Tensor, Parameter, FrozenWeight, *TRACED_TENSORS)
 
 SURVEYED = (Tensor, Parameter, FrozenWeight, torch.strided, FLOATS)  # See quick_checks.cc.
+_LEAST_SLOW_FLOAT64 = 1 << 17  # In multiply-adds of a product with a square matrix.
 _TRACING = os.environ.get("SEQFUSE_TRACE") == "1"
 
 
@@ -47,6 +48,13 @@ def lacks_kernel(data: Tensor, operator: str) -> bool:
     if reason:
         trace_stock(operator, reason)
     return bool(reason)
+
+
+def is_slow_float64(data: Tensor) -> bool:
+    """The reference serves float64, and but for tiny sizes takes ten times as long as stock."""
+    if data.dtype != torch.float64 or not data.dim():
+        return False
+    return is_compiling() or data.numel() * data.size(-1) >= _LEAST_SLOW_FLOAT64
 
 
 def trace_stock(operator: str, reason: str) -> None:

@@ -7,10 +7,18 @@ import torch
 from torch import Tensor
 
 from seqfuse._arguments import slot_of
-from seqfuse.torch._frozen import FLOATS
-from seqfuse.torch._internals import is_autocast_on
+from seqfuse._native import PackedWeight
+from seqfuse.torch._frozen import FLOATS, FrozenWeight, in_bfloat16
+from seqfuse.torch._internals import is_autocast_on, is_tracing
 from seqfuse.torch._operators import Operator, Options, Tensors
 from seqfuse.torch.cuda import OPERATORS as ON_GPU
+
+# The packer pairs its values on a CPU whose bfloat16 dot product is quicker than float32.
+_HAS_BFLOAT16_DOT = (
+    PackedWeight(torch.ones(1, 2, dtype=torch.float32, device="cpu"), "bfloat16").format.layout
+    == "pairs"
+)
+_LEAST_NARROWED_ROWS = 48
 
 
 def draw_seed(data: Tensor | None, training: bool | None, *rates: float | None) -> Tensor | None:
@@ -64,6 +72,17 @@ def _with_positions_beside(operator: Operator, data: Any, tensors: Tensors) -> T
     return tensors | moved
 
 
+def _gains_from_bfloat16(operator: Operator, x: Tensor, tensors: Tensors) -> bool:
+    """A few rows do not repay converting the weights, and a cache or a state must stay wide."""
+    given = {name for name, tensor in tensors.items() if tensor is not None}
+    return (
+        _HAS_BFLOAT16_DOT
+        and operator.name in ("linear", "feed_forward", "multi_head_attention")
+        and given.isdisjoint(operator.caches)
+        and (is_tracing() or (x.dim() > 1 and x.numel() >= _LEAST_NARROWED_ROWS * x.size(-1)))
+    )
+
+
 def run_with_products(
     operator: Operator,
     tensors: Tensors,
@@ -76,9 +95,8 @@ def run_with_products(
 ) -> Sequence[Tensor]:
     """Runs an operator that autocast narrows, and gives y the dtype that stock PyTorch would.
 
-    The CPU's kernels multiply in float32 whatever they are given, so narrowing the weights would
-    only cost time and accuracy. The other operands follow the weights instead. A GPU's operands are
-    narrowed, unless a cache is updated in place. A block that adds its input to its output returns
+    A GPU's operands are narrowed, unless a cache is updated in place. So are a CPU's, where that
+    saves time; elsewhere they follow the weights. A block that adds its input to its output returns
     that input's dtype. On the CPU, the outputs in ``like_state`` are as wide as the last state.
     """
     if not ON_GPU and not is_autocast_on():
@@ -91,11 +109,22 @@ def run_with_products(
         return operator(tensors, options, wanted)
     narrow = torch.get_autocast_dtype(device)
     narrows = on_gpu and not any(name in operator.cache_outputs for name in tensors)
+    if not on_gpu and narrow == torch.bfloat16 and _gains_from_bfloat16(operator, first, tensors):
+        narrows = FrozenWeight not in map(type, tensors.values())
+        if not (narrows or is_tracing() or torch.is_grad_enabled()):
+            tensors = {name: in_bfloat16(tensor) for name, tensor in tensors.items()}
+        if narrows and keeps_residual and options.get("normalize_before") and wanted == ("y",):
+            # The residuals of such blocks add up through the whole model, so they stay wide.
+            apart = options | {"add_residual": False}
+            return [first + run_with_products(operator, tensors, apart, weight=weight)[0]]
     dtype = narrow if weight is None or narrows else weight.dtype
     cast = tensors | {
         name: t.to(dtype)
         for name, t in tensors.items()
-        if t is not None and _narrowable(t) and not (on_gpu and slot_of(name) in operator.of_norms)
+        if t is not None
+        and _narrowable(t)
+        and t.dtype != dtype
+        and not ((on_gpu or narrows) and slot_of(name) in operator.of_norms)
     }
     result = torch.promote_types(first.dtype, narrow) if keeps_residual else narrow
     dtypes = dict.fromkeys(wanted, result)

@@ -39,7 +39,7 @@ from seqfuse.torch._hugging_face._padding import (
 from seqfuse.torch._hugging_face._parts import Parameter, Parts, assemble, at, kinds_of, norm_of
 from seqfuse.torch._internals import buffers_of, children_of, is_tracing, weight_of
 from seqfuse.torch._operators import ENCODER, LINEAR, Options, Tensors
-from seqfuse.torch._routing import ORDINARY_TENSORS
+from seqfuse.torch._routing import ORDINARY_TENSORS, is_slow_float64
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
@@ -218,7 +218,10 @@ def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
     ]
     if not _layer.plain_parts(at(model, encoder.layers), family, {}):
         return None
-    if not all(type(p) in ORDINARY_TENSORS and p.is_cpu for p in model.parameters()):
+    if not all(
+        type(p) in ORDINARY_TENSORS and p.is_cpu and not is_slow_float64(p)
+        for p in model.parameters()
+    ):
         return None
 
     def both_ways(twin: Any, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
