@@ -206,6 +206,24 @@ def test_compiling_and_autocast(name):
     assert_close(actual, expected, torch.bfloat16)
 
 
+@pytest.mark.parametrize("name", ["mpnet", "modernbert", "dinov2", "qwen3", "gpt2", "t5"])
+def test_exporting_and_forward_derivatives(name, convert):
+    stock = tiny(name, "eager")
+    ours = convert(copy.deepcopy(stock))
+    inputs = inputs_for(stock) | ({"use_cache": False} if name in GENERATORS else {})
+    program = torch.export.export(ours, (), inputs)
+    assert "seqfuse.feed_forward" in str(program.graph)
+    assert_close(program.module()(**inputs)[0], stock(**inputs)[0])
+
+    def derivative(model):
+        vectors = {n: p.detach() for n, p in model.named_parameters() if p.dim() == 1}
+        return torch.func.jvp(
+            lambda v: torch.func.functional_call(model, v, (), inputs)[0], (vectors,), (vectors,)
+        )
+
+    assert_close(derivative(ours), derivative(stock))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", ["qwen3", "modernbert", "t5"])
 @torch.no_grad()
@@ -257,14 +275,25 @@ def test_generating_gives_stocks_tokens(name, implementation):
         ("llama", {}, {"cache_implementation": "static"}),
         ("t5", {}, {"cache_implementation": "static"}),
         ("llama", {}, {"use_cache": False}),
-        ("mistral", {"sliding_window": 4}, {}),
-        ("qwen3", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, {}),
     ],
 )
 def test_other_caches_give_stocks_tokens(name, config, settings):
     stock = tiny(name, head=GENERATORS[name], **config)
     ours = sf.freeze(copy.deepcopy(stock))
     assert_close(generate(ours, LEFT, **settings), generate(stock, LEFT, **settings))
+
+
+@pytest.mark.parametrize("window", [4, 11, 100])
+@pytest.mark.parametrize("name", ["mistral", "qwen3"])
+def test_a_cache_slides_as_stocks_does(name, window):
+    some_layers = {"use_sliding_window": True, "max_window_layers": 1} if name == "qwen3" else {}
+    stock = tiny(name, head=GENERATORS[name], sliding_window=window, **some_layers)
+    ours = sf.freeze(copy.deepcopy(stock))
+    for mask, beams in ((LEFT, 2), (torch.ones_like(LEFT), 1)):
+        with our_calls() as calls:
+            actual = generate(ours, mask, num_beams=beams)
+        assert_close(actual, generate(stock, mask, num_beams=beams))
+        assert blocks_in(calls)[1] == 5 * LAYERS
 
 
 def steps(model, cache, *ids):
@@ -373,8 +402,10 @@ def test_the_config_fields_give_the_operators_options(name):
         )
 
 
-def test_mpnet_trains_on_its_real_tokens():
-    stock, results = tiny("mpnet"), []
+@pytest.mark.parametrize("name", ["mpnet", "modernbert"])
+@both_implementations
+def test_training_on_the_real_tokens_keeps_their_distances(name, implementation):
+    stock, results = tiny(name, implementation), []
     ours = sf.accelerate(copy.deepcopy(stock), skip_padding=True)
     with attended_tokens() as rows:
         for model in (ours, stock):
@@ -397,7 +428,7 @@ def test_a_classifier_skips_the_padding_that_it_cannot_see(name, frozen):
             assert_close(call(pick(ours)), call(pick(stock)))
         assert rows[-1] == (mask.sum() if skips else mask.numel())
 
-    check(lambda m: m, RIGHT, frozen or name != "modernbert")
+    check(lambda m: m, RIGHT, True)
     check(lambda m: m, LEFT, False)  # It reads the first token, which is padding.
     check(lambda m: m.base_model, RIGHT, False)
     ours.base_model.register_forward_hook(lambda *_: None)

@@ -7,7 +7,7 @@ from torch import nn
 
 from seqfuse.torch._attachment import Method, Role, role_of
 from seqfuse.torch._forward import forward_through
-from seqfuse.torch._hugging_face import _layer, _model, _padding, _stack
+from seqfuse.torch._hugging_face import _layer, _model, _padding, _rotary_model, _stack
 from seqfuse.torch._hugging_face._attention import is_wrapped, wrap_sdpa
 from seqfuse.torch._hugging_face._classes import migrate_config
 from seqfuse.torch._hugging_face._families import family_of
@@ -38,7 +38,7 @@ def role_for(module: nn.Module) -> Role:
     if family and is_recognised():
         if kind.__name__ in family.layers:
             return Role.TRANSFORMERS_LAYER
-        if family.text_encoder and kind.__name__ == family.text_encoder.stack:
+        if (encoder := family.text_encoder) and kind.__name__ == (encoder.stack or encoder.model):
             return Role.TRANSFORMERS_STACK
     if _padding.pools(kind) and is_recognised():
         return Role.POOLING
@@ -61,6 +61,8 @@ def methods_for(role: Role, kind: Any) -> dict[str, Method]:
     if family is None:
         return _padding.sentence_methods(kind) if role is Role.POOLING else {}
     learn_code(family)
+    if role is Role.TRANSFORMERS_STACK and family.text_encoder and family.text_encoder.rotary:
+        ours = _rotary_model.forward
 
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         return ours(self, family, *arguments, **keywords)

@@ -10,13 +10,20 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+)
 
 from seqfuse.torch._known_code import KnownCode
 from seqfuse.torch._operators import MULTI_HEAD_ATTENTION, Options, Tensors
 
 _CACHE_CODE = KnownCode(DynamicCache, ["update"])
-_LAYER_CODE = KnownCode(DynamicLayer, ["update"])
+_LAYER_CODE = {
+    kind: KnownCode(kind, ["update"]) for kind in (DynamicLayer, DynamicSlidingWindowLayer)
+}
 _NEXT = ("next_key_cache", "next_value_cache", "next_cache_lengths")
 
 
@@ -80,10 +87,20 @@ class Entry:
         if not self.layer.is_initialized:
             self.layer.lazy_initialization(self.keys, self.values)
         self.layer.keys, self.layer.values = self.keys, self.values
+        if self.layer.is_sliding:
+            self._slide()
         if self.capacity:
             _ROOMS[self.layer] = _Room(ref(self.keys), ref(self.values), self.capacity)
         if self.flags is not None:
             self.flags[self.index] = True
+
+    def _slide(self) -> None:
+        """Keeps only the keys that the next token will see."""
+        layer, length = self.layer, self.keys.shape[2]
+        layer.cumulative_length += length - self.length
+        if length >= layer.sliding_window:
+            kept = slice(1 - layer.sliding_window, None)
+            layer.keys, layer.values = self.keys[:, :, kept], self.values[:, :, kept]
 
 
 def _layer_of(cache: Any, index: Any) -> Any:
@@ -95,8 +112,10 @@ def _layer_of(cache: Any, index: Any) -> Any:
     layers = cache.layers
     while len(layers) <= index and cache.layer_class_to_replicate is not None:
         layers.append(cache.layer_class_to_replicate())
-    is_plain = index < len(layers) and type(layers[index]) is DynamicLayer
-    return layers[index] if is_plain and not _LAYER_CODE.why_changed(layers[index]) else None
+    layer: Any = layers[index] if index < len(layers) else None
+    code = _LAYER_CODE.get(type(layer))
+    is_plain = code and not (code.why_changed(layer) or getattr(layer, "record_past", False))
+    return layer if is_plain else None
 
 
 def own_entry(cache: Any, core: Any, may_be_pair: bool) -> Entry | None:
@@ -104,14 +123,19 @@ def own_entry(cache: Any, core: Any, may_be_pair: bool) -> Entry | None:
     if may_be_pair and type(cache) is EncoderDecoderCache:
         cache = cache.self_attention_cache
     layer = _layer_of(cache, core.layer_idx)
-    return None if layer is None else Entry(layer)
+    # A position bias would need the number of tokens that have slid out.
+    return None if layer is None or (may_be_pair and layer.is_sliding) else Entry(layer)
 
 
 def cross_entry(cache: Any, core: Any) -> Entry | None:
     if type(cache) is not EncoderDecoderCache:
         return None
     layer = _layer_of(cache.cross_attention_cache, core.layer_idx)
-    entry = None if layer is None else Entry(layer, cache.is_updated, core.layer_idx)
+    entry = (
+        None
+        if layer is None or layer.is_sliding
+        else Entry(layer, cache.is_updated, core.layer_idx)
+    )
     return entry if entry and entry.is_complete == bool(entry.length) else None
 
 

@@ -16,15 +16,15 @@ from seqfuse.torch._hugging_face._internals import checkpointer_of, collected, r
 from seqfuse.torch._hugging_face._parts import Block, Parts, assemble, find_parts
 from seqfuse.torch._internals import is_autocast_on, is_tracing
 from seqfuse.torch._known_code import has_hooks
-from seqfuse.torch._operators import FEED_FORWARD, MULTI_HEAD_ATTENTION, Tensors
+from seqfuse.torch._operators import FEED_FORWARD, MULTI_HEAD_ATTENTION, Options, Tensors
 from seqfuse.torch._routing import is_slow_float64, lacks_kernel
 from seqfuse.torch._support import draw_seed, run_with_products
 from seqfuse.torch.functional._attention import as_bias
 
 Inputs = dict[str, Any]  # A call's arguments, by the names of the stock forward.
 
-# A stack that knows its mask passes this keyword instead. It is a function from a layer's input to
-# the tensors that its self attention gets.
+# A stack that knows its mask passes this keyword instead. It is a function from a layer and its
+# input to the tensors and options that its self attention gets.
 SHORTCUT = "seqfuse_shortcut"
 
 # Keywords that reach a layer and change nothing in it. With any other, the stock code runs.
@@ -141,7 +141,7 @@ def is_known_mask(mask: Any, parts: Parts) -> bool:
     return not parts.is_eager if mask.dtype == torch.bool else mask.is_floating_point()
 
 
-def forward(layer: Any, family: Family, *arguments: Any, **keywords: Any) -> Any:
+def forward(layer: Any, family: Family, /, *arguments: Any, **keywords: Any) -> Any:
     """It runs the stock code whenever that might do anything else."""
     parts = parts_of(layer, family)
     if not isinstance(parts, str):
@@ -229,10 +229,15 @@ def _fused(parts: Parts, inputs: Inputs) -> Any:
     bias, cross_bias = inputs.get("position_bias"), None
     if computes_biases and bias is None:
         bias = _position_bias(parts.attention, x, past + x.shape[1], past)
-    attention |= inputs[SHORTCUT](x) if SHORTCUT in inputs else _masks(mask, bias, x)
+    options: Options = {"causal": True} if is_causal else {}
+    if SHORTCUT in inputs:
+        tensors, options = inputs[SHORTCUT](parts.layer, x)
+    else:
+        tensors = _masks(mask, bias, x)
+    attention |= tensors
     if parts.layout.positions == "rotary":
         attention["rotary_cos"], attention["rotary_sin"] = inputs["position_embeddings"]
-    x = _attend(parts.attention, x, attention, own, is_causal)
+    x = _attend(parts.attention, x, attention, own, options)
 
     if parts.cross_attention and cross_attention:
         memory, cross_bias = inputs["encoder_hidden_states"], inputs.get(_CROSS_BIAS)
@@ -240,7 +245,9 @@ def _fused(parts: Parts, inputs: Inputs) -> Any:
             keys = cross.length if cross and cross.is_complete else memory.shape[1]
             cross_bias = _position_bias(parts.cross_attention, x, keys, past + x.shape[1])
         masks = _masks(inputs.get("encoder_attention_mask"), cross_bias, x)
-        x = _attend(parts.cross_attention, x, cross_attention[0] | masks | {"key": memory}, cross)
+        x = _attend(
+            parts.cross_attention, x, cross_attention[0] | masks | {"key": memory}, cross, {}
+        )
 
     tensors = _with_data("x", x, parts.feed_forward, feed_forward)
     x = run_with_products(
@@ -265,10 +272,10 @@ def _with_data(slot: str, x: Tensor, block: Block, tensors: Tensors) -> Tensors:
 
 
 def _attend(
-    block: Block, x: Tensor, tensors: Tensors, entry: Entry | None, is_causal: bool = False
+    block: Block, x: Tensor, tensors: Tensors, entry: Entry | None, options: Options
 ) -> Tensor:
     tensors = _with_data("query", x, block, tensors)
-    options = block.options | {"causal": True} if is_causal else block.options
+    options = block.options | options if options else block.options
     if entry:
         return entry.attend(tensors, options)
     weight = tensors["output_weight"]

@@ -18,16 +18,12 @@ from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
 from seqfuse.torch._blocks import (
     CODE,
-    DROPOUTS,
-    EMBEDDINGS,
-    LINEARS,
-    NORMS,
     Examiner,
     examined,
     passes_trial,
     rate_of,
 )
-from seqfuse.torch._hugging_face import _layer
+from seqfuse.torch._hugging_face import _layer, _rotary_model
 from seqfuse.torch._hugging_face._families import Family, TextEncoder
 from seqfuse.torch._hugging_face._internals import implementation_of, records_outputs, tables_of
 from seqfuse.torch._hugging_face._padding import (
@@ -36,13 +32,21 @@ from seqfuse.torch._hugging_face._padding import (
     is_worth_packing_keys,
     may_skip,
 )
-from seqfuse.torch._hugging_face._parts import Parameter, Parts, assemble, at, kinds_of, norm_of
+from seqfuse.torch._hugging_face._parts import (
+    Parameter,
+    Parts,
+    assemble,
+    at,
+    has_plain_modules,
+    kinds_of,
+    norm_of,
+)
+from seqfuse.torch._hugging_face._rotary_model import GLOBAL, LOCAL, window_of
 from seqfuse.torch._internals import buffers_of, children_of, is_tracing, weight_of
 from seqfuse.torch._operators import ENCODER, LINEAR, Options, Tensors
 from seqfuse.torch._routing import ORDINARY_TENSORS, is_slow_float64
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-_GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 # Layer by layer, padding gets no keys or values. That repays the layers' Python from about this
 # many multiply-adds in each.
 _LEAST_SAVING = 1 << 26
@@ -56,12 +60,11 @@ class Operands(NamedTuple):
     encoder: TextEncoder
     embeddings: Any
     stack: Any
-    first_layer: Any
     is_eager: bool
     layer_types: list[str]  # If positions are rotary. Each type has angles of its own.
 
 
-def forward(model: Any, family: Family, *arguments: Any, **keywords: Any) -> Any:
+def forward(model: Any, family: Family, /, *arguments: Any, **keywords: Any) -> Any:
     inputs = None if is_tracing() or torch.is_grad_enabled() else _plain_inputs(arguments, keywords)
     operands = inputs and operands_of(model, family)
     if inputs and operands:
@@ -71,6 +74,8 @@ def forward(model: Any, family: Family, *arguments: Any, **keywords: Any) -> Any
             # It refuses layers of several shapes or dtypes, which a change of `.data` can cause.
             with suppress(ArgumentError):
                 return _encode(model, operands, ids, token_types, real, skips)
+    if family.text_encoder and family.text_encoder.rotary:
+        return _rotary_model.forward(model, family, *arguments, **keywords)
     return type(model).forward(model, *arguments, **keywords)
 
 
@@ -85,7 +90,7 @@ def operands_of(model: nn.Module, family: Family) -> Operands | None:
 
 
 def _skips(model: nn.Module, operands: Operands, real: Tensor) -> bool:
-    is_asked = is_asked_to_skip(operands.stack) or is_asked_to_skip(operands.first_layer)
+    is_asked = is_asked_to_skip(operands.stack)
     needs_distances = bool(operands.encoder.relative_bias) or "window_left" in operands.options
     return may_skip(model, real, is_asked, needs_distances)
 
@@ -208,7 +213,9 @@ def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
         return None
     if model.config.output_attentions or model.config.output_hidden_states:
         return None
-    if not _has_plain_modules(model, family, encoder, examiner):
+    if not has_plain_modules(model, family, encoder, examiner) or rate_of(
+        at(model, encoder.embedding_dropout)
+    ):
         return None
     # Each layer is examined afresh, so that the examiner knows what to watch.
     layers: list[Any] = [
@@ -239,31 +246,6 @@ def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
 
     operands = _operands(model, encoder, layers)
     return operands if operands and passes_trial(model, both_ways) else None
-
-
-def _has_plain_modules(
-    model: Any, family: Family, encoder: TextEncoder, examiner: Examiner
-) -> bool:
-    """Of those outside the layers."""
-    tables = (encoder.words, encoder.token_types, encoder.positions)
-    expected: dict[str | None, tuple[type, ...]] = {
-        **dict.fromkeys((*tables, encoder.relative_bias), EMBEDDINGS),
-        **dict.fromkeys((encoder.embedding_norm, encoder.final_norm), NORMS),
-        encoder.embedding_dropout: DROPOUTS,
-        encoder.layers: (nn.ModuleList,),
-    }
-    if encoder.pooler and at(model, encoder.pooler) is not None:
-        expected |= {f"{encoder.pooler}.dense": LINEARS, f"{encoder.pooler}.activation": (nn.Tanh,)}
-    modules = dict(model.named_modules(remove_duplicate=False))
-    for path in {*modules, *filter(None, expected)}:
-        if path and not path.startswith(encoder.layers + "."):
-            module = modules.get(path)
-            if examiner.why_not_plain("", module, expected.get(path) or kinds_of(module, family)):
-                return False
-    return not rate_of(modules[encoder.embedding_dropout]) and all(
-        modules[path].max_norm is None and getattr(modules[path], "ring_id", -1) == -1
-        for path in filter(None, tables)
-    )
 
 
 def _operands(model: Any, encoder: TextEncoder, layers: list[Parts]) -> Operands | None:
@@ -321,7 +303,6 @@ def _operands(model: Any, encoder: TextEncoder, layers: list[Parts]) -> Operands
         encoder,
         embeddings,
         stack,
-        modules[0],
         layers[0].is_eager,
         layer_types,
     )
@@ -329,10 +310,9 @@ def _operands(model: Any, encoder: TextEncoder, layers: list[Parts]) -> Operands
 
 def _windows(config: Any, layer_types: list[str]) -> Options | None:
     """None unless the layers that have no window come at even steps from the first."""
-    if _LOCAL not in layer_types:
+    if LOCAL not in layer_types:
         return {}
-    step = [*layer_types[1:], _GLOBAL].index(_GLOBAL) + 1
-    if layer_types != [_LOCAL if i % step else _GLOBAL for i in range(len(layer_types))]:
+    step = [*layer_types[1:], GLOBAL].index(GLOBAL) + 1
+    if layer_types != [LOCAL if i % step else GLOBAL for i in range(len(layer_types))]:
         return None
-    reach = config.sliding_window
-    return {"window_left": reach, "window_right": reach, "global_every": step}
+    return window_of(config) | {"global_every": step}

@@ -52,6 +52,13 @@ class RealTokens:
         zeros = rows.new_zeros(self.batch[0] * self.batch[1], rows.shape[1])
         return zeros.index_copy_(0, self.places, rows).unflatten(0, self.batch)
 
+    def padded_in(self, result: Any) -> Any:
+        """A model's result for the packed batch, as that for the padded one."""
+        if isinstance(result, tuple):
+            return self.padded(result[0][0]), *result[1:]
+        result.last_hidden_state = self.padded(result.last_hidden_state[0])
+        return result
+
 
 def is_worth_packing_keys(real: Tensor, least_padding: int = LEAST_PADDING) -> bool:
     padding = real.numel() - int(real.sum())
@@ -85,7 +92,7 @@ def _is_unseen(module: nn.Module) -> bool:
     encoder = family and family.text_encoder
     if not (family and encoder and type(model).__name__ == encoder.model):
         return False
-    stack = at(model, encoder.layers.rpartition(".")[0])
+    stack = at(model, encoder.layers.rpartition(".")[0])  # It may be the model itself.
     readers = [model, stack, encoder.pooler and at(model, encoder.pooler)]
     readers += [pooling, encoder.head and at(pooling, encoder.head)] if is_classifier else []
     return module in (model, stack) and not any(

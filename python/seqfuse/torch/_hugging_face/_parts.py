@@ -12,7 +12,7 @@ from transformers import AttentionInterface, activations
 from transformers.integrations import sdpa_attention
 from transformers.pytorch_utils import Conv1D
 
-from seqfuse.torch._blocks import CODE, DROPOUTS, LINEARS, NORMS, Examiner, rate_of
+from seqfuse.torch._blocks import CODE, DROPOUTS, EMBEDDINGS, LINEARS, NORMS, Examiner, rate_of
 from seqfuse.torch._frozen import transpose_of
 from seqfuse.torch._hugging_face._attention import unwrapped
 from seqfuse.torch._hugging_face._families import (
@@ -21,6 +21,7 @@ from seqfuse.torch._hugging_face._families import (
     Family,
     FeedForward,
     Layout,
+    TextEncoder,
 )
 from seqfuse.torch._hugging_face._internals import (
     REGISTRY,
@@ -103,6 +104,29 @@ def at(module: Any, path: str) -> Any:
     return module
 
 
+def has_plain_modules(model: Any, family: Family, encoder: TextEncoder, examiner: Examiner) -> bool:
+    """Of those outside the layers."""
+    tables = (encoder.words, encoder.token_types, encoder.positions)
+    expected: dict[str | None, tuple[type, ...]] = {
+        **dict.fromkeys((*tables, encoder.relative_bias), EMBEDDINGS),
+        **dict.fromkeys((encoder.embedding_norm, encoder.final_norm), NORMS),
+        encoder.embedding_dropout: DROPOUTS,
+        encoder.layers: (nn.ModuleList,),
+    }
+    if encoder.pooler and at(model, encoder.pooler) is not None:
+        expected |= {f"{encoder.pooler}.dense": LINEARS, f"{encoder.pooler}.activation": (nn.Tanh,)}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for path in {*modules, *filter(None, expected)}:
+        if path and not path.startswith(encoder.layers + "."):
+            module = modules.get(path)
+            if examiner.why_not_plain("", module, expected.get(path) or kinds_of(module, family)):
+                return False
+    return all(
+        modules[path].max_norm is None and getattr(modules[path], "ring_id", -1) == -1
+        for path in filter(None, tables)
+    )
+
+
 class Block(NamedTuple):
     """One operator of a layer. It reads its parameters at each call, since they may be replaced."""
 
@@ -123,6 +147,7 @@ class Block(NamedTuple):
 
 
 class Parts(NamedTuple):
+    layer: Any
     layout: Layout
     attention: Block
     cross_attention: Block | None
@@ -237,6 +262,7 @@ def assemble(layer: Any, layout: Layout, activation: str) -> Parts:
     attention = _attention_block(layer, layout, layout.attention)
     config, names = getattr(attention.core, "config", None), _positional_names(type(layer))
     return Parts(
+        layer,
         layout,
         attention,
         _attention_block(layer, layout, layout.cross_attention) if layout.cross_attention else None,

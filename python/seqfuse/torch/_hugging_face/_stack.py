@@ -16,13 +16,16 @@ from seqfuse.torch._hugging_face._padding import (
     may_skip,
 )
 from seqfuse.torch._internals import is_tracing
-from seqfuse.torch._operators import Tensors
+from seqfuse.torch._operators import Options, Tensors
 from seqfuse.torch._routing import is_slow_float64, why_no_kernel
+
+Shortcut = Callable[[Any, Tensor], tuple[Tensors, Options]]
 
 
 def forward(
     stack: Any,
     family: Family,
+    /,
     hidden_states: Tensor,
     attention_mask: Any = None,
     *arguments: Any,
@@ -40,11 +43,7 @@ def forward(
         vars(stack).update(vars(original), compute_position_bias=lambda _: None)
     keywords[SHORTCUT] = shortcut
     result = stock(stack, packed.among(x) if packed else x, None, *arguments, **keywords)
-    if packed and isinstance(result, tuple):
-        return packed.padded(result[0][0]), *result[1:]
-    if packed:
-        result.last_hidden_state = packed.padded(result.last_hidden_state[0])
-    return result
+    return packed.padded_in(result) if packed else result
 
 
 def _has_position_bias(family: Family) -> bool:
@@ -68,7 +67,7 @@ def _may_shorten(stack: Any, x: Tensor) -> bool:
 
 def _shortcut(
     stack: Any, family: Family, x: Tensor, mask: Any, keywords: dict[str, Any]
-) -> tuple[Callable[[Tensor], Tensors] | None, RealTokens | None]:
+) -> tuple[Shortcut | None, RealTokens | None]:
     """What gives each layer's attention its tensors, and the real tokens if only those are run."""
     has_bias = _has_position_bias(family)
     real = None if mask is None else _keys_seen(mask, x)
@@ -86,14 +85,14 @@ def _shortcut(
 
     tensors: Tensors = {"position_bias": stack.compute_position_bias(x[:1])[0]} if has_bias else {}
     if real is None:
-        return lambda _: tensors, None
+        return lambda *_: (tensors, {}), None
     if has_bias and not skips:
-        return lambda _: tensors | {"hide_keys": ~real}, None
+        return lambda *_: (tensors | {"hide_keys": ~real}, {}), None
     tokens = RealTokens.of(real)
     if skips:
-        return lambda _: tensors | {"query_offsets": tokens.offsets}, tokens
+        return lambda *_: (tensors | {"query_offsets": tokens.offsets}, {}), tokens
     # No query sees the padding, so it needs no keys or values.
-    return lambda states: {"key": tokens.among(states), "key_offsets": tokens.offsets}, None
+    return lambda _, x: ({"key": tokens.among(x), "key_offsets": tokens.offsets}, {}), None
 
 
 def _keys_seen(mask: Any, x: Tensor) -> Tensor | None:
