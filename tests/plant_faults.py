@@ -199,6 +199,13 @@ FAULTS = [
         "*/Rnn",
     ),
     (
+        "a lone row's lost last step of depth",
+        "recurrent/cell-inl.h",
+        "depth = 0; depth < «size»;",
+        "size - 1",
+        "*/Gru",
+    ),
+    (
         "a gradient for the padding row",
         "dense/embedding.cc",
         "«row != shard.padding»",

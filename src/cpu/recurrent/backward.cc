@@ -266,11 +266,14 @@ class BackwardPass {
     const EvenRows grad_h = of_slice(buffers.grad_h), grad_c = of_slice(buffers.grad_c),
                    masks = of_slice(buffers.masks), sums = of_slice(buffers.sums),
                    grad_unprojected = of_slice(buffers.grad_unprojected);
-    const auto as_matrix = [](EvenRows rows, int64_t count, int64_t columns) {
-      return Matrix{rows.first, count, columns, rows.stride};
-    };
-    Product recurrent = {as_matrix(of_slice(buffers.products), 0, shape.recurrent_gates.size()),
-                         weight_hh_[unit.index], as_matrix(grad_h, 0, shape.h_size)};
+    const Matrix all_grad_h = grad_h.AsMatrix(slice.rows, shape.h_size);
+    StepProduct recurrent(
+        multiply_, subteam,
+        {of_slice(buffers.products).AsMatrix(slice.rows, shape.recurrent_gates.size()),
+         weight_hh_[unit.index], all_grad_h});
+    StepProduct projection(multiply_, subteam,
+                           {all_grad_h, weight_hr_[unit.index],
+                            grad_unprojected.AsMatrix(slice.rows, shape.unprojected_size)});
     Cell& cell = make_cell_(unit.index, subteam.thread());
 
     for (int64_t done = 0; done < steps.size(); ++done) {
@@ -320,15 +323,12 @@ class BackwardPass {
         run_cell(&Cell::AfterProjectionBackward, grad_h);
         CopyRows(grad_h, of_step(buffers.grad_projected), mine, shape.h_size);
         subteam.Barrier();
-        multiply_(subteam, {as_matrix(grad_h, rows, shape.h_size), weight_hr_[unit.index],
-                            as_matrix(grad_unprojected, rows, shape.unprojected_size)});
+        projection(rows, grad_h.first, grad_unprojected.first);
         subteam.Barrier();
       }
       run_cell(&Cell::Backward, shape.projects() ? grad_unprojected : grad_h);
       subteam.Barrier();
-      recurrent.left.data = products.first + shape.recurrent_gates.begin;
-      recurrent.left.rows = recurrent.out.rows = rows;
-      multiply_(subteam, recurrent);
+      recurrent(rows, products.first + shape.recurrent_gates.begin, grad_h.first);
       subteam.Barrier();
     }
   }

@@ -42,6 +42,13 @@ inline int64_t RowsAtOnce(const CellShape& cell) {
   return cell.normed ? 1 : std::max<int64_t>(1, 2048 / cell.product_width());
 }
 
+// A lone row of a narrow layer is bound by latency, so its cell takes the recurrent product itself,
+// and the sums stay in registers. Four gates of this many vectors fit in those of any CPU.
+inline constexpr int kLoneVectors = 3;
+inline bool SuitsLoneRows(const CellShape& cell) {
+  return !cell.normed && !cell.projects() && cell.h_size <= kLoneVectors * kLanes;
+}
+
 // Where each gradient starts in BackwardRows::sums. That of bias_ih, at 0, is bias_hh's too, but
 // for the gates whose biases stay apart. A product's norm adds its shift to that product's bias.
 struct SumColumns {
@@ -57,12 +64,17 @@ struct SumColumns {
 };
 
 // The cell of one unit. Each thread has its own, so it may keep a step's intermediate values.
+// Its methods should be HWY_FLATTEN, or GCC makes a call for each place and weaves no chains.
 class Cell {
  public:
   static int64_t ScratchSize(const CellShape& shape) { return 3 * Pitch(2 * shape.gates()); }
 
   virtual void Forward(const ForwardRows& rows) = 0;
   virtual void Backward(const BackwardRows& rows) = 0;
+
+  // Forward() on one row, if it SuitsLoneRows(). `output` comes with h, and `products` with only
+  // the input's. The recurrent weight is [h_size, gates], with each gate padded to whole vectors.
+  virtual void MultiplyAndForward(const ForwardRows&, const float* /*weight*/) {}
 
   // For a cell whose step goes on after the projection. `output` is then the projected row, which
   // becomes h in place, and grad_output goes the other way. The other samples' Forward() or
@@ -143,26 +155,27 @@ struct InTwoRows {
   }
 };
 
-// As MapVectors() does, it computes kChains of the `count` places before it finishes any.
+// As MapVectors() does, it computes several places before it finishes any.
+template <class Next, class Compute, class Finish, size_t... kChain>
+HWY_INLINE void MapTogether(Next& next, const Compute& compute, const Finish& finish,
+                            std::index_sequence<kChain...>) {
+  const decltype(next()) at[] = {(void(kChain), next())...};
+  const decltype(compute(at[0])) results[] = {compute(at[kChain])...};
+  (finish(at[kChain], results[kChain]), ...);
+}
+
 template <size_t kChains, class Next, class Compute, class Finish>
 HWY_INLINE void MapSome(int64_t count, Next next, const Compute& compute, const Finish& finish) {
-  const auto several = [&]<size_t... kChain>(std::index_sequence<kChain...>) {
-    const decltype(next()) at[] = {(void(kChain), next())...};
-    const decltype(compute(at[0])) results[] = {compute(at[kChain])...};
-    (finish(at[kChain], results[kChain]), ...);
-  };
-  if constexpr (kChains > 1) {
-    for (; count >= int64_t{kChains}; count -= kChains)
-      several(std::make_index_sequence<kChains>());
-  }
-  for (; count > 0; --count) several(std::make_index_sequence<1>());
+  for (; count >= int64_t{kChains}; count -= kChains)
+    MapTogether(next, compute, finish, std::make_index_sequence<kChains>());
+  if constexpr (kChains > 1) MapSome<1>(count, next, compute, finish);
 }
 
 // Calls finish(place, compute(place)) on each vector of `rows` rows of `size`. The chains run on
 // from one row into the next, so narrow rows keep a core as busy as wide ones.
 template <size_t kChains, class Compute, class Finish>
-HWY_INLINE HWY_FLATTEN void MapPlaces(int64_t rows, int64_t size, const Compute& compute,
-                                      const Finish& finish) {
+HWY_INLINE void MapPlaces(int64_t rows, int64_t size, const Compute& compute,
+                          const Finish& finish) {
   const int64_t whole = size & -kLanes, rest = size - whole;
   int64_t row = 0, column = 0;
   const auto next_whole = [&] {
@@ -183,8 +196,59 @@ HWY_INLINE HWY_FLATTEN void MapPlaces(int64_t rows, int64_t size, const Compute&
 
 // Calls body(place) on each of those vectors.
 template <class Body>
-HWY_INLINE HWY_FLATTEN void ForEachPlace(int64_t rows, int64_t size, const Body& body) {
+HWY_INLINE void ForEachPlace(int64_t rows, int64_t size, const Body& body) {
   MapPlaces<1>(rows, size, [](auto) { return 0; }, [&](auto at, int) { body(at); });
+}
+
+// A place in a lone row. It takes whole vectors, for which scratch has room, since a masked store
+// would hold up the next step's loads. Lanes past the row's end hold anything.
+struct InLoneRow : InOneRow<Whole> {
+  int64_t size;  // Of the row.
+};
+
+// The same place, for rows that have no such room.
+struct InLoneRowExactly {
+  int64_t column, size;
+
+  HWY_INLINE void Store(EvenRows rows, Vec v) const {
+    if (size - column >= kLanes) return Whole{column}.Store(rows[0], v);
+    Tail{column, size - column}.Store(rows[0], v);
+  }
+};
+HWY_INLINE InLoneRowExactly Exactly(InLoneRow at) { return {at.columns.index, at.size}; }
+template <class Place>
+HWY_INLINE Place Exactly(Place at) {
+  return at;
+}
+
+// MapPlaces() for Cell::MultiplyAndForward(). It calls compute(place, each gate's recurrent product
+// there). Those are summed in order of depth, so they have the bits of any other product.
+template <int kGates, int kVectors = kLoneVectors, class Compute, class Finish>
+HWY_INLINE void MapLoneRow(const float* h, int64_t size, const float* weight,
+                           const Compute& compute, const Finish& finish) {
+  if constexpr (kVectors > 1) {
+    if (size <= (kVectors - 1) * kLanes)
+      return MapLoneRow<kGates, kVectors - 1>(h, size, weight, compute, finish);
+  }
+  Vec sums[kVectors][kGates];
+#pragma GCC unroll 12
+  for (int i = 0; i < kGates * kVectors; ++i) sums[i % kVectors][i / kVectors] = Zero();
+#pragma GCC unroll 2
+  for (int64_t depth = 0; depth < size; ++depth, weight += kGates * kVectors * kLanes) {
+    const Vec factor = Splat(h[depth]);
+#pragma GCC unroll 12
+    for (int i = 0; i < kGates * kVectors; ++i) {
+      Vec& sum = sums[i % kVectors][i / kVectors];
+      sum = hn::MulAdd(factor, Load(weight + i * kLanes), sum);
+    }
+  }
+  const auto place = [=](int vector) { return InLoneRow{{0, {vector * kLanes}}, size}; };
+  decltype(compute(place(0), sums[0])) results[kVectors];
+#pragma GCC unroll 3
+  for (int vector = 0; vector < kVectors; ++vector)
+    results[vector] = compute(place(vector), sums[vector]);
+#pragma GCC unroll 3
+  for (int vector = 0; vector < kVectors; ++vector) finish(place(vector), results[vector]);
 }
 
 template <class Place>

@@ -50,6 +50,8 @@ class ForwardPass {
         unprojected_(context, r.cell.projects() ? rows_ : 0, r.cell.unprojected_size),
         masks_(context, r.recurrent_dropout > 0 ? rows_ : 0, r.cell.h_size),
         to_stream_(context, t.saved_products ? std::min(rows_, at_once_) : 0, r.cell.saved_width),
+        lone_weight_(context.Private<float>(TakesLoneRows() ? r.cell.gates() : 0,
+                                            RoundUp(r.cell.h_size, kLanes))),
         saved_products_(context, t.saved_products),
         saved_cells_(context, t.saved_cells),
         saved_outputs_(context, t.saved_outputs),
@@ -99,13 +101,20 @@ class ForwardPass {
           c_(EvenRows::Of(pass.c_[state_team_.leader()])),
           unprojected_(EvenRows::Of(pass.unprojected_[team.leader()])),
           masks_(r_.training ? EvenRows::Of(pass.masks_[state_team_.leader()]) : EvenRows()),
-          recurrent_{pass.h_[state_team_.leader()], pass.weight_hh_[unit_.index],
-                     products_.Columns(r_.cell.recurrent_gates), r_.cell.sums_products()} {}
+          recurrent_(
+              pass.multiply_, team,
+              {h_.AsMatrix(slice.rows, r_.cell.h_size), pass.weight_hh_[unit_.index],
+               products_.Block({0, slice.rows}, r_.cell.recurrent_gates), r_.cell.sums_products()}),
+          projection_(pass.multiply_, team,
+                      {unprojected_.AsMatrix(slice.rows, r_.cell.unprojected_size),
+                       pass.weight_hr_[unit_.index], h_.AsMatrix(slice.rows, r_.cell.h_size)}) {}
 
     void Run() {
       Begin();
       const LayerInput input(r_, sorted_, t_.x, layer_, pass_.outputs_, pass_.Plane(layer_ - 1));
       const Matrix inputs = pass_.inputs_[team_.leader()].Columns({0, input.width()});
+      const bool alone = slice_.rows == 1 && pass_.TakesLoneRows() && recurrent_.is_one_block();
+      if (alone) PadGates(recurrent_.weight(), pass_.lone_weight_[team_.thread()]);
       const SequenceWalk longest = unit_.Walk(sorted_.sample(slice_.first));
       for (Range chunk; chunk.end < longest.length;) {
         int64_t tokens = 0;
@@ -121,8 +130,9 @@ class ForwardPass {
                                 .out = products_.Block({0, tokens}, r_.cell.input_gates)});
         if (chunk.size() > 1) team_.Barrier();  // A lone step's product is cut like this one.
         for (int64_t taken = chunk.begin, token = 0; taken < chunk.end; ++taken) {
-          const int64_t step = longest.Step(taken), rows = Rows(step);
-          Step(step, rows, EvenRows::Of(products_).From(token));
+          const int64_t step = longest.Step(taken), rows = alone ? 1 : Rows(step);
+          const EvenRows products = EvenRows::Of(products_).From(token);
+          alone ? StepAlone(step, products) : Step(step, rows, products);
           token += rows;
         }
       }
@@ -134,15 +144,12 @@ class ForwardPass {
 
     HWY_INLINE void Step(int64_t step, int64_t rows, EvenRows products) {
       const Range mine = Mine(rows);
-      recurrent_.left.rows = recurrent_.out.rows = rows;
-      recurrent_.out.data = products.first + r_.cell.recurrent_gates.begin;
-      pass_.multiply_(team_, recurrent_);
+      recurrent_(rows, h_.first, products.first + r_.cell.recurrent_gates.begin);
       team_.Barrier();
       if (r_.cell.projects()) {
         RunCell<&Cell::Forward>(step, mine, products, unprojected_);
         team_.Barrier();
-        pass_.multiply_(team_, {pass_.unprojected_[team_.leader()].Rows({0, rows}),
-                                pass_.weight_hr_[unit_.index], recurrent_.left});
+        projection_(rows, unprojected_.first, h_.first);
         team_.Barrier();
         RunCell<&Cell::AfterProjection>(step, mine, products, h_);
       } else {
@@ -152,12 +159,20 @@ class ForwardPass {
       state_team_.Barrier();
     }
 
+    HWY_INLINE void StepAlone(int64_t step, EvenRows products) const {
+      cell_.MultiplyAndForward({1, products, masks_, c_, h_, SavedProducts(step)},
+                               pass_.lone_weight_[team_.thread()]);
+      Leave(step, {0, 1});
+    }
+
+    HWY_INLINE EvenRows SavedProducts(int64_t step) const {
+      if (!writes_ || !pass_.saved_products_) return {};
+      return sorted_.Saved(pass_.saved_products_.rows(), unit_.index, step, slice_);
+    }
+
     template <void (Cell::*kPart)(const ForwardRows&)>
     HWY_INLINE void RunCell(int64_t step, Range rows, EvenRows products, EvenRows outputs) const {
-      const EvenRows saved =
-          writes_ && pass_.saved_products_
-              ? sorted_.Saved(pass_.saved_products_.rows(), unit_.index, step, slice_)
-              : EvenRows();
+      const EvenRows saved = SavedProducts(step);
       const bool streams = writes_ && pass_.streams_;
       for (int64_t first = rows.begin; first < rows.end; first += pass_.at_once_) {
         const ForwardRows some = {
@@ -248,8 +263,11 @@ class ForwardPass {
     Team state_team_;  // Those who share h_ and c_.
     Matrix products_;
     EvenRows h_, c_, unprojected_, masks_;
-    Product recurrent_;  // Each step sets its rows.
+    StepProduct recurrent_, projection_;
   };
+
+  // Laying the weight out for that takes as long as it saves in a few steps.
+  bool TakesLoneRows() const { return SuitsLoneRows(r_.cell) && r_.steps >= 16; }
 
   // Inference keeps no more of the layers' float32 outputs than that.
   EvenRows LastTwoOutputs(Context& context) const {
@@ -279,6 +297,7 @@ class ForwardPass {
   Multiplier multiply_;
   LayerWeights weight_ih_, weight_hh_, weight_hr_;
   PrivateMatrix inputs_, products_, h_, c_, unprojected_, masks_, to_stream_;
+  PerThread<float> lone_weight_;
   SavedState saved_products_, saved_cells_, saved_outputs_;
   EvenRows outputs_;  // Of the layers, by Plane().
 };

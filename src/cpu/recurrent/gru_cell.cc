@@ -27,9 +27,14 @@ enum Block : uint8_t { kR, kZ, kN, kFromH };
 // Enough to hide a tanh's latency, and few enough for the gates to stay in registers.
 constexpr size_t kChains = kRegisters / 8;
 
+// r or z. The term from h comes last, since it is the one that a step waits for.
+template <class Place>
+HWY_INLINE Vec Gate(Place at, Blocks products, Blocks bias, Block gate, Vec from_h) {
+  return Sigmoid(at.Load(products[gate]) + at.Load(bias[gate]) + from_h);
+}
 template <class Place>
 HWY_INLINE Vec Gate(Place at, Blocks products, Blocks bias, Block gate) {
-  return Sigmoid(at.Load(products[gate]) + at.Load(bias[gate]) + at.Load(products[kFromH + gate]));
+  return Gate(at, products, bias, gate, at.Load(products[kFromH + gate]));
 }
 
 struct Update {
@@ -92,27 +97,68 @@ class GruCell : public Cell {
   }
 };
 
+// One step of the form that resets after the product.
+struct Gates {
+  Vec r;
+  Update update;
+  Vec from_h;  // What r multiplies.
+
+  template <class Place>
+  static HWY_INLINE Gates Of(Place at, Blocks products, Blocks bias, const Vec* recurrent) {
+    const Vec r = Gate(at, products, bias, kR, recurrent[kR]);
+    const Vec from_h = recurrent[kN] + at.Load(bias[kFromH]);
+    const Vec n = Tanh(hn::MulAdd(r, from_h, at.Load(products[kN]) + at.Load(bias[kN])));
+    return {r, {Gate(at, products, bias, kZ, recurrent[kZ]), n}, from_h};
+  }
+  template <class Place>
+  static HWY_INLINE Gates Of(Place at, Blocks products, Blocks bias) {
+    const Vec recurrent[] = {at.Load(products[kFromH + kR]), at.Load(products[kFromH + kZ]),
+                             at.Load(products[kFromH + kN])};
+    return Of(at, products, bias, recurrent);
+  }
+
+  template <class Place>
+  HWY_INLINE void Store(Place at, Blocks to) const {
+    at.Store(to[kR], r);
+    at.Store(to[kZ], update.z);
+    at.Store(to[kN], update.n);
+    at.Store(to[kFromH], from_h);
+  }
+};
+
 // n = tanh(x · w + r * (h · u))
 class ResetAfterCell final : public GruCell {
+  auto Finisher(const ForwardRows& rows) const {
+    const Blocks saved = InBlocks(saves_gates() ? rows.saved : EvenRows());
+    return [saved, c = rows.c, output = rows.output](auto at, const Gates& gates) {
+      const Vec h = gates.update.Blend(at.Load(c));
+      at.Store(output, h);
+      at.Store(c, h);
+      if (saved.rows) gates.Store(Exactly(at), saved);
+    };
+  }
+
  public:
   using GruCell::GruCell;
 
-  void Forward(const ForwardRows& rows) override {
+  HWY_FLATTEN void Forward(const ForwardRows& rows) override {
     if (shape.normed && rows.saved) CopyRow(rows.products[0], rows.saved[0], shape.saved_width);
     const Blocks products = Seen(rows.products, {kGatesFromX, kNFromX, kGatesFromH, kNFromH});
-    const Blocks bias = InBlocks({biases}),
-                 saved = InBlocks(saves_gates() ? rows.saved : EvenRows());
     MapPlaces<kChains>(
-        rows.count, hidden, [=](auto at) { return Gates::Of(at, products, bias); },
-        [=, c = rows.c, output = rows.output](auto at, const Gates& gates) {
-          const Vec h = gates.update.Blend(at.Load(c));
-          at.Store(output, h);
-          at.Store(c, h);
-          if (saved.rows) gates.Store(at, saved);
-        });
+        rows.count, hidden,
+        [=, bias = InBlocks({biases})](auto at) { return Gates::Of(at, products, bias); },
+        Finisher(rows));
   }
 
-  void Backward(const BackwardRows& rows) override {
+  HWY_FLATTEN void MultiplyAndForward(const ForwardRows& rows, const float* weight) override {
+    const Blocks products = InBlocks(rows.products), bias = InBlocks({biases});
+    MapLoneRow<3>(
+        rows.output[0], hidden, weight,
+        [=](auto at, const Vec* recurrent) { return Gates::Of(at, products, bias, recurrent); },
+        Finisher(rows));
+  }
+
+  HWY_FLATTEN void Backward(const BackwardRows& rows) override {
     const Parts all = {kGatesFromX, kNFromX, kGatesFromH, kNFromH};
     // Gates that were not saved are taken again, where their gradients will replace them.
     const Blocks work = Seen(shape.normed ? ProductsIn(rows) : rows.products, all);
@@ -142,28 +188,6 @@ class ResetAfterCell final : public GruCell {
     });
     SeenBackward(rows, all);
   }
-
- private:
-  struct Gates {
-    Vec r;
-    Update update;
-    Vec from_h;  // What r multiplies.
-
-    template <class Place>
-    static HWY_INLINE Gates Of(Place at, Blocks products, Blocks bias) {
-      const Vec r = Gate(at, products, bias, kR);
-      const Vec from_h = at.Load(products[kFromH + kN]) + at.Load(bias[kFromH]);
-      const Vec n = Tanh(hn::MulAdd(r, from_h, at.Load(products[kN]) + at.Load(bias[kN])));
-      return {r, {Gate(at, products, bias, kZ), n}, from_h};
-    }
-    template <class Place>
-    HWY_INLINE void Store(Place at, Blocks to) const {
-      at.Store(to[kR], r);
-      at.Store(to[kZ], update.z);
-      at.Store(to[kN], update.n);
-      at.Store(to[kFromH], from_h);
-    }
-  };
 };
 
 // n = tanh(x · w + (r * h) · u), where the loops take the last product as a projection.
@@ -171,7 +195,7 @@ class ResetBeforeCell final : public GruCell {
  public:
   using GruCell::GruCell;
 
-  void Forward(const ForwardRows& rows) override {
+  HWY_FLATTEN void Forward(const ForwardRows& rows) override {
     const Blocks products = Seen(rows.products, {kGatesFromX, kGatesFromH});
     MapPlaces<4>(
         rows.count, hidden,
@@ -182,7 +206,7 @@ class ResetBeforeCell final : public GruCell {
         });
   }
 
-  void AfterProjection(const ForwardRows& rows) override {
+  HWY_FLATTEN void AfterProjection(const ForwardRows& rows) override {
     // The projected row comes last in what is saved.
     const int64_t others = shape.saved_width - hidden;
     for (int64_t row = 0; rows.saved && !saves_gates() && row < rows.count; ++row) {
@@ -200,7 +224,7 @@ class ResetBeforeCell final : public GruCell {
   }
 
   // The gradient for z waits in `output`, since its norm needs that for r as well.
-  void AfterProjectionBackward(const BackwardRows& rows) override {
+  HWY_FLATTEN void AfterProjectionBackward(const BackwardRows& rows) override {
     const Blocks work = InBlocks(shape.normed ? EvenRows{normed} : rows.products);
     const auto finish = [rows, work, sums = InBlocks(rows.sums)](auto at, Update update) {
       const Vec incoming = at.Load(rows.grad_output) + at.Load(rows.grad_c);
@@ -224,7 +248,7 @@ class ResetBeforeCell final : public GruCell {
     norms[kNFromH].Backward(projected[0], rows.grad_output[0], rows.grad_output[0], rows.sums[0]);
   }
 
-  void Backward(const BackwardRows& rows) override {
+  HWY_FLATTEN void Backward(const BackwardRows& rows) override {
     const Parts parts = {kGatesFromX, kGatesFromH};
     const Blocks work = Seen(shape.normed ? ProductsIn(rows) : rows.products, parts);
     const EvenRows saved = saves_gates() ? rows.saved : EvenRows();

@@ -75,6 +75,7 @@ class LstmCell final : public Cell {
 
   // The output is o * tanh(c).
   void Forward(const ForwardRows& rows) override;
+  void MultiplyAndForward(const ForwardRows& rows, const float* weight) override;
   void Backward(const BackwardRows& rows) override;
 
  private:
@@ -91,7 +92,7 @@ class LstmCell final : public Cell {
   Moments cell_moments_;
 };
 
-void LstmCell::Forward(const ForwardRows& rows) {
+HWY_FLATTEN void LstmCell::Forward(const ForwardRows& rows) {
   const int64_t hidden = hidden_;
   const EvenRows c = rows.c, output = rows.output;
   const GateRows bias = {{biases}, hidden};
@@ -114,7 +115,24 @@ void LstmCell::Forward(const ForwardRows& rows) {
       [=](auto at, Vec tanh) { at.Store(output, at.Load(output) * tanh); });
 }
 
-void LstmCell::Backward(const BackwardRows& rows) {
+HWY_FLATTEN void LstmCell::MultiplyAndForward(const ForwardRows& rows, const float* weight) {
+  const GateRows from_x = {rows.products, hidden_}, bias = {{biases}, hidden_};
+  MapLoneRow<4>(
+      rows.output[0], hidden_, weight,
+      [=](auto at, const Vec* from_h) {
+        const auto [i, f, g, o] = from_x.Load(at);
+        return Activated({i + from_h[0], f + from_h[1], g + from_h[2], o + from_h[3]},
+                         bias.Load(at));
+      },
+      [rows, clip = clip_, saved = GateRows{rows.saved, hidden_}](auto at, const Gates& gates) {
+        const Vec cell = clip(FreeCell(gates, at.Load(rows.c)));
+        at.Store(rows.output, gates.o * Tanh(cell));
+        at.Store(rows.c, cell);
+        if (saved.rows) saved.Store(Exactly(at), gates);
+      });
+}
+
+HWY_FLATTEN void LstmCell::Backward(const BackwardRows& rows) {
   const int64_t hidden = hidden_;
   const EvenRows c_in = rows.c_in, output = rows.output, grad_output = rows.grad_output,
                  grad_c = rows.grad_c;

@@ -20,7 +20,7 @@ class RnnCell final : public Cell {
         relu_(options.nonlinearity == Nonlinearity::kRelu),
         norms_(shape, t, unit, options.epsilon) {}
 
-  void Forward(const ForwardRows& rows) override {
+  HWY_FLATTEN void Forward(const ForwardRows& rows) override {
     const EvenRows sums = shape.normed ? EvenRows{normed} : rows.products, bias = {biases};
     if (rows.saved) CopyRow(rows.products[0], rows.saved[0], shape.saved_width);
     if (shape.normed) norms_.Forward(rows.products[0], normed);
@@ -34,7 +34,18 @@ class RnnCell final : public Cell {
     }
   }
 
-  void Backward(const BackwardRows& rows) override {
+  HWY_FLATTEN void MultiplyAndForward(const ForwardRows& rows, const float* weight) override {
+    MapLoneRow<1>(
+        rows.output[0], shape.h_size, weight,
+        [rows, bias = EvenRows{biases}](auto at, const Vec* from_h) {
+          return at.Load(rows.products) + from_h[0] + at.Load(bias);
+        },
+        [output = rows.output, relu = relu_](auto at, Vec sum) {
+          at.Store(output, relu ? AtLeast(sum, Zero()) : Tanh(sum));
+        });
+  }
+
+  HWY_FLATTEN void Backward(const BackwardRows& rows) override {
     const EvenRows grad_sums = shape.normed ? EvenRows{spare} : rows.products;
     ForEachPlace(rows.count, shape.h_size, [rows, grad_sums, relu = relu_](auto at) {
       const Vec h = at.Load(rows.state);

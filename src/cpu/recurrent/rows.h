@@ -21,6 +21,7 @@ struct EvenRows {
   explicit operator bool() const { return first != nullptr; }
   float* operator[](int64_t row) const { return first + row * stride; }
   EvenRows From(int64_t row, int64_t every = 1) const { return {(*this)[row], stride * every}; }
+  Matrix AsMatrix(int64_t rows, int64_t columns) const { return {first, rows, columns, stride}; }
   EvenRows operator+(int64_t columns) const { return {first + columns, stride}; }
 };
 

@@ -105,6 +105,54 @@ class LayerWeights {
   float* panels_ = nullptr;
 };
 
+// From panels of floats, whose columns are gates of `rows` each, to rows in which each gate is
+// padded to whole vectors.
+inline void PadGates(const Matrix& panels, float* padded) {
+  const int64_t size = panels.rows, room = RoundUp(size, kLanes);
+  for (int64_t depth = 0; depth < size; ++depth) {
+    for (int64_t first = 0; first < panels.columns; first += size, padded += room) {
+      Store(padded + room - kLanes, Zero());
+      for (int64_t column = first; column < first + size;) {
+        const int64_t end = std::min(first + size, RoundUp(column + 1, kPanelWidth));
+        CopyRow(panels.At(depth, column), padded + (column - first), end - column);
+        column = end;
+      }
+    }
+  }
+}
+
+// The product that a slice takes at every step, with the same weight and other rows.
+class StepProduct {
+ public:
+  // `largest` has as many rows as any step.
+  StepProduct(const Multiplier& multiply, const Team& team, const Product& largest)
+      : multiply_(multiply), team_(team), product_(largest) {
+    constexpr int64_t kFirstLevelFloats = 8 << 10;
+    const Matrix& weight = largest.right;
+    is_one_block_ =
+        team.size() == 1 && !multiply.rounds() && IsInFloat32Panels(weight) &&
+        weight.format.first_lane == 0 && weight.rows <= kDepthBlock &&
+        (largest.out.rows <= kFewRows || weight.rows * weight.columns <= kFirstLevelFloats);
+  }
+
+  // Whether one thread multiplies it in float32, from panels that it may read itself.
+  bool is_one_block() const { return is_one_block_; }
+  const Matrix& weight() const { return product_.right; }
+
+  HWY_INLINE void operator()(int64_t rows, float* left, float* out) {
+    product_.left.rows = product_.out.rows = rows;
+    product_.left.data = left, product_.out.data = out;
+    is_one_block_ ? multiply_.InCache(team_.thread(), product_) : multiply_(team_, product_);
+  }
+
+ private:
+  const Multiplier& multiply_;
+  const Team& team_;
+  Product product_;
+  bool is_one_block_;  // Then the driver has nothing to do, and would take as long as the
+                       // arithmetic.
+};
+
 }  // namespace seqfuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
