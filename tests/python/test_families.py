@@ -224,6 +224,18 @@ def test_exporting_and_forward_derivatives(name, convert):
     assert_close(derivative(ours), derivative(stock))
 
 
+@pytest.mark.parametrize(("precision", "most"), [("bfloat16", 1e-3), ("int8", 1e-2)])
+@pytest.mark.parametrize("name", ["modernbert", "mpnet", "dinov2", "qwen3", "gpt2", "t5"])
+@torch.no_grad()
+def test_lower_precisions_reach_the_fused_blocks(name, precision, most):
+    stock = tiny(name)
+    ours = sf.freeze(copy.deepcopy(stock), precision=precision)
+    with our_calls() as calls:
+        actual, expected = (model(**inputs_for(model))[0] for model in (ours, stock))
+    assert "encoder" in calls or blocks_in(calls) == blocks_of(stock)
+    assert 1e-9 < 1 - torch.cosine_similarity(actual.double(), expected.double(), -1).mean() < most
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", ["qwen3", "modernbert", "t5"])
 @torch.no_grad()

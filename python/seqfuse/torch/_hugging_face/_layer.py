@@ -205,64 +205,85 @@ def _operands(parts: Parts, inputs: Inputs) -> list[Any] | None:
 def _fused(parts: Parts, inputs: Inputs) -> Any:
     """What the stock forward returns, or None if that has to run."""
     operands = _operands(parts, inputs)
-    if operands is None:
+    entries = operands and _entries(parts, inputs, crosses=len(operands) == 3)
+    if not (operands and entries):
         return None
-    attention, feed_forward, *cross_attention = operands
-    x, mask = inputs["hidden_states"], inputs.get("attention_mask")
-    is_causal = inputs.get("is_causal")
-    is_causal = parts.is_causal if is_causal is None else bool(is_causal)
-    # Eager attention is causal only by its mask, and sdpa only without one.
-    is_causal = is_causal and not parts.is_eager and mask is None and x.shape[1] > 1
-
-    own = cross = None
-    if (cache := inputs.get(parts.cache_name)) is not None:
-        if is_tracing() or is_autocast_on() or not x.is_cpu or not x.numel():
-            return None
-        own = _caches.own_entry(cache, parts.attention.core, parts.cross_attention is not None)
-        if parts.cross_attention and cross_attention:
-            cross = _caches.cross_entry(cache, parts.cross_attention.core)
-        # After cached keys, sdpa's own causal mask is not the one that ends on the last key.
-        if own is None or (is_causal and own.length) or (cross_attention and cross is None):
-            return None
-
-    past, computes_biases = own.length if own else 0, parts.layout.returns == "biases"
-    bias, cross_bias = inputs.get("position_bias"), None
-    if computes_biases and bias is None:
-        bias = _position_bias(parts.attention, x, past + x.shape[1], past)
-    options: Options = {"causal": True} if is_causal else {}
-    if SHORTCUT in inputs:
-        tensors, options = inputs[SHORTCUT](parts.layer, x)
-    else:
-        tensors = _masks(mask, bias, x)
-    attention |= tensors
-    if parts.layout.positions == "rotary":
-        attention["rotary_cos"], attention["rotary_sin"] = inputs["position_embeddings"]
-    x = _attend(parts.attention, x, attention, own, options)
-
-    if parts.cross_attention and cross_attention:
-        memory, cross_bias = inputs["encoder_hidden_states"], inputs.get(_CROSS_BIAS)
-        if computes_biases and cross_bias is None:
-            keys = cross.length if cross and cross.is_complete else memory.shape[1]
-            cross_bias = _position_bias(parts.cross_attention, x, keys, past + x.shape[1])
-        masks = _masks(inputs.get("encoder_attention_mask"), cross_bias, x)
-        x = _attend(
-            parts.cross_attention, x, cross_attention[0] | masks | {"key": memory}, cross, {}
+    own, cross = entries
+    x, bias = _self_attention(parts, inputs, operands[0], own)
+    cross_bias = None
+    if parts.cross_attention and len(operands) == 3:
+        x, cross_bias = _cross_attention(
+            parts, parts.cross_attention, inputs, x, operands[2], cross
         )
-
-    tensors = _with_data("x", x, parts.feed_forward, feed_forward)
-    x = run_with_products(
-        FEED_FORWARD,
-        tensors,
+    tensors, options = (
+        _with_data("x", x, parts.feed_forward, operands[1]),
         parts.feed_forward.options,
-        weight=tensors["weight1"],
-        keeps_residual=True,
-    )[0]
-    for entry in (own, cross):
+    )
+    weight = tensors["weight1"]
+    x = run_with_products(FEED_FORWARD, tensors, options, weight=weight, keeps_residual=True)[0]
+    for entry in entries:  # Only now is it certain that the stock code will not run instead.
         if entry:
             entry.commit()
-    if computes_biases:
+    if parts.layout.returns == "biases":
         return x, bias, cross_bias
     return (x,) if parts.layout.returns == "tuple" else x
+
+
+def _is_causal(parts: Parts, inputs: Inputs) -> bool:
+    """Eager attention is causal only by its mask, and sdpa only without one."""
+    if parts.is_eager or inputs.get("attention_mask") is not None:
+        return False
+    asked = inputs.get("is_causal")
+    return (
+        bool(parts.is_causal if asked is None else asked) and inputs["hidden_states"].shape[1] > 1
+    )
+
+
+def _entries(
+    parts: Parts, inputs: Inputs, crosses: bool
+) -> tuple[Entry | None, Entry | None] | None:
+    """Those of self attention and of cross attention, or None if the cache is left to stock."""
+    x, cache = inputs["hidden_states"], inputs.get(parts.cache_name)
+    if cache is None:
+        return None, None
+    if is_tracing() or is_autocast_on() or not x.is_cpu or not x.numel():
+        return None
+    own = _caches.own_entry(cache, parts.attention.core, parts.cross_attention is not None)
+    # After cached keys, sdpa's own causal mask is not the one that ends on the last key.
+    if own is None or (own.length and _is_causal(parts, inputs)):
+        return None
+    if not (parts.cross_attention and crosses):
+        return own, None
+    cross = _caches.cross_entry(cache, parts.cross_attention.core)
+    return None if cross is None else (own, cross)
+
+
+def _self_attention(
+    parts: Parts, inputs: Inputs, tensors: Tensors, entry: Entry | None
+) -> tuple[Tensor, Tensor | None]:
+    """The block's output, and its position bias."""
+    x, bias = inputs["hidden_states"], inputs.get("position_bias")
+    if parts.layout.returns == "biases" and bias is None:
+        past = entry.length if entry else 0
+        bias = _position_bias(parts.attention, x, past + x.shape[1], past)
+    if SHORTCUT in inputs:
+        masks, options = inputs[SHORTCUT](parts.layer, x)
+    else:
+        masks = _masks(inputs.get("attention_mask"), bias, x)
+        options = {"causal": True} if _is_causal(parts, inputs) else {}
+    if parts.layout.positions == "rotary":
+        tensors["rotary_cos"], tensors["rotary_sin"] = inputs["position_embeddings"]
+    return _attend(parts.attention, x, tensors | masks, entry, options), bias
+
+
+def _cross_attention(
+    parts: Parts, block: Block, inputs: Inputs, x: Tensor, tensors: Tensors, entry: Entry | None
+) -> tuple[Tensor, Tensor | None]:
+    memory, bias = inputs["encoder_hidden_states"], inputs.get(_CROSS_BIAS)
+    if parts.layout.returns == "biases" and bias is None:
+        bias = _no_bias(block, x, entry.length if entry and entry.is_complete else memory.shape[1])
+    tensors |= _masks(inputs.get("encoder_attention_mask"), bias, x) | {"key": memory}
+    return _attend(block, x, tensors, entry, {}), bias
 
 
 def _with_data(slot: str, x: Tensor, block: Block, tensors: Tensors) -> Tensors:
@@ -288,6 +309,10 @@ def _position_bias(block: Block, x: Tensor, keys: int, past: int) -> Tensor:
     """As T5 makes it for a layer that is given none."""
     if block.core.has_relative_attention_bias:
         return block.core.compute_bias(x.shape[1], keys, device=x.device, past_seen_tokens=past)
+    return _no_bias(block, x, keys)
+
+
+def _no_bias(block: Block, x: Tensor, keys: int) -> Tensor:
     return x.new_zeros(1, block.options["n_heads"], x.shape[1], keys)
 
 

@@ -16,13 +16,7 @@ from transformers import masking_utils, modeling_outputs
 
 from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
-from seqfuse.torch._blocks import (
-    CODE,
-    Examiner,
-    examined,
-    passes_trial,
-    rate_of,
-)
+from seqfuse.torch._blocks import CODE, Examiner, examined, passes_trial, rate_of
 from seqfuse.torch._hugging_face import _layer, _rotary_model
 from seqfuse.torch._hugging_face._families import Family, TextEncoder
 from seqfuse.torch._hugging_face._internals import implementation_of, records_outputs, tables_of
@@ -213,9 +207,9 @@ def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
         return None
     if model.config.output_attentions or model.config.output_hidden_states:
         return None
-    if not has_plain_modules(model, family, encoder, examiner) or rate_of(
-        at(model, encoder.embedding_dropout)
-    ):
+    if not has_plain_modules(model, family, encoder, examiner):
+        return None
+    if rate_of(at(model, encoder.embedding_dropout)):
         return None
     # Each layer is examined afresh, so that the examiner knows what to watch.
     layers: list[Any] = [

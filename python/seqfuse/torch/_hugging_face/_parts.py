@@ -179,6 +179,8 @@ def find_parts(layer: Any, family: Family, examiner: Examiner) -> Parts | str:
         if why := _why_foreign_attention(core, family, layout, examiner):
             return why
     causal = [getattr(core, "is_causal", not layout.always_eager) for core in cores]
+    if any(getattr(core, "has_relative_attention_bias", False) for core in cores[1:]):
+        return "its cross attention has a position bias"
     is_decoder = getattr(layer, "is_decoder", layout.is_decoder)
     if is_decoder != layout.is_decoder or any(causal[layout.is_decoder :]):
         return "it is not the encoder's or decoder's layer that seqfuse knows"
