@@ -51,7 +51,7 @@ endif()
 include(cmake/Cuda.cmake)
 
 # GCC weaves independent chains of vector operations together only if asked; see MapVectors().
-set(transcendental attention/forward.cc attention/backward.cc simd/pointwise.cc
+set(transcendental attention/forward.cc attention/backward.cc matmul/quantize.cc simd/pointwise.cc
   recurrent/gru_cell.cc recurrent/lstm_cell.cc recurrent/rnn_cell.cc)
 list(TRANSFORM transcendental PREPEND src/cpu/)
 set_source_files_properties(${transcendental} PROPERTIES

@@ -42,6 +42,10 @@ class Context {
   void* stream() const { return stream_; }
   bool allow_tf32() const { return allow_tf32_; }
 
+  // Whether all of a model's weights stay in the last-level cache from call to call. Only an
+  // operator that is a whole model can tell, and it tells its parts. No result depends on it.
+  bool weights_cached = false;
+
   // Whether the operator's options name a ring. While planning, the ring itself is a lone rank.
   bool sharded() const { return sharded_; }
   const Ring& ring() const {

@@ -12,7 +12,8 @@ struct CacheBudget {
   // Half of it holds a block of a product's right operand. The C library reports 0 on AArch64,
   // whose servers have at least 512 KB.
   int64_t second_level;
-  // An output of this size, half of the last level, is gone from there when it is next read.
+  // Half of the last level. An output of this size is gone from there when it is next read, and
+  // weights of a smaller one are not.
   int64_t streamed;
 };
 

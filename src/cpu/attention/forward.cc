@@ -14,6 +14,8 @@ namespace {
 // The rows of a task share one packing of the keys and values, which costs as much as 6 rows.
 constexpr int64_t kMostTaskRows = 44 * kStripRows;
 constexpr int64_t kFewestTaskRows = 4 * kStripRows;
+// Against half a block of keys, twice the rows fit in the cache and share a strip's fixed costs.
+constexpr int64_t kTallStripRows = 2 * kStripRows;
 
 // A row's softmax so far.
 struct Running {
@@ -31,7 +33,7 @@ class ForwardPass {
         task_rows_(std::min(t.query.shape[2], kMostTaskRows)),
         problem_(context, t, options, task_rows_),
         values_(context, problem_.multiply, kKeyBlock, t.value.shape[3]),
-        scores_(context, kStripRows, kKeyBlock),
+        scores_(context, kTallStripRows, kKeyBlock),
         sums_(context, task_rows_, t.value.shape[3]),
         running_(context.Private<Running>(task_rows_)),
         statistics_(t.weights || t.mean_weights
@@ -71,7 +73,7 @@ class ForwardPass {
       const auto head_of = [&](int64_t task) {
         return Head(t_, task / heads % samples, task % heads);
       };
-      for (Range batch; tasks.Take(team, batch);) {
+      const auto run = [&](Range batch) {
         for (int64_t task = batch.begin; task < batch.end; ++task) {
           Prefetcher upcoming;
           if (task + 1 < batch.end) {
@@ -87,6 +89,12 @@ class ForwardPass {
           if (span == 0) ZeroPaddedRows(head);
           Attend(team.thread(), head, rows_of(span, head), upcoming);
         }
+      };
+      // A short text's heads go to the threads in order, as the columns of its projections did.
+      if (samples == 1 && spans == 1 && longest <= kShortRows) {
+        run(team.Share(heads));
+      } else {
+        for (Range batch; tasks.Take(team, batch);) run(batch);
       }
       if (t_.weights || t_.mean_weights) team.Barrier();
       for (int64_t task = 0; weight_tasks.Take(task);) {
@@ -128,8 +136,11 @@ class ForwardPass {
         values = values_.Packed(thread, values);
         ClearPadding(problem_.masks, head, block, values);
       }
-      for (int64_t first = rows.begin; first < rows.end; first += kStripRows) {
-        const Range strip = rows.From(first, kStripRows);
+      const int64_t height = block.size() <= kKeyBlock / 2 && problem_.masks.AllRowsShareAWindow()
+                                 ? kTallStripRows
+                                 : kStripRows;
+      for (int64_t first = rows.begin; first < rows.end; first += height) {
+        const Range strip = rows.From(first, height);
         const Range columns = tiles.Seen(strip, block);
         const Matrix strip_sums = sums.Rows(strip - rows.begin);
         const bool later = block.begin > seen.begin;
@@ -154,7 +165,7 @@ class ForwardPass {
   static void AdvanceSoftmax(const Matrix scores, Running* running, const Matrix sums, bool rescale,
                              Prefetcher& upcoming) {
     const int64_t padded = RoundUp(scores.columns, kPanelWidth);
-    constexpr int64_t kPaddedRows = RoundUp(kStripRows, kLanes);
+    constexpr int64_t kPaddedRows = RoundUp(kTallStripRows, kLanes);
     float shifts[kPaddedRows], decays[kPaddedRows] = {};
     for (int64_t row = 0; row < scores.rows; ++row) {
       const float* values = scores.At(row);

@@ -19,8 +19,6 @@ namespace {
 
 // The weights are read once a block, so a block has enough rows to make that cost 1 or 2%.
 constexpr int64_t kBlockRows = 128 * kTileRows;
-// Weights that are packed in words cost less to read, and a smaller block's sums stay in the cache.
-constexpr int64_t kNarrowBlockRows = 32 * kTileRows;
 // With this many rows each, threads take blocks of their own and never wait for each other.
 constexpr int64_t kRowsToWorkAlone = 32 * kTileRows;
 // Otherwise they share each block, and take wide slices so that there are columns for all.
@@ -167,7 +165,7 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& given,
   const int64_t rows = t.x.shape[0], width = t.x.shape[1], hidden = t.weight1.shape[0];
   const Multiplier multiply(context);
   const bool in_words = HoldsWords(t.weight1.format.layout) || HoldsWords(t.weight2.format.layout);
-  const int64_t most_rows = in_words ? kNarrowBlockRows : kBlockRows;
+  const int64_t most_rows = in_words ? kNarrowedRows : kBlockRows;
   const int64_t block = std::min(rows, most_rows);
   const int64_t narrow_rows = MayRound(context) ? block : 0;
   const int64_t normalized_rows = options.normalize_before ? block : 0;
@@ -193,7 +191,8 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& given,
   const int threads = ThreadsFor(context.threads(), 2 * ProductCycles(rows, width, hidden));
   Parallel(threads, [&](const Team& all) {
     const int thread = all.thread();
-    const bool alone = all.size() == 1 || rows >= kRowsToWorkAlone * all.size();
+    const bool alone =
+        all.size() == 1 || rows >= kRowsToWorkAlone * all.size() || multiply.KeepsRows(all, rows);
     const Team team = alone ? all.Subteam(1) : all;
     const Range mine = alone ? all.Share(rows) : Range{0, rows};
     const Intermediates own = {own_normalized[thread], own_hidden[thread], own_ungated[thread],

@@ -19,9 +19,8 @@ constexpr int64_t kBlockRows = 256 * kTileRows;
 // The most rows of a left operand that are packed together: 6 cache lines at each depth, if it is
 // transposed.
 constexpr int64_t kGroupRows = 96;
-// Against a packed weight, this much of a left operand is narrowed once for all the columns. It
-// takes 200 KB in int8, and each byte of the weight that is fetched serves 192 multiply-adds.
-constexpr int64_t kNarrowedRows = 192, kNarrowedDepth = 1024;
+// With kNarrowedRows, it takes 200 KB in int8.
+constexpr int64_t kNarrowedDepth = 1024;
 // With fewer rows, pairing a right operand costs more than the dot product saves.
 constexpr int64_t kRowsToPair = 8 * kTileRows;
 
@@ -61,13 +60,13 @@ HWY_INLINE bool IsReadyFor(const Microkernel& kernel, const Matrix& right) {
 // One run of depth, with a right operand that is ready.
 HWY_INLINE void MultiplyRun(const Microkernel& kernel, const Product& run, bool packs_left,
                             float* scratch, RowsFinished finished) {
-  if (!packs_left) return kernel.multiply(InWords(run), finished);
+  if (!packs_left) return kernel.multiply(run, finished);
   const Range all = {0, run.out.rows};
   for (int64_t first = 0; first < all.end; first += kGroupRows) {
     Product group = Block(run, all.From(first, kGroupRows), {0, run.out.columns});
     group.left = PackedLeft(kernel, group.left, scratch);
     const auto shifted = [&](Range rows) { finished(rows + first); };
-    kernel.multiply(InWords(group), finished ? RowsFinished(shifted) : RowsFinished());
+    kernel.multiply(group, finished ? RowsFinished(shifted) : RowsFinished());
   }
 }
 
@@ -146,6 +145,7 @@ Multiplier::Multiplier(Context& context, bool may_round)
     : float32_kernel_(&kFloat32Fma),
       kernel_(may_round ? Preferred(Precision::kBFloat16) : float32_kernel_),
       int8_kernel_(context.precision() == Precision::kInt8 ? Preferred(Precision::kInt8) : nullptr),
+      weights_cached_(context.weights_cached),
       column_block_(RoundDown(
           std::clamp<int64_t>(Caches().second_level / 2 / (4 * kDepthBlock), 128, kMostColumns),
           4 * kPanelWidth)),
@@ -227,7 +227,10 @@ void Multiplier::operator()(const Team& team, const Product& given, Epilogue epi
   if (team.size() == 1) return (*this)(team.thread(), given, epilogue);
   const Product product = Upright(given);
   const bool quantizes = product.right.format.layout == Layout::kQuads && !product.left.narrowed();
-  const int bands = ChooseRowBands(team.size(), product.out.rows, product.out.columns, quantizes);
+  const int bands =
+      KeepsRows(team, product.out.rows)
+          ? team.size()
+          : ChooseRowBands(team.size(), product.out.rows, product.out.columns, quantizes);
   const int across = team.size() / bands;
   const Range rows = Range{0, product.out.rows}.Part(team.index() / across, bands);
   const Range columns =
@@ -268,11 +271,14 @@ void Multiplier::Pack(const Matrix& right, const Matrix& packed) const {
 void Multiplier::InCache(int thread, const Product& product) const {
   const bool pairs = product.right.holds_words();
   if (!pairs && product.right.rows <= kDepthBlock) return float32_kernel_->multiply(product, {});
-  int64_t depth = 0;
-  do {
-    MultiplyRun(pairs ? *kernel_ : *float32_kernel_, DepthBlock(product, depth),
-                pairs && !product.left.narrowed(), left_[thread], {});
-  } while ((depth += kDepthBlock) < product.right.rows);
+  if (product.right.rows <= kDepthBlock && product.left.rows <= kGroupRows) {
+    const Matrix left = PackedLeft(*kernel_, product.left, left_[thread]);
+    return kernel_->multiply({left, product.right, product.out, product.add}, {});
+  }
+  for (int64_t depth = 0; depth < product.right.rows; depth += kDepthBlock) {
+    MultiplyRun(pairs ? *kernel_ : *float32_kernel_, DepthBlock(product, depth), pairs,
+                left_[thread], {});
+  }
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

@@ -26,6 +26,21 @@ inline constexpr int64_t kMostColumns = 512;  // Of that block, and so of what a
 inline constexpr int64_t kFewRows = 4;
 // Up to this many, so is a packed one of any dtype. On x86 they are eight strips.
 inline constexpr int64_t kShortRows = 6 * kLanes;
+// Against a weight that is packed in words, this many are narrowed at once, for all the columns.
+// Each byte of the weight that is fetched then serves 192 multiply-adds.
+inline constexpr int64_t kNarrowedRows = 32 * kTileRows;
+
+// For a row that is about to be written, and that another core may have read: asks for its cache
+// lines now, so that the stores do not each wait for that core in turn.
+HWY_INLINE void ClaimRow(const float* row, int64_t size) {
+  for (int64_t i = 0; i < size; i += 16) {
+#if HWY_ARCH_X86  // Without a flag, the builtin would only ask to read.
+    asm volatile("prefetchw (%0)" : : "r"(row + i));
+#else
+    __builtin_prefetch(row + i, 1);
+#endif
+  }
+}
 
 // Scratch for a matrix with a comfortable pitch.
 inline Matrix ScratchMatrix(float* data, int64_t rows, int64_t columns) {
@@ -86,6 +101,12 @@ class Multiplier {
 
   bool rounds() const { return kernel_ != float32_kernel_; }
 
+  // Whether each member should keep to its own rows however few they are. Reading all of a cached
+  // weight then costs less than handing the results to another core.
+  bool KeepsRows(const Team& team, int64_t rows) const {
+    return weights_cached_ && rows >= kTileRows * team.size();
+  }
+
   // On one thread.
   void operator()(int thread, const Product& product, Epilogue epilogue = {}) const;
   // Each member takes a block of `out`; products of one shape are cut alike. There is no barrier.
@@ -116,6 +137,7 @@ class Multiplier {
                       Epilogue epilogue) const;
 
   const Microkernel *float32_kernel_, *kernel_, *int8_kernel_;
+  bool weights_cached_;
   int64_t column_block_;
   PerThread<float> right_;
   PerThread<float> left_;

@@ -29,9 +29,9 @@ struct Microkernel {
   // Null if it takes only packed weights.
   void (*pack_right)(const Matrix& right, const Matrix& packed) = nullptr;
 
-  // These two take a product InWords(). The first takes one run of it.
+  // One run of depth, with both operands packed. A float32 left one may also be where it lies.
   void (*multiply)(const Product& block, RowsFinished finished);
-  // The second takes up to kShortRows rows at full depth, and in float32 any right operand.
+  // Up to kShortRows rows at full depth, InWords(). In float32 it takes any right operand.
   void (*multiply_short)(const Product& product, float* scratch);
 };
 

@@ -34,17 +34,17 @@ HWY_INLINE Vec Partners(Tag tag, hn::Vec<Tag> v) {
 
 // The stages of the Hadamard transform that stay within a vector: (a, b) becomes (a + b, a - b).
 template <int kDistance = 1>
-HWY_INLINE Vec WithinVector(Vec v) {
+HWY_INLINE void WithinVectors(Vec (&v)[kBlockVectors]) {
   if constexpr (kDistance < kLanes) {
     static constexpr auto kSigns = [] {
       std::array<float, kLanes> signs = {};
       for (int lane = 0; lane < kLanes; ++lane) signs[lane] = (lane & kDistance) != 0 ? -1 : 1;
       return signs;
     }();
-    return WithinVector<2 * kDistance>(
-        hn::MulAdd(v, Load(kSigns.data()), Partners<kDistance>(kFloats, v)));
-  } else {
-    return v;
+#pragma GCC unroll 16
+    for (Vec& one : v)
+      one = hn::MulAdd(one, Load(kSigns.data()), Partners<kDistance>(kFloats, one));
+    WithinVectors<2 * kDistance>(v);
   }
 }
 
@@ -53,7 +53,8 @@ HWY_INLINE Words RotateBlock(const float* from, float* to, Words range) {
   Vec v[kBlockVectors];
 #pragma GCC unroll 16
   for (int i = 0; i < kBlockVectors; ++i)
-    v[i] = WithinVector(Load(from + i * kLanes) * Load(kRotationFactors.data() + i * kLanes));
+    v[i] = Load(from + i * kLanes) * Load(kRotationFactors.data() + i * kLanes);
+  WithinVectors(v);
 #pragma GCC unroll 4
   for (int distance = 1; distance < kBlockVectors; distance *= 2) {
 #pragma GCC unroll 16
@@ -80,6 +81,7 @@ struct RotatedRun {
   HWY_INLINE void Rotate(const float* from, int64_t depth, const float* upcoming) {
     Words range = hn::BitCast(kWords, Splat(kLeastInt8Range));
     int64_t first = 0;
+#pragma GCC unroll 2
     for (; first + kRotatedBlock <= depth; first += kRotatedBlock) {
       PrefetchRow(upcoming + first, kRotatedBlock);
       range = RotateBlock(from + first, values + first, range);
@@ -120,14 +122,17 @@ struct RotatedRun {
 // A run's scale takes some 60 cycles to find, in which the next row is rotated.
 template <bool kUnsigned>
 HWY_FLATTEN void Quantize(const Matrix left, const Matrix packed) {
+  constexpr int64_t kAhead = 4;  // The rows may lie in another core's cache.
   RotatedRun runs[2];
   for (int64_t first = 0; first < left.columns; first += kInt8Run) {
     const int64_t depth = std::min(kInt8Run, left.columns - first);
     const int64_t word = PanelLines(Layout::kQuads, first);
+    for (int64_t row = 0; row < std::min(kAhead, left.rows); ++row)
+      PrefetchRow(left.At(row, first), depth);
     for (int64_t row = 0; row <= left.rows; ++row) {
       if (row < left.rows) {
         runs[row % 2].Rotate(left.At(row, first), depth,
-                             left.At(std::min(row + 2, left.rows - 1), first));
+                             left.At(std::min(row + kAhead, left.rows - 1), first));
       }
       if (row > 0) runs[1 - row % 2].Round<kUnsigned>(depth, packed.At(row - 1, word));
     }

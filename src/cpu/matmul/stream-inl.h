@@ -38,6 +38,7 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyPiece(const StreamPiece<T>& piece) {
   const float* a = piece.left + kHeader;
   const T* b = piece.right + kHeader * kPanelWidth;
   const T* ahead = piece.right + piece.ahead;
+  for (int row = 0; row < kRows; ++row) ClaimRow(piece.out + row * piece.out_stride, kColumns);
   tile.Open(piece.right, panel_stride);
   int64_t steps = std::clamp<int64_t>(DivideUp(piece.end - piece.ahead, pace), 0, depth);
 #pragma GCC unroll 1

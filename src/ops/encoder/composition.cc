@@ -1,7 +1,10 @@
 // Encoder as a chain of stages on one stream of tokens: two blocks a layer, and lone norms.
 #include <array>
 
+#include "base/weight_format.h"
 #include "ops/compositions.h"
+#include "plan/description.h"
+#include "platform/caches.h"
 #include "seqfuse/embedding.h"
 #include "seqfuse/feed_forward.h"
 #include "seqfuse/layer_norm.h"
@@ -102,6 +105,17 @@ Stage StageAt(const EncoderOptions& options, int64_t index) {
   return {block % 2 == 0 ? Stage::kAttention : Stage::kFeedForward, block / 2};
 }
 
+bool WeightsFitTheCache(const EncoderTensors& t) {
+  int64_t bytes = 0;
+  for (const Slot& slot : Encoder::description().slots) {
+    for (const Tensor& weight : slot.has(kWeight) ? slot.In(&t) : TensorList()) {
+      if (!weight.format.packed()) return false;
+      bytes += PackedBytes(weight);
+    }
+  }
+  return bytes <= cpu::Caches().streamed;
+}
+
 std::array<Tensor, 2> TwoLike(Context& context, const Tensor& like) {
   return {context.Scratch(like.dtype, like.shape), context.Scratch(like.dtype, like.shape)};
 }
@@ -131,6 +145,7 @@ MultiHeadAttentionOptions AttentionOptionsOf(const EncoderOptions& options, int6
 }
 
 void Compose(Context& context, const EncoderTensors& t, const EncoderOptions& options) {
+  context.weights_cached = WeightsFitTheCache(t);
   const std::array<Tensor, 2> spare =
       t.saved_stream ? std::array<Tensor, 2>() : TwoLike(context, t.y);
   const auto input_of = [&](int64_t stage) {

@@ -4,6 +4,7 @@
 #include "base/scalar.h"
 #include "base/weight_format.h"
 #include "ops/compositions.h"
+#include "ops/projections/operator.h"
 #include "ops/rotate/operator.h"
 #include "ops/token_movement/operators.h"
 #include "seqfuse/attention.h"
@@ -349,9 +350,15 @@ void Compose(Context& context, const Tensors& t, const Options& options) {
   const Triple inputs = block.Inputs(t.query);
   const Triple weights = block.Weights(t);
   const Triple biases = block.Biases(t);
-  for (int i = 0; i < 3; ++i) {
-    context.Run<Linear>(
-        {.x = inputs[i], .weight = weights[i], .bias = biases[i], .y = block.projected[i]});
+  if (!t.key && !t.value && HoldsWords(weights[0].format.layout)) {
+    context.Run<Projections>({inputs[0], weights[0], weights[1], weights[2], biases[0], biases[1],
+                              biases[2], block.projected[0], block.projected[1],
+                              block.projected[2]});
+  } else {
+    for (int i = 0; i < 3; ++i) {
+      context.Run<Linear>(
+          {.x = inputs[i], .weight = weights[i], .bias = biases[i], .y = block.projected[i]});
+    }
   }
   for (int i = 0; i < 2; ++i) block.NormalizeAndRotate(i);
   AttentionTensors core = block.Core();
