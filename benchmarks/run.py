@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -40,6 +41,7 @@ def main() -> None:
     )
     parser.add_argument("--studies", nargs="*", choices=STUDIES, default=[])
     parser.add_argument("--chart", metavar="FILE", help="also draws the ratios, as SVG or PNG")
+    parser.add_argument("--precision-chart", metavar="FILE", help="and time against error")
     arguments = parser.parse_args()
     if not ALLOCATOR.items() <= os.environ.items():
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | ALLOCATOR)
@@ -53,7 +55,10 @@ def main() -> None:
     )
     results: list[comparison.Result] = []
     reports = [comparison.tables(arguments.rows, peers, results)] if peers else []
-    for report in reports + [STUDIES[name](arguments.rows) for name in arguments.studies]:
+    studies = STUDIES | {
+        "precision_speed": partial(STUDIES["precision_speed"], chart=arguments.precision_chart)
+    }
+    for report in reports + [studies[name](arguments.rows) for name in arguments.studies]:
         for line in report:
             print(line, flush=True)
     if arguments.chart and results:

@@ -75,7 +75,9 @@ def _neighbours() -> Iterator[str]:
     lost = [(exact[:, :, None] != ten[:, None]).all(2).double() for ten in rounded]
     yield _row(f"MiniLM, {len(exact)} texts: top-ten neighbours that are replaced", lost)
     yield _row("The same: texts that have any replaced", [each.amax(1) for each in lost])
-    yield _row("The same: nearest neighbours that change", [exact[:, 0] != t[:, 0] for t in rounded])
+    yield _row(
+        "The same: nearest neighbours that change", [exact[:, 0] != t[:, 0] for t in rounded]
+    )
 
 
 def _labels() -> Iterator[str]:

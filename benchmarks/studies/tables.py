@@ -14,6 +14,8 @@ from harness.problems import Problem, build, cpu_rows, modes_of
 from harness.timing import Call, alternate, native_library
 from peers.comparison import header, milliseconds
 from studies.families import adapters, compiled, families
+from studies.precision_accuracy import precision_accuracy
+from studies.precision_speed import precision_speed
 from studies.whole_models import whole_models
 from torch import Tensor, nn
 
@@ -300,6 +302,8 @@ STUDIES = {
         families,
         adapters,
         compiled,
+        precision_speed,
+        precision_accuracy,
     )
 }
 

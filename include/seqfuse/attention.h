@@ -49,6 +49,8 @@ struct AttentionOptions {
   // Each rank holds its block of the heads. That only decides which dropout masks they get.
   int64_t nranks = 1;
   int64_t ring_id = -1;
+
+  bool allow_bfloat16 = false;  // Products may round their operands to it, as under autocast.
 };
 
 using Attention = Operator<AttentionTensors, AttentionOptions>;

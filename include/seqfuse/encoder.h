@@ -64,6 +64,8 @@ struct EncoderOptions {
   std::optional<int64_t> global_every;  // Layers 0, this, twice this and so on have no window.
   // In a pre-norm stack, the first block's norm is the embeddings', so its residual passes it too.
   bool embedding_norm = false;
+
+  bool allow_bfloat16 = false;  // Products may round their operands to it, as under autocast.
 };
 
 using Encoder = Operator<EncoderTensors, EncoderOptions>;

@@ -57,6 +57,8 @@ struct FeedForwardOptions {
 
   // weight1 is [2 * hidden, width]: gate_weight, and then weight1 proper. So is bias1.
   bool stacked_gate = false;
+
+  bool allow_bfloat16 = false;  // Products may round their operands to it, as under autocast.
 };
 
 using FeedForward = Operator<FeedForwardTensors, FeedForwardOptions>;

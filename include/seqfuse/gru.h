@@ -24,6 +24,8 @@ struct SEQFUSE_API GruOptions {
 
   bool low_memory = false;
   Packing packing = Packing::kBySample;
+
+  bool allow_bfloat16 = false;  // Products may round their operands to it, as under autocast.
 };
 
 using GruTensors = SingleStateTensors<GruOptions>;

@@ -30,6 +30,8 @@ struct LinearOptions {
   // Each rank holds its block of the `in` axis of x and weight, and gets the whole of y.
   int64_t nranks = 1;
   int64_t ring_id = -1;
+
+  bool allow_bfloat16 = false;  // Products may round their operands to it, as under autocast.
 };
 
 using Linear = Operator<LinearTensors, LinearOptions>;

@@ -68,6 +68,8 @@ struct LstmOptions {
   bool low_memory = false;  // Backward recomputes the gates, and forward does not save them.
   Packing packing = Packing::kBySample;
 
+  bool allow_bfloat16 = false;  // Products may round their operands to it, as under autocast.
+
   int64_t directions() const { return bidirectional ? 2 : 1; }
   int64_t output_size() const { return projection_size.value_or(state_size); }
 };

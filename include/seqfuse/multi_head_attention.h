@@ -110,6 +110,8 @@ struct MultiHeadAttentionOptions {
   // those of all ranks together.
   int64_t nranks = 1;
   int64_t ring_id = -1;
+
+  bool allow_bfloat16 = false;  // Products may round their operands to it, as under autocast.
 };
 
 using MultiHeadAttention = Operator<MultiHeadAttentionTensors, MultiHeadAttentionOptions>;

@@ -24,6 +24,8 @@ struct SEQFUSE_API RnnOptions {
 
   bool low_memory = false;  // With no norm it changes nothing, since only h is saved anyway.
   Packing packing = Packing::kBySample;
+
+  bool allow_bfloat16 = false;  // Products may round their operands to it, as under autocast.
 };
 
 using RnnTensors = SingleStateTensors<RnnOptions>;

@@ -114,6 +114,11 @@ Option Training(auto member) {
   option.is_training = true;
   return option;
 }
+Option AllowBFloat16(auto member) {
+  Option option = Field("allow_bfloat16", member);
+  option.allows_bfloat16 = true;
+  return option;
+}
 Option RankCount(auto member) { return Field("nranks", member, 1, Dropout::kMaxHeads); }
 Option RingId(auto member) { return Field("ring_id", member, -1, kMaxCount); }
 Option DropoutLayer(auto member) {

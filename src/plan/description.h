@@ -118,6 +118,7 @@ struct Option {
   double high = 1;
   std::vector<std::string_view> choices;  // For an enum, the names of its values.
   bool is_training = false;               // The switch that turns dropout on.
+  bool allows_bfloat16 = false;           // The switch that lets products round their operands.
   std::vector<OptionValue> cpu_only;      // The values that the GPU's kernels refuse.
 
   std::string Expectation() const;  // "an integer", for messages.

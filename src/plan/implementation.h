@@ -29,6 +29,12 @@ struct ScratchSize {
   int64_t per_thread = 0;
 };
 
+// How far a plan's products may round. Its parts may round at least as far.
+struct Rounding {
+  Precision precision = Precision::kExact;  // The lowest of its weights'.
+  bool allows_bfloat16 = false;             // By that, by its tensors' dtype, or by an option.
+};
+
 // An implementation is one function, and it runs twice. While a plan is being made, it takes its
 // scratch and names the operators it is made of, and the context only counts; it returns before
 // it touches data. So the workspace's size cannot drift from its use.
@@ -37,7 +43,8 @@ class Context {
   bool planning() const { return planned_parts_ != nullptr; }
   int threads() const { return threads_; }  // Scratch sizes must not depend on it.
   DType data() const { return data_; }  // The caller's dtype, whatever the tensors are staged in.
-  Precision precision() const { return precision_; }
+  Precision precision() const { return rounding_.precision; }
+  bool allows_bfloat16() const { return rounding_.allows_bfloat16; }
   Device device() const { return device_; }
   void* stream() const { return stream_; }
   bool allow_tf32() const { return allow_tf32_; }
@@ -91,7 +98,7 @@ class Context {
 
   int threads_ = 1;
   DType data_ = DType::kNone;
-  Precision precision_ = Precision::kExact;
+  Rounding rounding_;
   Device device_;
   bool sharded_ = false;
   intptr_t shared_ = 0;

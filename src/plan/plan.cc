@@ -73,8 +73,8 @@ Tensor At(Tensor view, void* data) {
 }  // namespace
 
 Plan::Plan(const Description& description, std::optional<int> implementation_index,
-           const void* tensors, const void* options, Precision precision)
-    : description_(description), options_(description.new_options(options)), precision_(precision) {
+           const void* tensors, const void* options, Rounding rounding)
+    : description_(description), options_(description.new_options(options)), rounding_(rounding) {
   const Signature signature(description, tensors, options);
   signature.Check();
   data_ = signature.data();
@@ -109,9 +109,14 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
   PlanStages(signature);
   for (const Argument& argument : arguments_) {
     if (argument.slot->has(kSeed)) seed_ = &argument;
-    precision_ = std::max(precision_, argument.given.format.precision);
+    rounding_.precision = std::max(rounding_.precision, argument.given.format.precision);
     trains_ |= argument.slot->role == Role::kSaved || argument.slot->has(kKept);
   }
+  rounding_.allows_bfloat16 |=
+      rounding_.precision != Precision::kExact || data_ == DType::kBFloat16 ||
+      std::ranges::any_of(description.options, [&](const Option& option) {
+        return option.allows_bfloat16 && option.get(options) == OptionValue(true);
+      });
 
   const OnDevice current(device_);
   Context context;
@@ -318,7 +323,7 @@ void Plan::Execute(Context& context, const void* tensors) const {
   }
 
   context.data_ = data_;
-  context.precision_ = precision_;
+  context.rounding_ = rounding_;
   context.device_ = device_;
   context.sharded_ = sharding_.ring_id != -1;
   context.next_part_ = parts_.data();
@@ -355,7 +360,7 @@ void Context::RunPart(const detail::Description& description, const void* tensor
                       const void* options) {
   if (planning()) {
     const auto& part = planned_parts_->emplace_back(std::make_shared<detail::Plan>(
-        description, implementation_index_, tensors, options, precision_));
+        description, implementation_index_, tensors, options, rounding_));
     peak_.shared = std::max(peak_.shared, used_.shared + part->scratch_.shared);
     peak_.per_thread = std::max(peak_.per_thread, used_.per_thread + part->scratch_.per_thread);
     return;

@@ -15,9 +15,9 @@ class Signature;
 // A checked problem, the implementation that takes it, and how each tensor gets there.
 class Plan {
  public:
-  // Its precision is the lowest of its weights' and `precision`, which a part has from its whole.
+  // A part has `rounding` from its whole.
   Plan(const Description& description, std::optional<int> implementation_index, const void* tensors,
-       const void* options, Precision precision = Precision::kExact);
+       const void* options, Rounding rounding = {});
 
   const Description& description() const { return description_; }
   int implementation_index() const { return implementation_index_; }
@@ -59,7 +59,7 @@ class Plan {
 
   const Description& description_;
   std::shared_ptr<const void> options_;
-  Precision precision_;
+  Rounding rounding_;
   DType data_ = DType::kNone;
   Device device_;
   Sharding sharding_;

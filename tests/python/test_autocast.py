@@ -10,9 +10,9 @@ from support import accelerated, assert_close, leaf, our_calls, packed, randomiz
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+import seqfuse
 import seqfuse.torch as sf
-from seqfuse.torch import _products, _support
-from seqfuse.torch._operators import Operator
+from seqfuse.torch import _products
 
 MODELS = {
     "Linear": lambda: nn.Linear(8, 6),
@@ -22,55 +22,48 @@ MODELS = {
 }
 
 
-@pytest.fixture
-def weights_read():
-    """The dtype or the precision of each matrix that a kernel reads, as on a CPU that gains."""
-    found, run_natively = set(), Operator.run
-
-    def recording(self, tensors, *arguments):
-        for name, weight in tensors.items():
-            if "weight" in name and weight is not None:
-                is_packed = not isinstance(weight, torch.Tensor)
-                found.add(weight.format.precision if is_packed else weight.dtype)
-        return run_natively(self, tensors, *arguments)
-
-    with (
-        mock.patch.object(Operator, "run", recording),
-        mock.patch.object(_support, "_HAS_BFLOAT16_DOT", True),
-    ):
-        yield found
+def test_a_product_rounds_its_operands_where_the_cpu_gains_by_that():
+    """Such a CPU packs bfloat16 weights in pairs."""
+    x, weight = leaf(70, 96), leaf(80, 96)
+    rounds = seqfuse.PackedWeight(weight.detach(), "bfloat16").format.layout == "pairs"
+    with torch.autocast("cpu"):
+        y, alone = (sf.functional.linear(rows, weight) for rows in (x, x[:1]))
+    assert torch.equal(alone, y[:1])
+    operands = [(t.bfloat16() if rounds else t).double() for t in (x, weight)]
+    exact = nn.functional.linear(*operands).bfloat16()
+    assert (y != exact).double().mean() < 0.001  # A sum near a tie may fall either way.
+    (gradient,) = torch.autograd.grad(y.sum(), x)
+    assert_close(gradient, operands[1].sum(0).expand_as(x))
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize(("tokens", "dtype"), [(3, torch.float32), (40, torch.bfloat16)])
-def test_training_multiplies_in_bfloat16_given_enough_rows(kind, tokens, dtype, weights_read):
-    stock, x = randomized(MODELS[kind]()), leaf(2, tokens, 8)
+def test_training_agrees_with_stock(kind):
+    stock, x = randomized(MODELS[kind]()), leaf(2, 40, 8)
     if kind == "post-norm":
         stock.activation = nn.functional.gelu  # Rounding would carry values across ReLU's kink.
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu"), our_calls() as calls:
         ours, theirs = run(accelerated(stock), (x,)), run(stock, (x,))
-    assert weights_read == {dtype} and ours[0].dtype == theirs[0].dtype
+    assert calls and ours[0].dtype == theirs[0].dtype
     assert_close(ours, theirs, torch.bfloat16)
 
 
 @pytest.mark.parametrize("kind", MODELS)
-@pytest.mark.parametrize(("precision", "read"), [("exact", "bfloat16"), ("int8", "int8")])
+@pytest.mark.parametrize("precision", ["exact", "int8"])
 @torch.no_grad()
-def test_a_frozen_model_follows_autocast_and_writes(kind, precision, read, weights_read):
+def test_a_frozen_model_follows_autocast_and_writes(kind, precision):
     model, x = sf.freeze(MODELS[kind](), precision=precision), torch.randn(2, 40, 8)
     weights = packed(model)
     for donor in (randomized(MODELS[kind]()).eval() for _ in range(2)):
         model.load_state_dict(donor.state_dict())
-        weights_read.clear()
         with torch.autocast("cpu"):
             results = [model(x) for _ in range(6)]
-        assert weights_read == {read} and packed(model) == weights
+        assert packed(model) == weights
         assert all(torch.equal(result, results[0]) for result in results)
         assert_close(results[0], donor(x), torch.bfloat16)
     assert torch.equal(model(x), sf.freeze(donor, precision=precision)(x))
 
 
-def test_a_pre_norm_blocks_residual_stays_wide(weights_read):
+def test_a_pre_norm_blocks_residual_stays_wide():
     stock, x = encoder_layer(norm_first=True), 1000 * torch.randn(2, 40, 8)
     with torch.autocast("cpu"):
         assert (accelerated(stock)(x) - stock(x)).abs().max() < 0.05

@@ -48,7 +48,7 @@ def test_matches_the_formula(dtype, activation, before, extras):
     )
     randomized(block)
     if before and activation == "relu" and dtype.itemsize == 2:
-        # The norm's result may be rounded, which would carry a value near 0 across the slope's jump.
+        # The norm's result may be rounded, which could carry a value across the slope's jump.
         (block.gate_bias if block.gated else block.linear1_bias).data.sign_().mul_(6)
     assert_same(block, Unfused(block), leaf(3, 7, 19), dtype=dtype)
 

@@ -83,7 +83,6 @@ class FrozenWeight(nn.Parameter):
     packed: PackedWeight | None = None  # Unless the weight is plain.
     kept: Tensor | None = None  # Its values while it is packed, if it keeps them.
     last_matrix: "FrozenWeight | None" = None  # See _as_matrix().
-    narrowed: "FrozenWeight | None" = None  # See in_bfloat16().
     calls_to_wait: float = 0
 
     @property
@@ -139,7 +138,7 @@ class FrozenWeight(nn.Parameter):
         return repr(_as_parameter(self))
 
 
-_WHILE_PACKED = dict.fromkeys(("packed", "kept", "last_matrix", "narrowed"))
+_WHILE_PACKED = dict.fromkeys(("packed", "kept", "last_matrix"))
 _STATE = (*Packing._fields, "rounding", *_WHILE_PACKED, "calls_to_wait")
 _GETTERS = {
     getattr(Tensor, name).__get__
@@ -415,7 +414,7 @@ def _as_matrix(weight: FrozenWeight, is_in_out: bool) -> Tensor:
     with _lock:
         packed, view = _use(weight)
         matrix = _matrix(view, is_in_out)
-        if packed or _internals.is_autocast_on():  # There, a plain one is rounded alike.
+        if packed:
             _stand_for(weight, matrix, packed)
             if infers and weight.packed:
                 _keep_matrix(weight)
@@ -434,27 +433,6 @@ def _keep_matrix(weight: FrozenWeight) -> None:
     matrix: Any = _internals.unreadable_like(_matrix(weight.data, weight.is_in_out), _UNREADABLE)
     _stand_for(weight, matrix, weight.packed)
     weight.last_matrix = matrix
-
-
-def in_bfloat16(tensor: Any) -> Any:
-    """What stands for an exact frozen weight under autocast. Anything else is returned as it is."""
-    if type(tensor) is not FrozenWeight or tensor.rounding:
-        return tensor
-    narrowed = tensor.narrowed
-    return _narrow(tensor) if narrowed is None else narrowed
-
-
-@_exclusive
-def _narrow(weight: FrozenWeight) -> Tensor:
-    packed, _ = _use(weight)
-    is_exact = packed is None or packed.format.precision == EXACT
-    if weight.is_in_out or weight.dim() != 2 or weight.dtype != torch.float32 or not is_exact:
-        return weight
-    values = _values(weight)
-    narrowed: Any = _internals.unreadable_like(values.contiguous(), _UNREADABLE)
-    narrowed.__class__, narrowed.packed = FrozenWeight, PackedWeight(values, "bfloat16")
-    weight.narrowed = narrowed if packed else None
-    return narrowed
 
 
 def operand_of(weight: FrozenWeight, may_be_packed: bool) -> Tensor | PackedWeight:

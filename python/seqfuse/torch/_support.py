@@ -7,18 +7,10 @@ import torch
 from torch import Tensor
 
 from seqfuse._arguments import slot_of
-from seqfuse._native import PackedWeight
-from seqfuse.torch._frozen import FLOATS, FrozenWeight, in_bfloat16
-from seqfuse.torch._internals import is_autocast_on, is_tracing
+from seqfuse.torch._frozen import FLOATS
+from seqfuse.torch._internals import is_autocast_on
 from seqfuse.torch._operators import Operator, Options, Tensors
 from seqfuse.torch.cuda import OPERATORS as ON_GPU
-
-# The packer pairs its values on a CPU whose bfloat16 dot product is quicker than float32.
-_HAS_BFLOAT16_DOT = (
-    PackedWeight(torch.ones(1, 2, dtype=torch.float32, device="cpu"), "bfloat16").format.layout
-    == "pairs"
-)
-_LEAST_NARROWED_ROWS = 48
 
 
 def draw_seed(data: Tensor | None, training: bool | None, *rates: float | None) -> Tensor | None:
@@ -72,17 +64,6 @@ def _with_positions_beside(operator: Operator, data: Any, tensors: Tensors) -> T
     return tensors | moved
 
 
-def _gains_from_bfloat16(operator: Operator, x: Tensor, tensors: Tensors) -> bool:
-    """A few rows do not repay converting the weights, and a cache or a state must stay wide."""
-    given = {name for name, tensor in tensors.items() if tensor is not None}
-    return (
-        _HAS_BFLOAT16_DOT
-        and operator.name in ("linear", "feed_forward", "multi_head_attention")
-        and given.isdisjoint(operator.caches)
-        and (is_tracing() or (x.dim() > 1 and x.numel() >= _LEAST_NARROWED_ROWS * x.size(-1)))
-    )
-
-
 def run_with_products(
     operator: Operator,
     tensors: Tensors,
@@ -95,9 +76,10 @@ def run_with_products(
 ) -> Sequence[Tensor]:
     """Runs an operator that autocast narrows, and gives y the dtype that stock PyTorch would.
 
-    A GPU's operands are narrowed, unless a cache is updated in place. So are a CPU's, where that
-    saves time; elsewhere they follow the weights. A block that adds its input to its output returns
-    that input's dtype. On the CPU, the outputs in ``like_state`` are as wide as the last state.
+    The CPU's kernels round to bfloat16 as they read, so the weights keep their dtype and the other
+    operands follow them. A GPU's operands are narrowed, unless a cache is updated in place. A block
+    that adds its input to its output returns that input's dtype. On the CPU, the outputs in
+    ``like_state`` are as wide as the last state.
     """
     if not ON_GPU and not is_autocast_on():
         return operator(tensors, options, wanted)
@@ -109,14 +91,8 @@ def run_with_products(
         return operator(tensors, options, wanted)
     narrow = torch.get_autocast_dtype(device)
     narrows = on_gpu and not any(name in operator.cache_outputs for name in tensors)
-    if not on_gpu and narrow == torch.bfloat16 and _gains_from_bfloat16(operator, first, tensors):
-        narrows = FrozenWeight not in map(type, tensors.values())
-        if not (narrows or is_tracing() or torch.is_grad_enabled()):
-            tensors = {name: in_bfloat16(tensor) for name, tensor in tensors.items()}
-        if narrows and keeps_residual and options.get("normalize_before") and wanted == ("y",):
-            # The residuals of such blocks add up through the whole model, so they stay wide.
-            apart = options | {"add_residual": False}
-            return [first + run_with_products(operator, tensors, apart, weight=weight)[0]]
+    if not on_gpu and narrow == torch.bfloat16:
+        options = options | {"allow_bfloat16": True}
     dtype = narrow if weight is None or narrows else weight.dtype
     cast = tensors | {
         name: t.to(dtype)
@@ -124,7 +100,7 @@ def run_with_products(
         if t is not None
         and _narrowable(t)
         and t.dtype != dtype
-        and not ((on_gpu or narrows) and slot_of(name) in operator.of_norms)
+        and not (on_gpu and slot_of(name) in operator.of_norms)
     }
     result = torch.promote_types(first.dtype, narrow) if keeps_residual else narrow
     dtypes = dict.fromkeys(wanted, result)

@@ -88,7 +88,7 @@ inline void ClearPadding(const Masks& masks, const Head& head, Range columns,
 // A decoder's cache of floats is read once a step, so rounding it would only add to the time.
 inline bool RoundsOperands(const Context& context, const AttentionOptions& options) {
   const bool cached = options.alignment == Alignment::kEnd;
-  return context.data() == DType::kBFloat16 || (MayRound(context) && !cached);
+  return context.data() == DType::kBFloat16 || (context.allows_bfloat16() && !cached);
 }
 
 // What every thread's ScoreTiles are made from.

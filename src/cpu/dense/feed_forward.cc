@@ -167,7 +167,7 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& given,
   const bool in_words = HoldsWords(t.weight1.format.layout) || HoldsWords(t.weight2.format.layout);
   const int64_t most_rows = in_words ? kNarrowedRows : kBlockRows;
   const int64_t block = std::min(rows, most_rows);
-  const int64_t narrow_rows = MayRound(context) ? block : 0;
+  const int64_t narrow_rows = context.allows_bfloat16() ? block : 0;
   const int64_t normalized_rows = options.normalize_before ? block : 0;
   const int64_t ungated_rows = t.gate_weight ? block : 0;
   // Slices are whole runs of the second product, so that its sums do not depend on their width.

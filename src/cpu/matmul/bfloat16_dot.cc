@@ -36,9 +36,10 @@ HWY_INLINE __m512i Rounded(Vec first, Vec second) {
 }
 
 // Pairs the neighbours among 32 steps of depth.
-HWY_INLINE Vec PairedAlong(Vec first, Vec second) {
-  return Vec{_mm512_castsi512_ps(_mm512_maskz_rol_epi32(0xFFFF, Rounded(first, second), 16))};
+HWY_INLINE Vec PairedAlong(__m512i halves) {
+  return Vec{_mm512_castsi512_ps(_mm512_maskz_rol_epi32(0xFFFF, halves, 16))};
 }
+HWY_INLINE Vec PairedAlong(Vec first, Vec second) { return PairedAlong(Rounded(first, second)); }
 
 // Pairs two steps of depth in each lane.
 HWY_INLINE Vec PairedAcross(Vec earlier, Vec later) {
@@ -72,22 +73,31 @@ HWY_FLATTEN void PairRows(const Matrix from, const Matrix to) {
 }
 
 // For a right operand that is stored by columns. Returns how many it took: whole panels, if the
-// depth comes in fours.
+// depth comes in whole turns. Neighbouring bfloat16 values are transposed together, as one float.
 template <class T>
 HWY_FLATTEN int64_t PairColumns(const Matrix from, const Matrix to) {
-  const int64_t columns = from.rows % 4 == 0 ? RoundDown(from.columns, kPanelWidth) : 0;
+  constexpr bool kInWords = std::is_same_v<T, BFloat16>;
+  constexpr int64_t kTurn = kInWords ? 8 : 4;
   const int64_t stride = from.column_stride;
+  if (from.rows % kTurn != 0 || (kInWords && stride % 2 != 0)) return 0;
+  const int64_t columns = RoundDown(from.columns, kPanelWidth);
   for (int64_t column = 0; column < columns; column += kPanelWidth) {
     const T* source = from.At<T>(0, column);
     float* pairs = to.At(0, column);
-    for (int64_t row = 0; row < from.rows; row += 4, pairs += 2 * kPanelWidth) {
+    for (int64_t row = 0; row < from.rows; row += kTurn, pairs += kTurn / 2 * kPanelWidth) {
       // Every four turns use up a line of each column, and fetch one of each of the next columns.
       for (int64_t i = 0; i < 4; ++i)
-        __builtin_prefetch(source + (kLanes + row % 16 + i) * stride + row, 0, 2);
+        __builtin_prefetch(source + (kLanes + row / kTurn % 4 * 4 + i) * stride + row, 0, 2);
       Vec steps[4];
-      LoadTransposed(source + row, stride, steps);
-      Store(pairs, PairedAcross(steps[0], steps[1]));
-      Store(pairs + kPanelWidth, PairedAcross(steps[2], steps[3]));
+      if constexpr (kInWords) {
+        LoadTransposed(reinterpret_cast<const float*>(source + row), stride / 2, steps);
+        for (int i = 0; i < 4; ++i)
+          Store(pairs + i * kPanelWidth, PairedAlong(_mm512_castps_si512(steps[i].raw)));
+      } else {
+        LoadTransposed(source + row, stride, steps);
+        Store(pairs, PairedAcross(steps[0], steps[1]));
+        Store(pairs + kPanelWidth, PairedAcross(steps[2], steps[3]));
+      }
     }
   }
   return columns;

@@ -21,8 +21,6 @@ constexpr int64_t kBlockRows = 256 * kTileRows;
 constexpr int64_t kGroupRows = 96;
 // With kNarrowedRows, it takes 200 KB in int8.
 constexpr int64_t kNarrowedDepth = 1024;
-// With fewer rows, pairing a right operand costs more than the dot product saves.
-constexpr int64_t kRowsToPair = 8 * kTileRows;
 
 HWY_INLINE const Microkernel* Preferred(Precision precision) {
   for (const Microkernel* kernel : kMicrokernels) {
@@ -154,13 +152,8 @@ Multiplier::Multiplier(Context& context, bool may_round)
                 ? context.Private<float>(kNarrowedRows, Pitch(NarrowWidth(kNarrowedDepth)))
                 : context.Private<float>(kDepthBlock, Pitch(kGroupRows))) {}
 
-// Null for a few rows against bfloat16 values that are not paired. Multiply-adds give those the
-// bits of the dot product, once the left operand is rounded.
-HWY_INLINE const Microkernel* Multiplier::KernelFor(const Matrix& left, const Matrix& right) const {
-  if (right.format.layout == Layout::kQuads) return int8_kernel_;
-  const bool in_place = rounds() && right.dtype == DType::kBFloat16 && left.rows <= kRowsToPair &&
-                        left.column_stride == 1 && !left.narrowed();
-  return in_place ? nullptr : kernel_;
+HWY_INLINE const Microkernel& Multiplier::KernelFor(const Matrix& right) const {
+  return right.format.layout == Layout::kQuads ? *int8_kernel_ : *kernel_;
 }
 
 void Multiplier::InBlocks(int thread, const Microkernel& kernel, const Product& product,
@@ -170,10 +163,15 @@ void Multiplier::InBlocks(int thread, const Microkernel& kernel, const Product& 
   const int64_t depth = product.right.rows;
   const bool ready = product.right.holds_words() && product.left.narrowed();
   const bool may_be_short = HoldsWords(kernel.layout) ? ready : !product.right.holds_words();
+  // A few rows pair a few columns at a time, to their full depth, so that those are read in long
+  // runs and used from the first-level cache.
+  const bool pairs_for_few = product.left.narrowed() && !ready && all_rows.end <= kShortRows &&
+                             (product.right.packed() || product.right.column_stride != 1);
+  const int64_t width = pairs_for_few ? 4 * kPanelWidth : column_block_;
   for (int64_t row = 0; row < all_rows.end; row += kBlockRows) {
     const Range rows = all_rows.From(row, kBlockRows);
-    for (int64_t column = 0; column < all_columns.end; column += column_block_) {
-      const Range columns = all_columns.From(column, column_block_);
+    for (int64_t column = 0; column < all_columns.end; column += width) {
+      const Range columns = all_columns.From(column, width);
       const Product block = Block(product, rows, columns);
       const auto finished = [&](Range strip) {
         if (epilogue) epilogue(strip + row, columns);
@@ -197,12 +195,7 @@ void Multiplier::NarrowingFirst(int thread, const Microkernel& kernel, const Pro
     const auto shifted = [&](Range some, Range columns) { epilogue(some + rows.begin, columns); };
     for (int64_t depth = 0; depth < product.right.rows; depth += kNarrowedDepth) {
       Product part = DepthBlock(block, depth, kNarrowedDepth);
-      if (HoldsWords(kernel.layout)) {
-        part.left = PackedLeft(kernel, part.left, left_[thread]);
-      } else {
-        const Matrix rounded = ScratchMatrix(left_[thread], rows.size(), part.left.columns);
-        RoundRows(std::exchange(part.left, rounded), rounded);
-      }
+      part.left = PackedLeft(kernel, part.left, left_[thread]);
       const bool last = depth + kNarrowedDepth >= product.right.rows;
       InBlocks(thread, kernel, part, last && epilogue ? Epilogue(shifted) : Epilogue());
     }
@@ -211,11 +204,10 @@ void Multiplier::NarrowingFirst(int thread, const Microkernel& kernel, const Pro
 
 void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue) const {
   const Product product = Upright(given);
-  const Microkernel* chosen = KernelFor(product.left, product.right);
-  const Microkernel& kernel = chosen != nullptr ? *chosen : *float32_kernel_;
-  const bool narrows = HoldsWords(kernel.layout) && product.right.holds_words() &&
-                       !product.left.narrowed() && product.left.column_stride == 1;
-  if ((narrows || chosen == nullptr) && product.right.rows > 0 && product.out.columns > 0) {
+  const Microkernel& kernel = KernelFor(product.right);
+  const bool is_short = product.out.rows <= kShortRows;
+  if (HoldsWords(kernel.layout) && (product.right.holds_words() || is_short) &&
+      !product.left.narrowed() && product.left.column_stride == 1 && product.right.rows > 0) {
     NarrowingFirst(thread, kernel, product, epilogue);
   } else {
     InBlocks(thread, kernel, product, epilogue);
@@ -241,10 +233,10 @@ void Multiplier::operator()(const Team& team, const Product& given, Epilogue epi
 }
 
 Matrix Multiplier::NarrowedIn(const Matrix& room, const Matrix& left, const Matrix& right) const {
-  const Microkernel* kernel = KernelFor(left, right);
-  if (kernel == nullptr || !HoldsWords(kernel->layout)) return left;
-  Matrix narrowed = room.Block({0, left.rows}, {0, PanelLines(kernel->layout, left.columns)});
-  narrowed.format.precision = kernel->precision;
+  const Microkernel& kernel = KernelFor(right);
+  if (!HoldsWords(kernel.layout)) return left;
+  Matrix narrowed = room.Block({0, left.rows}, {0, PanelLines(kernel.layout, left.columns)});
+  narrowed.format.precision = kernel.precision;
   return narrowed;
 }
 

@@ -80,12 +80,6 @@ constexpr int64_t NarrowWidth(int64_t depth) {
   return std::max(PanelLines(Layout::kPairs, depth), PanelLines(Layout::kQuads, depth));
 }
 
-// Whether a plan's products may round their operands to bfloat16: it was asked for a lower
-// precision, or its tensors are bfloat16 themselves.
-inline bool MayRound(const Context& context) {
-  return context.precision() != Precision::kExact || context.data() == DType::kBFloat16;
-}
-
 // sums = the sum of the matrix's rows, or sums += that. Does nothing if `sums` is null.
 void SumRows(const Team& team, const Matrix& matrix, float* sums, bool add = false);
 
@@ -96,7 +90,7 @@ struct Microkernel;
 // if the multiplier rounds and the CPU gains by that, and in float32 otherwise.
 class Multiplier {
  public:
-  explicit Multiplier(Context& context) : Multiplier(context, MayRound(context)) {}
+  explicit Multiplier(Context& context) : Multiplier(context, context.allows_bfloat16()) {}
   Multiplier(Context& context, bool may_round);
 
   bool rounds() const { return kernel_ != float32_kernel_; }
@@ -130,7 +124,7 @@ class Multiplier {
   void InCache(int thread, const Product& product) const;
 
  private:
-  const Microkernel* KernelFor(const Matrix& left, const Matrix& right) const;
+  const Microkernel& KernelFor(const Matrix& right) const;
   void InBlocks(int thread, const Microkernel& kernel, const Product& product,
                 Epilogue epilogue) const;
   void NarrowingFirst(int thread, const Microkernel& kernel, const Product& product,

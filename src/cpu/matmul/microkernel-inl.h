@@ -58,9 +58,6 @@ inline constexpr std::array kMicrokernels = {
 void QuantizeRows(const Matrix& left, const Matrix& packed);
 void QuantizeRowsUnsigned(const Matrix& left, const Matrix& packed);
 
-// to = from, rounded to bfloat16 values as kBFloat16Pairs rounds them.
-void RoundRows(const Matrix& from, const Matrix& to);
-
 // Some of a product's depth, from the start of a run.
 HWY_INLINE Product DepthBlock(const Product& product, int64_t first, int64_t most = kDepthBlock) {
   const Range depths = Range{0, product.right.rows}.From(first, most);

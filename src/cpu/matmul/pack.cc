@@ -1,11 +1,11 @@
-// Copying operands of any float dtype and either order into float32.
+// Copying a right operand of any float dtype and either order into float32 panels.
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/matmul/pack.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/matmul/microkernel-inl.h"
+#include "cpu/matmul/matmul-inl.h"
 #include "cpu/matmul/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -90,16 +90,6 @@ void ZeroStep(const Matrix& panels, int64_t row) {
   for (int64_t column = 0; column < RoundUp(panels.columns, kPanelWidth); column += kLanes) {
     float* line = panels.At(pairs ? row / 2 : row, column);
     Store(line, hn::And(Load(line), Splat(std::bit_cast<float>(kept))));
-  }
-}
-
-void RoundRows(const Matrix& from, const Matrix& to) {
-  for (int64_t row = 0; row < from.rows; ++row) {
-    ForEachVector(from.columns, [source = from.At(row), target = to.At(row)](auto at) {
-      BFloat16 rounded[kLanes];
-      Store(rounded, at.Load(source));
-      at.Store(target, Load(rounded));
-    });
   }
 }
 

@@ -14,7 +14,8 @@ namespace seqfuse::cpu::HWY_NAMESPACE {
 
 // In a small layer, rounding a step's state would take longer than the dot product saves.
 inline bool MayRoundSteps(const Context& context, const Recurrence& r) {
-  return context.precision() != Precision::kExact || (MayRound(context) && r.cell.h_size >= 64);
+  return context.precision() != Precision::kExact ||
+         (context.allows_bfloat16() && r.cell.h_size >= 64);
 }
 
 // The weights of one of a step's products, or their gradients: some outputs of a list's entries.

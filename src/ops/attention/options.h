@@ -22,7 +22,8 @@ std::vector<Option> WithCoreOptions(std::vector<Option> options) {
        Field("window_right", &Options::window_right, 0, kMaxCount),
        Field("quiet_softmax", &Options::quiet_softmax), Field("dropout", &Options::dropout),
        Training(&Options::training), DropoutLayer(&Options::dropout_layer),
-       RankCount(&Options::nranks), RingId(&Options::ring_id)});
+       RankCount(&Options::nranks), RingId(&Options::ring_id),
+       AllowBFloat16(&Options::allow_bfloat16)});
   return options;
 }
 

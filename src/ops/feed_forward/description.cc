@@ -59,7 +59,8 @@ const Description& Describe<T>() {
                   Field("normalize_before", &Options::normalize_before),
                   Field("add_residual", &Options::add_residual), Training(&Options::training),
                   DropoutLayer(&Options::dropout_layer), RankCount(&Options::nranks),
-                  RingId(&Options::ring_id), StackedGate(&Options::stacked_gate)},
+                  RingId(&Options::ring_id), StackedGate(&Options::stacked_gate),
+                  AllowBFloat16(&Options::allow_bfloat16)},
       .bind_options = BindOptions,
       .check = CheckBlock,
   });

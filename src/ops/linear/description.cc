@@ -21,7 +21,8 @@ const Description& Describe<LinearTensors>() {
                 OutputScale(&T::output_scale)},
       .options = {ActivationChoice(&Options::activation), Field("dropout", &Options::dropout),
                   Training(&Options::training), DropoutLayer(&Options::dropout_layer),
-                  RankCount(&Options::nranks), RingId(&Options::ring_id)},
+                  RankCount(&Options::nranks), RingId(&Options::ring_id),
+                  AllowBFloat16(&Options::allow_bfloat16)},
       .bind_options =
           [](const Options& options, Extents& extents) {
             if (options.activation == Activation::kNone) extents.Set("unused", 0);

@@ -85,7 +85,8 @@ std::vector<Option> RecurrentOptions(std::initializer_list<Option> of_sizes,
   add(of_cell);
   add({Choice("norm", &Options::norm, {"none", "each_product", "summed_gates"}),
        Epsilon(&Options::epsilon), Field("low_memory", &Options::low_memory),
-       Choice("packing", &Options::packing, {"by_sample", "by_step"})});
+       Choice("packing", &Options::packing, {"by_sample", "by_step"}),
+       AllowBFloat16(&Options::allow_bfloat16)});
   return options;
 }
 

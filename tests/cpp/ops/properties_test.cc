@@ -124,6 +124,27 @@ TEST_P(Properties, TunedMatchesReferenceOnHostileValues) {
   });
 }
 
+// Forward and backward, with the tolerance of bfloat16 tensors.
+TEST_P(Properties, AllowingBFloat16MatchesReference) {
+  for (const int seed : Seeds(0.1 * GetParam().problems)) {
+    if (HasFailure() && Rounds() <= 1) return;
+    Random random(seed + 2'000'000, DType::kFloat32);
+    ErasedProblem problem = GetParam().draw(random);
+    const std::vector<detail::Option>& options = problem.forward->options;
+    const auto allow = std::ranges::find(options, true, &detail::Option::allows_bfloat16);
+    if (allow == options.end()) return;
+    allow->set(problem.options.get(), true);
+    AllowForRoundedOperands(problem);
+    problem.conditioning.rounded_to = DType::kBFloat16;
+    SCOPED_TRACE(Summary(problem, seed));
+    const Trial trial = {problem, random, seed};
+    const Results actual = trial.Run({.implementation = tuned[0]});
+    Answer(problem, random.data(), seed).Expect(actual);
+    ExpectSameBits(trial.Run({.implementation = tuned[0], .threads = 3, .inference = true}), actual,
+                   "packing or the thread count");
+  }
+}
+
 // With the CPU's dot products, and without them.
 TEST_P(Properties, LowerPrecisionsMatchReference) {
   for (const int seed : Seeds(0.3 * GetParam().problems)) {

@@ -141,7 +141,9 @@ double Answer::Tolerance(const std::string& result) const {
   for (const double value : results_.at(result)) {
     if (std::isfinite(value)) scale = std::max(scale, std::abs(value));
   }
-  return RelativeTolerance(problem_.conditioning, data_, precision_) * scale;
+  return RelativeTolerance(problem_.conditioning, problem_.conditioning.rounded_to.value_or(data_),
+                           precision_) *
+         scale;
 }
 
 // A result is finite where the reference's is, and nowhere else.
@@ -164,7 +166,10 @@ double Answer::Sensitivity(const std::string& result) {
   if (!sensitivities_.empty()) return sensitivities_.at(result);
   // A kernel of one stage rounds nothing to 16 bits but its results.
   const double rounding =
-      std::max({kFloat32Rounding, problem_.conditioning.stages > 1 ? RoundingOf(data_) : 0,
+      std::max({kFloat32Rounding,
+                problem_.conditioning.stages > 1
+                    ? RoundingOf(problem_.conditioning.rounded_to.value_or(data_))
+                    : 0,
                 RoundingOf(precision_)});
   for (int draw = 0; draw < kNudges; ++draw) {
     for (const auto& [name, moved] : RunReference(Nudge{rounding, draw})) {

@@ -23,6 +23,7 @@ struct Conditioning {
   // The kernels multiply by an exact zero where the reference skips a term, as for a hidden pair,
   // so a NaN or an infinity may reach more results than it does there.
   bool spreads_nan = false;
+  std::optional<DType> rounded_to;  // If the stages round to less than the data's dtype.
 };
 
 struct ErasedProblem {

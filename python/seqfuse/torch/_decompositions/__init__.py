@@ -53,6 +53,7 @@ def decompose(
     derivatives or batching rules.
     """
     arguments = {option: value for option, value in options.items() if value is not None}
+    arguments.pop("allow_bfloat16", None)  # It allows, and does not ask.
     for entry, tensor in tensors.items():
         slot, _, index = entry.partition("[")
         if index:
