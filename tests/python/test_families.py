@@ -308,6 +308,18 @@ def test_a_cache_slides_as_stocks_does(name, window):
         assert blocks_in(calls)[1] == 5 * LAYERS
 
 
+@pytest.mark.parametrize(
+    "settings", [{"prompt_lookup_num_tokens": 2}, {"do_sample": True, "num_return_sequences": 3}]
+)
+@torch.inference_mode()
+def test_speculating_and_sampling_give_stocks_tokens(settings):
+    stock, results = tiny("llama", head=GENERATORS["llama"]), []
+    for model in (sf.freeze(copy.deepcopy(stock)), stock):
+        torch.manual_seed(0)
+        results.append(model.generate(torch.tensor([[3, 4, 5] * 3]), max_new_tokens=12, **settings))
+    assert torch.equal(*results)
+
+
 def steps(model, cache, *ids):
     return [model(torch.tensor([step]), cache=cache)[0] for step in ids]
 

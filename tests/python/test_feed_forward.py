@@ -149,3 +149,16 @@ def test_paddles_function_matches_the_layer():
         x, **block.state_dict(), pre_layer_norm=True, training=False
     )
     assert torch.equal(y, block(x))
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "message"),
+    [
+        (7, 3, "an even number of rows"),
+        (6, 6, r"weight2 must have shape \[width, hidden\] = \[4, 3\]"),
+    ],
+)
+def test_a_stacked_gate_needs_twice_the_rows(rows, columns, message):
+    x, first, second = torch.randn(2, 4), torch.randn(rows, 4), torch.randn(4, columns)
+    with pytest.raises(ValueError, match=message):
+        sf.functional.feed_forward(x, first, second, stacked_gate=True)

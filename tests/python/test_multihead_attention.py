@@ -158,3 +158,39 @@ def test_grouped_heads_with_a_value_width_of_their_own(dtype):
 
     weights = (leaf(*shape) / 4 for shape in ((12, 12), (6, 12), (10, 12), (12, 20)))
     assert_same(ours, stock, leaf(2, 7, 12), *weights, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "error", "message"),
+    [
+        ({"output_scale": (5,)}, {}, ValueError, r"output_scale must have shape \[8\]"),
+        ({"rotary_cos": (1, 6, 4)}, {}, ValueError, "rotary_cos and rotary_sin go together"),
+        (
+            {"rotary_cos": (1, 6, 1), "rotary_sin": (1, 6, 1)},
+            {"n_heads": 8},
+            ValueError,
+            "an even head_dim",
+        ),
+        ({"query_norm_scale": (4,), "key": (1, 3, 8)}, {}, ValueError, "are for self attention"),
+        ({"position_bias": (2, 7, 7)}, {}, ValueError, "must span the 6 positions"),
+        (
+            {"position_bias": (2, 6, 6), "score_bias": (1, 1, 6, 6)},
+            {},
+            ValueError,
+            "excludes score_bias",
+        ),
+        ({"position_bias": (2, 3, 3)}, {"query_offsets": [0, 2, 6]}, IndexError, "sample 1 has 4"),
+        (
+            {"position_bias": (2, 4, 4), "key_score_bias": (1, 6)},
+            {"query_offsets": [0, 2, 6]},
+            ValueError,
+            "excludes masks",
+        ),
+    ],
+)
+@pytest.mark.cpu_only
+def test_bad_positions_and_scales_are_refused(shapes, options, error, message):
+    shapes |= {"query": (1, 6, 8), "qkv_weight": (24, 8), "output_weight": (8, 8)}
+    tensors = {name: torch.randn(shape) for name, shape in shapes.items()}
+    with pytest.raises(error, match=message):
+        sf.functional.multi_head_attention(**tensors, **{"n_heads": 2} | options)
