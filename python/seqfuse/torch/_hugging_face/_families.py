@@ -6,7 +6,7 @@ entry that it names. A path is dotted, and goes from the layer, or from a text e
 
 import json
 from dataclasses import dataclass
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 
@@ -120,7 +120,7 @@ def _layouts(entry: dict[str, Any]) -> list[Layout]:
 
 
 def _read() -> dict[str, Family]:
-    data = json.loads(files("seqfuse").joinpath("families.json").read_text())
+    data = json.loads((Path(__file__).parents[2] / "families.json").read_text())
     layouts = {name: _layouts(_resolved(data["layouts"], name)) for name in data["layouts"]}
     encoders = {n: e["text_encoder"] for n, e in data["families"].items() if "text_encoder" in e}
     return {
