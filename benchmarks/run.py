@@ -42,7 +42,9 @@ def main() -> None:
     parser.add_argument("--studies", nargs="*", choices=STUDIES, default=[])
     parser.add_argument("--chart", metavar="FILE", help="also draws the ratios, as SVG or PNG")
     parser.add_argument("--precision-chart", metavar="FILE", help="and time against error")
+    parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="of each race")
     arguments = parser.parse_args()
+    timing.ROUNDS = arguments.rounds
     if not ALLOCATOR.items() <= os.environ.items():
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | ALLOCATOR)
     warnings.simplefilter("ignore")

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 import seqfuse.torch as sf
 
 Row = dict[str, Any]
+RECURRENT = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
 
 
 @dataclass(frozen=True)
@@ -82,13 +84,13 @@ def lengths_of(row: Row, longest: int) -> Tensor:
     return lengths[torch.randperm(row["batch"], generator=torch.Generator().manual_seed(0))]
 
 
-def _lstm(row: Row) -> Problem:
-    stock = nn.LSTM(
+def _recurrent(operator: str, row: Row) -> Problem:
+    stock = RECURRENT[operator](
         row["input"],
         row["hidden"],
         row["layers"],
         bidirectional=row.get("bidirectional", False),
-        proj_size=row.get("projection", 0),
+        **({"proj_size": row["projection"]} if "projection" in row else {}),
     )
     x: Any = torch.randn(row["steps"], row["batch"], row["input"])
     lengths = lengths_of(row, row["steps"])
@@ -96,7 +98,7 @@ def _lstm(row: Row) -> Problem:
         x = pack_padded_sequence(x, lengths, enforce_sorted=False)
     flops = 2 * int(lengths.sum()) * sum(p.numel() for p in stock.parameters() if p.dim() == 2)
     return Problem(
-        "lstm", row, stock, sf.accelerate(copy.deepcopy(stock)), (x,), (flops, 3 * flops)
+        operator, row, stock, sf.accelerate(copy.deepcopy(stock)), (x,), (flops, 3 * flops)
     )
 
 
@@ -192,7 +194,7 @@ def _embedding(row: Row) -> Problem:
 
 
 _BUILDERS = {
-    "lstm": _lstm,
+    **{operator: partial(_recurrent, operator) for operator in RECURRENT},
     "attention": _attention,
     "feed_forward": _feed_forward,
     "layer_norm": _layer_norm,

@@ -70,7 +70,10 @@ def _share(problem: Problem, mode: str, seconds: float) -> str:
     return f"{problem.bytes[training] / seconds / timing.copy_bandwidth():.0%} of copy"
 
 
-def measure(operator: str, row: Row, mode: str, peers: list[Peer]) -> Result:
+def times_of(
+    operator: str, row: Row, mode: str, peers: list[Peer]
+) -> tuple[float, dict[str, float]]:
+    """Ours, and each peer's best."""
     with torch.set_grad_enabled(mode == "train"):
         problem = build(operator, {name: value for name, value in row.items() if name != "dropout"})
         ways = _ways(problem, mode, peers)
@@ -81,7 +84,12 @@ def measure(operator: str, row: Row, mode: str, peers: list[Peer]) -> Result:
         calls = {f"{title}/{i}": way.call for (title, i), way in ways.items()}
         times = timing.race({"": problem.ours_for(mode), **calls})
     best = {title: min(times[f"{t}/{i}"] for t, i in ways if t == title) for title, _ in ways}
-    return Result(operator, row["name"], mode, times[""], best, _share(problem, mode, times[""]))
+    return times[""], best
+
+
+def measure(operator: str, row: Row, mode: str, peers: list[Peer]) -> Result:
+    ours, best = times_of(operator, row, mode, peers)
+    return Result(operator, row["name"], mode, ours, best, _share(build(operator, row), mode, ours))
 
 
 def header(title: str, *columns: str) -> str:

@@ -45,7 +45,12 @@ class Graph:
         return helper.make_model(graph, opset_imports=opsets, ir_version=9)
 
 
-def _lstm(graph: Graph, problem: Problem) -> None:
+# Each of ONNX's gates by its place in PyTorch's order: i, o, f, g, and z, r, n.
+_GATES = {"lstm": [0, 3, 1, 2], "gru": [1, 0, 2], "rnn": [0]}
+
+
+def _recurrent(graph: Graph, problem: Problem) -> None:
+    gates = _GATES[problem.operator]
     module: Any = problem.stock
     (x,) = problem.inputs
     packed = isinstance(x, PackedSequence)
@@ -54,14 +59,13 @@ def _lstm(graph: Graph, problem: Problem) -> None:
     directions = 1 + module.bidirectional
     for layer in range(module.num_layers):
         units = module.all_weights[layer * directions : (layer + 1) * directions]
-        # ONNX orders the gates i, o, f, g.
         w, r, *biases = (
-            torch.stack(same).unflatten(1, (4, -1))[:, [0, 3, 1, 2]].flatten(1, 2)
+            torch.stack(same).unflatten(1, (len(gates), -1))[:, gates].flatten(1, 2)
             for same in zip(*units, strict=True)
         )
         direction = "bidirectional" if directions == 2 else "forward"
         y = graph.add(
-            "LSTM",
+            problem.operator.upper(),
             y,
             w,
             r,
@@ -69,6 +73,7 @@ def _lstm(graph: Graph, problem: Problem) -> None:
             lengths,
             hidden_size=module.hidden_size,
             direction=direction,
+            **({"linear_before_reset": 1} if problem.operator == "gru" else {}),
         )
         if directions == 2:
             y = graph.add("Transpose", y, perm=[0, 2, 1, 3])
@@ -135,6 +140,6 @@ def standard_graph(problem: Problem) -> Graph | None:
     if "projection" in problem.row or "max_norm" in problem.row:
         return None
     graph = Graph()
-    builders = (_lstm, _attention, _feed_forward, _layer_norm, _embedding)
-    {f.__name__[1:]: f for f in builders}[problem.operator](graph, problem)
+    builders = {f.__name__[1:]: f for f in (_attention, _feed_forward, _layer_norm, _embedding)}
+    (builders | dict.fromkeys(_GATES, _recurrent))[problem.operator](graph, problem)
     return graph

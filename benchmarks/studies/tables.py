@@ -16,6 +16,8 @@ from peers.comparison import header, milliseconds
 from studies.families import adapters, compiled, families
 from studies.precision_accuracy import precision_accuracy
 from studies.precision_speed import precision_speed
+from studies.recurrent import RECURRENT_STUDIES
+from studies.recurrent_packages import recurrent_packages
 from studies.whole_models import whole_models
 from torch import Tensor, nn
 
@@ -304,6 +306,8 @@ STUDIES = {
         compiled,
         precision_speed,
         precision_accuracy,
+        *RECURRENT_STUDIES,
+        recurrent_packages,
     )
 }
 
