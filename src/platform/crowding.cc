@@ -14,14 +14,15 @@ using namespace std::chrono_literals;
 // Another caller is counted for this long after it was met: between two of its regions it runs code
 // of its own, and needs its core as much.
 constexpr Clock::duration kMemory = 20ms;
-// Lockstep is tried again after this many times what it lost, so the tries cost 3% at most.
+// What lockstep loses is a debt, which takes this many times as long to pay off. It stops while the
+// debt is above the grace. So a busy machine costs 3% at most, and a hiccup suspends nothing.
 constexpr int kPatience = 32;
-constexpr Clock::duration kLongestPause = 10s;
+constexpr Clock::duration kGrace = kPatience * 20ms, kLongestPause = 10s;
 
 const int kCores = omp_get_num_procs();
 
 alignas(64) std::atomic<int> callers = 0;
-alignas(64) std::atomic<Clock::rep> lockstep_resumes = 0;
+alignas(64) std::atomic<Clock::time_point> debt_paid;
 
 // The most callers that this thread has lately been one of.
 struct Crowd {
@@ -49,21 +50,20 @@ Caller::Caller(int wanted_threads) : threads_(wanted_threads) {
 
 Caller::~Caller() { crowd.Meet(callers.fetch_sub(1, std::memory_order_relaxed)); }
 
-bool LockstepPays() {
-  Clock::rep resumes = lockstep_resumes.load(std::memory_order_relaxed);
-  if (resumes == 0) return true;
-  if (Clock::now().time_since_epoch().count() < resumes) return false;
-  lockstep_resumes.compare_exchange_strong(resumes, 0, std::memory_order_relaxed);
-  return true;
-}
+bool LockstepPays() { return Clock::now() + kGrace >= debt_paid.load(std::memory_order_relaxed); }
 
-void ResumeLockstep() { lockstep_resumes = 0; }
+void ResumeLockstep() { debt_paid = Clock::time_point(); }
 
 void ReportLockstep(int size, Clock::duration stalled, Clock::duration elapsed) {
-  const Clock::duration lost = elapsed - size * (elapsed - stalled);
+  // All who waited for the same thread report it.
+  const Clock::duration lost = (elapsed - size * (elapsed - stalled)) / (size - 1);
   if (lost <= 0s) return;
-  const Clock::time_point resumes = Clock::now() + std::min(kPatience * lost, kLongestPause);
-  lockstep_resumes.store(resumes.time_since_epoch().count(), std::memory_order_relaxed);
+  const Clock::time_point now = Clock::now(), latest = now + kGrace + kLongestPause;
+  Clock::time_point before = debt_paid.load(std::memory_order_relaxed);
+  while (!debt_paid.compare_exchange_weak(
+      before, std::min(std::max(before, now) + kPatience * lost, latest),
+      std::memory_order_relaxed)) {
+  }
 }
 
 }  // namespace seqfuse

@@ -44,7 +44,7 @@ class RNN(LayersWithExtras, nn.RNN):
     ) -> Any:
         """Returns ``output, h_n``. ``lengths`` and ``resets`` are those of ``LSTM``."""
         # Stock goes by the mode, whatever has since become of the attribute nonlinearity.
-        options = {"nonlinearity": self.mode.removeprefix("RNN_").lower()}
+        options = {"nonlinearity": "relu"} if self.mode == "RNN_RELU" else {}
         return run_layers(self, nn.RNN, _operators.RNN, options, input, hx, lengths, resets)
 
 

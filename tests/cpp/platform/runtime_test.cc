@@ -153,6 +153,17 @@ TEST_F(Runtime, CallersDivideTheCoresWhileTheyMeet) {
   }).join();
 }
 
+TEST_F(Runtime, LockstepGoesOnAfterAHiccupButNotAfterMany) {
+  using std::chrono::milliseconds;
+  ResumeLockstep();
+  ReportLockstep(2, milliseconds(5), milliseconds(6));
+  ReportLockstep(16, milliseconds(500), milliseconds(1000));  // Still 8 times as fast as one.
+  EXPECT_TRUE(LockstepPays());
+  for (int call = 0; call < 100; ++call) ReportLockstep(2, milliseconds(5), milliseconds(6));
+  EXPECT_FALSE(LockstepPays());
+  ResumeLockstep();
+}
+
 // Its partner is late, as one is that has no core.
 TEST_F(Runtime, ALongWaitSleepsAndSuspendsLockstep) {
   const auto seconds_on_a_core = [] {
