@@ -206,6 +206,13 @@ FAULTS = [
         "*/Gru",
     ),
     (
+        "a band with the first band's saved state",
+        "recurrent/schedule.cc",
+        "whole_.first += «places.begin»",
+        "0",
+        "*/Gru",
+    ),
+    (
         "a gradient for the padding row",
         "dense/embedding.cc",
         "«row != shard.padding»",

@@ -42,17 +42,30 @@ void SortedBatch::Sort() {
       return std::pair(r_.Length(b), a) < std::pair(r_.Length(a), b);
     });
   }
-  longest_ = batch > 0 ? r_.Length(samples_[0]) : 0;
-  tokens_before_[0] = 0;
-  for (int64_t step = 0, running = batch; step < longest_; ++step) {
-    while (r_.Length(samples_[running - 1]) <= step) --running;
-    tokens_before_[step + 1] = tokens_before_[step] + running;
-  }
+  CountTokens(batch);
+  whole_ = {tokens_before_, tokens(), 0};
   if (r_.packing != Packing::kBySample) return;
   int64_t* of_samples = starts_ + batch;
   for (int64_t sample = 0, start = 0; sample < batch; start += r_.Length(sample++))
     of_samples[sample] = start;
   for (int64_t place = 0; place < batch; ++place) starts_[place] = of_samples[samples_[place]];
+}
+
+SortedBatch SortedBatch::Band(Range places, int64_t* scratch) const {
+  SortedBatch band = *this;
+  band.samples_ += places.begin, band.starts_ += places.begin, band.whole_.first += places.begin;
+  band.tokens_before_ = scratch;
+  band.CountTokens(places.size());
+  return band;
+}
+
+void SortedBatch::CountTokens(int64_t places) {
+  longest_ = places > 0 ? r_.Length(samples_[0]) : 0;
+  tokens_before_[0] = 0;
+  for (int64_t step = 0, running = places; step < longest_; ++step) {
+    while (r_.Length(samples_[running - 1]) <= step) --running;
+    tokens_before_[step + 1] = tokens_before_[step] + running;
+  }
 }
 
 int RecurrentThreads(int available, const Recurrence& r, const SortedBatch& sorted) {

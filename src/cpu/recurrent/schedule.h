@@ -30,6 +30,8 @@ class SortedBatch {
  public:
   SortedBatch(Context& context, const Recurrence& recurrence);
   void Sort();
+  // Some neighbouring places, as a batch of their own. `scratch` has room for steps + 1 counts.
+  SortedBatch Band(Range places, int64_t* scratch) const;
 
   int64_t longest() const { return longest_; }
   int64_t tokens() const { return tokens_before_[longest_]; }
@@ -43,7 +45,8 @@ class SortedBatch {
   [[gnu::always_inline]] ScatteredRows Tokens(const Tensor& tensor, int64_t step,
                                               const BatchSlice& slice, int64_t column = 0) const {
     const int64_t outer = r_.packing ? 0 : step;
-    const int64_t inner = r_.packing == Packing::kByStep ? tokens_before_[step] : step - outer;
+    const int64_t inner =
+        r_.packing == Packing::kByStep ? whole_.tokens_before[step] : step - outer;
     return {reinterpret_cast<intptr_t>(tensor.pointer(outer, inner, column)),
             tensor.strides[1] * SizeOf(tensor.dtype), starts_ + slice.first, slice.stride,
             tensor.dtype};
@@ -57,7 +60,8 @@ class SortedBatch {
   // that padding would take are never touched.
   [[gnu::always_inline]] EvenRows Saved(EvenRows saved, int64_t plane, int64_t step,
                                         const BatchSlice& slice) const {
-    return slice.Among(saved.From(plane * tokens() + tokens_before_[step]));
+    return slice.Among(
+        saved.From(plane * whole_.tokens + whole_.tokens_before[step] + whole_.first));
   }
 
   // Whether a row's state is zeroed on its way into `step`.
@@ -69,11 +73,18 @@ class SortedBatch {
   }
 
  private:
+  void CountTokens(int64_t places);
+
   const Recurrence& r_;
   int64_t* samples_;
   int64_t* starts_;  // Where each place's first token is on the second axis of x.
   int64_t* tokens_before_;
   int64_t longest_ = 0;
+  // Where a band lies in the whole batch.
+  struct {
+    const int64_t* tokens_before;
+    int64_t tokens, first;
+  } whole_ = {};
 };
 
 // How many threads a recurrence can use.

@@ -376,6 +376,8 @@ template <class Op>
 struct RecurrentDraw : Problem<Op> {
   RecurrentDraw(Random& random, std::initializer_list<RecurrentNorm> norms)
       : Problem<Op>{}, random(random), most(random, 3) {
+    if (random.data() != DType::kFloat64 && steps < 10 && hidden + input < 40 && random.Chance(0.1))
+      batch = random.Between(128, 300);  // Backward takes such a batch in bands.
     this->options = {
         .state_size = hidden,
         .num_layers = hidden > 100 ? 1 : random.Pick<int64_t>({1, 1, 2, 3, 4}),
