@@ -252,13 +252,19 @@ COMPILED = {
 
 @torch.no_grad()
 def compiled(pattern: str) -> Iterator[str]:
-    yield header("torch.compile on a frozen model, in ms", "Row", "Frozen", "Compiled too", "Ratio")
+    yield header(
+        "The share of a frozen model's speed that torch.compile keeps",
+        *("Row", "Frozen, ms", "Compiled", "With fullgraph=True"),
+    )
     for title, row in COMPILED.items():
-        if pattern in title:
-            model, inputs = row.make()
-            both = {"PyTorch": sf.freeze(model), "compiled": torch.compile(model, fullgraph=True)}
-            calls = {name: call_of(row, model, inputs) for name, model in both.items()}
-            check_against_pytorch(title, {name: call() for name, call in calls.items()})
-            before, after = alternate(calls).values()
-            cells = title, milliseconds(before), milliseconds(after), f"{before / after:.2f}x"
-            yield f"| {' | '.join(cells)} |"
+        if pattern not in title:
+            continue
+        model, inputs = row.make()
+        frozen, shares = call_of(row, sf.freeze(model), inputs), []
+        for fullgraph in (False, True):
+            torch.compiler.reset()
+            call = call_of(row, torch.compile(model, fullgraph=fullgraph), inputs)
+            check_against_pytorch(title, {"PyTorch": frozen(), "compiled": call()})
+            before, after = alternate({"frozen": frozen, "compiled": call}).values()
+            shares.append(f"{before / after:.0%}")
+        yield f"| {title} | {milliseconds(before)} | {' | '.join(shares)} |"

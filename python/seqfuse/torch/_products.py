@@ -71,7 +71,7 @@ def is_narrow(layer: Any) -> bool:
 
 def stock_is_quicker(x: Tensor, weight: Tensor) -> bool:
     """The cases in which a converted linear layer leaves a weight that is not frozen to stock."""
-    if is_tracing() or type(weight) is not nn.Parameter or type(x) is not Tensor or x.is_nested:
+    if type(weight) is not nn.Parameter or is_tracing() or type(x) is not Tensor or x.is_nested:
         return False
     size, width = weight.numel(), x.size(-1) if x.dim() else 0
     rows = x.numel() // max(1, width)
