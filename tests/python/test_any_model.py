@@ -39,7 +39,7 @@ class Scaled(nn.Linear):
 # Each, with the shape of its input.
 PRODUCTS = {
     "Linear": (lambda: nn.Linear(8, 5), (2, 3, 8)),
-    "Linear of a vector": (lambda: nn.Linear(8, 5, bias=False), (8,)),
+    "Linear with no bias": (lambda: nn.Linear(8, 5, bias=False), (2, 8)),
     "a subclass": (lambda: Scaled(8, 5), (3, 8)),
     "Conv1D": (lambda: Conv1D(5, 8), (2, 3, 8)),
     "1-D patches": (lambda: nn.Conv1d(3, 5, 8, 8, bias=False), (2, 3, 27)),
@@ -106,6 +106,7 @@ def test_a_second_derivative_through_a_layer_that_does_not_train():
     ("weight", "bias", "x"),
     [
         (torch.arange(6).view(2, 3), None, torch.arange(3)),
+        (torch.eye(3), None, torch.ones(3)),
         (torch.ones(3), None, torch.ones(2, 3)),
         (torch.eye(3), torch.ones(1), torch.ones(2, 3)),
         (torch.eye(3).to_sparse(), None, torch.ones(2, 3)),
@@ -129,8 +130,9 @@ def test_a_linear_layer_takes_all_that_stock_takes(weight, bias, x, convert):
         ((64, 1), 200, False, False),
         ((8, 8), 200, False, False),
         ((64, 8), 200, False, True),
-        ((64, 8), 1, False, True),
-        ((64, 8), 1, True, False),
+        ((64, 8), 1, False, False),
+        ((512, 512), 1, False, True),
+        ((512, 512), 1, True, False),
     ],
 )
 def test_a_linear_layer_steps_aside_where_stock_is_quicker(sizes, rows, trains, is_ours):

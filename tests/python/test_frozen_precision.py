@@ -231,6 +231,11 @@ def test_export_is_refused(kind, strict):
     assert torch.equal(model(*arguments), expected)
 
 
+def test_onnx_export_is_refused():
+    with pytest.raises(RuntimeError, match="int8 or bfloat16 cannot be exported"):
+        torch.onnx.export(frozen(nn.Linear(8, 6)), (X,), verbose=False)
+
+
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "t5", "vit", "modernbert"])
 @torch.no_grad()
 def test_a_known_family_follows_its_precision_and_its_weights(architecture):

@@ -23,6 +23,8 @@ from seqfuse.torch._products import addmm_like_stock, linear_like_stock
 from seqfuse.torch._recurrent import cell_like_stock, layers_like_stock
 from seqfuse.torch._routing import ORDINARY_TENSORS, is_slow_float64, why_no_kernel
 
+_FEW_SAMPLES = 16
+
 
 def _replacing(
     function: Callable[..., Any], operator: str, by_keyword: bool = True
@@ -96,11 +98,12 @@ class Interception(OurMode):
         return function(*arguments, **keywords)
 
 
-def _is_one_token(data: Any) -> bool:
-    """For one query, our attention core does not win back the time that interception takes."""
-    return (
-        type(data) is Tensor and not is_tracing() and data.dim() == 3 and data.shape[:2] == (1, 1)
-    )
+def _is_decoding_step(data: Any) -> bool:
+    """For a few lone queries, our core does not win back the time that interception takes."""
+    if type(data) is not Tensor or is_tracing() or data.dim() != 3 or data.is_nested:
+        return False
+    samples, tokens, _ = data.shape
+    return tokens == 1 and samples <= _FEW_SAMPLES
 
 
 def intercepting(
@@ -115,7 +118,7 @@ def intercepting(
         is_elsewhere = hasattr(data, "device") and why_no_kernel(data, operator)
         if (
             is_elsewhere
-            or (operator == "attention" and _is_one_token(data))
+            or (operator == "attention" and _is_decoding_step(data))
             or (applies and not applies(self))
         ):
             return type(self).forward(self, *arguments, **keywords)

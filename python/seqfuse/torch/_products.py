@@ -1,11 +1,12 @@
 """Stock layers and functions that are one matrix product, as the Linear operator."""
 
+import math
 import sys
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch._frozen import FLOATS, rows_of, transpose_of
@@ -33,6 +34,7 @@ _NO_OPTIONS: Options = {}
 _SMALL_WEIGHT = 128
 _FEW_OUTPUTS = 2
 _FEW_ROWS = 128
+_SMALL_FOR_ONE_ROW = 1 << 17  # Stock's product of a matrix and a vector starts sooner than ours.
 # In multiply-adds. Where the CPU has bfloat16 instructions, stock's product of that dtype is
 # oneDNN's, which takes longer than ours to start and then is quicker.
 _LEAST_FOR_ONEDNN = 1 << 21
@@ -52,9 +54,7 @@ def linear_like_stock(input: Tensor, weight: Tensor, bias: Tensor | None = None)
     tensors = {"x": input, "weight": weight, "bias": bias}
     try:
         return run_with_products(LINEAR, tensors, _NO_OPTIONS, weight=weight)[0]
-    except (
-        ArgumentError
-    ):  # Stock takes more, such as integers, and has its own errors for the rest.
+    except ArgumentError:  # Stock takes more, such as integers, and has its own errors.
         return NotImplemented
 
 
@@ -73,15 +73,16 @@ def stock_is_quicker(x: Tensor, weight: Tensor) -> bool:
     """The cases in which a converted linear layer leaves a weight that is not frozen to stock."""
     if type(weight) is not nn.Parameter or is_tracing() or type(x) is not Tensor or x.is_nested:
         return False
-    size, width = weight.numel(), x.size(-1) if x.dim() else 0
-    rows = x.numel() // max(1, width)
-    is_bfloat16 = weight.dtype == torch.bfloat16 or is_autocast_on()
-    if is_bfloat16 and STOCK_HAS_BFLOAT16 and x.is_cpu and rows * size >= _LEAST_FOR_ONEDNN:
+    size, shape = weight.numel(), x.shape
+    rows = math.prod(shape[:-1])
+    # One row's gradient is an outer product, which a tile of the matrix product is bad at.
+    if rows == 1 and (size <= _SMALL_FOR_ONE_ROW or (is_grad_enabled() and weight.requires_grad)):
         return True
-    if size <= max(_SMALL_WEIGHT, _FEW_OUTPUTS * width):
-        return rows > _FEW_ROWS
-    # The gradient of one row is an outer product, which a tile of the matrix product is bad at.
-    return rows == 1 and torch.is_grad_enabled() and weight.requires_grad
+    if rows > _FEW_ROWS and size <= max(_SMALL_WEIGHT, _FEW_OUTPUTS * shape[-1]):
+        return True
+    if rows * size < _LEAST_FOR_ONEDNN or not STOCK_HAS_BFLOAT16:
+        return False
+    return x.is_cpu and (weight.dtype == torch.bfloat16 or is_autocast_on())
 
 
 def addmm_like_stock(bias: Tensor, x: Tensor, weight: Tensor, *scales: Any) -> Any:
