@@ -94,6 +94,18 @@ def test_a_linear_layer_keeps_what_stock_keeps(trained):
     assert_close(*results)
 
 
+def test_a_layer_that_does_not_train_keeps_no_input_under_autocast():
+    layer, x, kept = accelerated(nn.Linear(8, 4)).requires_grad_(False), leaf(3, 8), []
+    with (
+        torch.autocast("cpu"),
+        torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t),
+    ):
+        y = layer(x)
+    y.sum().backward()
+    assert (3, 8) not in kept
+    assert_close(x.grad, layer.weight.sum(0).expand(3, 8), torch.bfloat16)
+
+
 def test_a_second_derivative_through_a_layer_that_does_not_train():
     stock, x, results = nn.Linear(8, 4).requires_grad_(False), leaf(3, 8), []
     for model in (accelerated(stock), sf.freeze(copy.deepcopy(stock)), stock):

@@ -69,6 +69,15 @@ def test_a_pre_norm_blocks_residual_stays_wide():
         assert (accelerated(stock)(x) - stock(x)).abs().max() < 0.05
 
 
+@pytest.mark.parametrize(("has_dot", "expected"), [(True, ["linear"]), (False, [])])
+def test_a_large_layer_under_autocast_is_ours_where_we_multiply_in_bfloat16(has_dot, expected):
+    layer, x = accelerated(nn.Linear(256, 256)), torch.randn(64, 256)
+    cpu = mock.patch.multiple(_products, STOCK_HAS_BFLOAT16=True, _HAS_BFLOAT16_DOT=has_dot)
+    with cpu, torch.autocast("cpu"), our_calls() as calls:
+        assert layer(x).dtype == torch.bfloat16
+    assert calls == expected
+
+
 def test_a_large_bfloat16_layer_is_left_to_onednn_unless_it_is_frozen():
     stock, x = nn.Linear(256, 256).bfloat16(), torch.randn(64, 256).bfloat16()
     for has_instructions, convert, expected in [

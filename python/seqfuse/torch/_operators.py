@@ -219,7 +219,7 @@ class Operator:
 
     def is_product(self, names: Iterable[str], options: Options) -> bool:
         """Then its backward pass needs nothing of the forward one but the factors."""
-        if not self.product or any(options.values()):
+        if not self.product or any(v for name, v in options.items() if name != "allow_bfloat16"):
             return False
         return all(name in self.product for name in names)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled, nn
 
-from seqfuse._native import ArgumentError
+from seqfuse._native import ArgumentError, PackedWeight
 from seqfuse.torch._frozen import FLOATS, rows_of, transpose_of
 from seqfuse.torch._internals import (
     CONVOLVE,
@@ -38,6 +38,11 @@ _SMALL_FOR_ONE_ROW = 1 << 17  # Stock's product of a matrix and a vector starts 
 # In multiply-adds. Where the CPU has bfloat16 instructions, stock's product of that dtype is
 # oneDNN's, which takes longer than ours to start and then is quicker.
 _LEAST_FOR_ONEDNN = 1 << 21
+# Where we use those instructions too, which the packer shows, autocast's conversions make it even.
+_HAS_BFLOAT16_DOT = (
+    PackedWeight(torch.ones(1, 2, dtype=torch.float32, device="cpu"), "bfloat16").format.layout
+    == "pairs"
+)
 
 
 def linear_like_stock(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -82,7 +87,9 @@ def stock_is_quicker(x: Tensor, weight: Tensor) -> bool:
         return True
     if rows * size < _LEAST_FOR_ONEDNN or not STOCK_HAS_BFLOAT16:
         return False
-    return x.is_cpu and (weight.dtype == torch.bfloat16 or is_autocast_on())
+    return x.is_cpu and (
+        weight.dtype == torch.bfloat16 or (is_autocast_on() and not _HAS_BFLOAT16_DOT)
+    )
 
 
 def addmm_like_stock(bias: Tensor, x: Tensor, weight: Tensor, *scales: Any) -> Any:
