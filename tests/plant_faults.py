@@ -102,7 +102,7 @@ FAULTS = [
     (
         "a missing scale",
         "attention/backward.cc",
-        "«ScoreScale(t_, problem_.options)»",
+        "LoadRows(flat, flat, «problem_.scale»)",
         "1.0",
         "*/Attention",
     ),

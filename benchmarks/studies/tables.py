@@ -14,6 +14,7 @@ from harness.problems import Problem, build, cpu_rows, modes_of
 from harness.timing import Call, alternate, native_library
 from peers.comparison import header, milliseconds
 from studies.families import adapters, compiled, families
+from studies.older_cpus import older_cpus
 from studies.precision_accuracy import precision_accuracy
 from studies.precision_speed import precision_speed
 from studies.recurrent import RECURRENT_STUDIES
@@ -308,6 +309,7 @@ STUDIES = {
         precision_accuracy,
         *RECURRENT_STUDIES,
         recurrent_packages,
+        older_cpus,
     )
 }
 

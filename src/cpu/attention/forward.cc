@@ -91,8 +91,10 @@ class ForwardPass {
         }
       };
       // A short text's heads go to the threads in order, as the columns of its projections did.
-      if (samples == 1 && spans == 1 && longest <= kShortRows) {
-        run(team.Share(heads));
+      if (samples == 1 && spans == 1 && std::max(longest, t_.key.shape[2]) <= kShortRows) {
+        const Range mine = team.Share(heads);
+        for (int64_t i = mine.begin; team.size() > 1 && i < mine.end; ++i) Fetch(head_of(i));
+        run(mine);
       } else {
         for (Range batch; tasks.Take(team, batch);) run(batch);
       }
@@ -107,6 +109,20 @@ class ForwardPass {
   }
 
  private:
+  // Other cores wrote some of a short text's rows just now. Asking for all at once hides the waits.
+  void Fetch(const Head& head) const {
+    const auto each_row = [](const Matrix matrix, auto fetch) {
+      const int64_t floats = DivideUp(matrix.columns * SizeOf(matrix.dtype), 4);
+      for (int64_t row = 0; row < matrix.rows; ++row)
+        fetch(static_cast<const float*>(matrix.At<void>(row)), floats);
+    };
+    const auto to_read = [](const float* row, int64_t size) { PrefetchRow(row, size); };
+    each_row(QueryRows(t_.query, head), to_read);
+    each_row(KeyRows(t_.key, head), to_read);
+    each_row(KeyRows(t_.value, head), to_read);
+    each_row(QueryRows(t_.y, head), [](const float* row, int64_t size) { ClaimRow(row, size); });
+  }
+
   void ZeroPaddedRows(const Head& head) const {
     if (!t_.query_lengths) return;
     for (const Tensor* tensor : {&t_.y, &statistics_}) {
