@@ -24,6 +24,10 @@ struct SEQFUSE_API Handle {
   size_t workspace_size_in_bytes = 0;
   bool allow_tf32 = false;  // A GPU may round the operands of float32 products to 11 bits.
 
+  void set_stream(void* value) { stream = value; }
+  void set_workspace(void* value) { workspace = value; }
+  void set_workspace_size_in_bytes(size_t value) { workspace_size_in_bytes = value; }
+
   // A GPU finds a bad index, length or offset only after the call has returned. It gives NaN rows
   // and keeps the first such fault. This waits for the stream, then throws that fault and clears
   // it.
@@ -34,6 +38,8 @@ inline constexpr size_t kWorkspaceAlignment = 64;
 struct Config {
   std::optional<int> implementation_index;  // Forces one of active_implementation_indices().
   bool save_for_backward = false;           // Makes Call() allocate the saved state too.
+
+  void set_implementation_index(int value) { implementation_index = value; }
 };
 
 // The tensors of a backward operator: the forward call's, and a gradient under the name of each.
@@ -70,6 +76,12 @@ SEQFUSE_API std::shared_ptr<const Plan> MakePlan(const Description& description,
 SEQFUSE_API void RunPlan(const Plan& plan, const Handle& handle, const void* tensors);
 SEQFUSE_API size_t WorkspaceSize(const Plan& plan, int threads);
 SEQFUSE_API int ImplementationIndex(const Plan& plan);
+SEQFUSE_API void ForgetPlans(const Description& description);
+// These fill in the outputs that are left out: with layouts alone, with memory, or with results.
+SEQFUSE_API void LayOutOutputs(const Description& description, void* tensors, const void* options,
+                               Storage& storage);
+SEQFUSE_API void AllocateOutputs(const Description& description, const Config& config,
+                                 void* tensors, const void* options, Storage& storage);
 SEQFUSE_API void AllocateAndCall(const Description& description, const Handle& handle,
                                  const Config& config, void* tensors, const void* options,
                                  Storage& storage);
@@ -79,8 +91,7 @@ SEQFUSE_API std::string_view ImplementationName(const Description& description, 
 
 }  // namespace detail
 
-// The tensors of a finished call. It owns those that Call() allocated, so keep it while they are
-// used.
+// The tensors of a call. It owns those that were allocated for it, so keep it while they are used.
 template <class Tensors>
 struct Result : Tensors {
   explicit Result(const Tensors& tensors) : Tensors(tensors) {}
@@ -123,6 +134,30 @@ class Operator {
   static Result<Tensors> Call(const Tensors& tensors, const Options& options = {}) {
     return Call(Handle{}, Config{}, tensors, options);
   }
+
+  // Checks the arguments and allocates what Call() would, uninitialised. Runs nothing.
+  static Result<Tensors> MakeReturnValue(const Config& config, const Tensors& tensors,
+                                         const Options& options = {}) {
+    Result<Tensors> result(tensors);
+    detail::AllocateOutputs(description(), config, static_cast<Tensors*>(&result), &options,
+                            result.storage);
+    return result;
+  }
+  static Result<Tensors> MakeReturnValue(const Tensors& tensors, const Options& options = {}) {
+    return MakeReturnValue(Config{}, tensors, options);
+  }
+  // Likewise y alone, as an array of the caller's own type.
+  template <class TensorLike>
+    requires requires(Tensors call) { call.y; }
+  static auto MakeReturnValue(const Tensors& tensors, const Options& options = {}) {
+    Result<Tensors> layouts(tensors);
+    detail::LayOutOutputs(description(), static_cast<Tensors*>(&layouts), &options,
+                          layouts.storage);
+    return TensorLike::Empty(layouts.y.shape, layouts.y.dtype, layouts.y.device);
+  }
+
+  // Drops this operator's plans from the cache. Those from Make() were never in it.
+  static void clear_cache() { detail::ForgetPlans(description()); }
 
   // The scratch of one call whose Handle has this thread count.
   size_t workspace_size_in_bytes(int threads = 0) const {

@@ -8,6 +8,20 @@
 namespace seqfuse::c_api {
 namespace {
 
+// The layout that the caller gave, or `derived` if they left it to us. Strides that are all zero do
+// not say that, since they broadcast an input.
+Tensor GivenOr(const Tensor& derived, const seqfuse_memory_desc_t* given, const char* name) {
+  if (given == nullptr || (given->ndims == 0 && given->data_type == 0)) return derived;
+  seqfuse_memory_desc_t plain = *given;
+  plain.flags &= ~uint32_t{seqfuse_memory_format_undef};
+  Tensor layout = FromC(plain);
+  if (plain.flags == given->flags) return layout;
+  Require(layout.shape == derived.shape, "layer_norm: ", name, " must have shape ", derived.shape,
+          ", got ", layout.shape);
+  layout.strides = derived.strides;
+  return layout;
+}
+
 std::unique_ptr<seqfuse_op_desc> NewLayerNorm(seqfuse_prop_kind_t prop_kind,
                                               const seqfuse_memory_desc_t* data,
                                               const seqfuse_memory_desc_t* statistics,
@@ -27,7 +41,7 @@ std::unique_ptr<seqfuse_op_desc> NewLayerNorm(seqfuse_prop_kind_t prop_kind,
   Shape rows = x.shape;
   rows.erase(rows.size() - 1);
   const Tensor layout =
-      statistics != nullptr ? FromC(*statistics) : detail::LayoutAfter(x, row.dtype, rows);
+      GivenOr(detail::LayoutAfter(x, row.dtype, rows), statistics, "the statistics");
   const std::string prefix = has(seqfuse_use_global_stats) ? "given_" : "";
   desc->tensors[prefix + "variance"] = layout;
   if (!has(seqfuse_rms_norm)) desc->tensors[prefix + "mean"] = layout;
@@ -63,7 +77,11 @@ seqfuse_status_t seqfuse_layer_norm_backward_desc_init(seqfuse_op_desc_t* desc,
     NotNull(desc, "desc");
     auto made = NewLayerNorm(prop_kind, data, statistics, epsilon, flags);
     Require(made->is_backward(), "layer_norm: the propagation kind must be a backward one");
-    if (grad_data != nullptr) made->tensors["grad.x"] = made->tensors["grad.y"] = FromC(*grad_data);
+    if (grad_data != nullptr) {
+      const Tensor& x = made->tensors["x"];
+      made->tensors["grad.x"] = made->tensors["grad.y"] =
+          GivenOr(detail::LayoutAfter(x, x.dtype, x.shape), grad_data, "the gradients");
+    }
     *desc = made.release();
   });
 }

@@ -8,6 +8,35 @@
 #include "plan/signature.h"
 
 namespace seqfuse::detail {
+namespace {
+
+// Gives each missing output its layout, and then hands it to `finish`.
+void FillInOutputs(const Description& description, void* tensors, const void* options, bool save,
+                   Storage& storage, auto finish) {
+  const Slot* open_slot = nullptr;
+  std::span<Tensor> entries;
+  for (const Allocation& wanted : MissingOutputs(description, tensors, options, save)) {
+    if (std::exchange(open_slot, wanted.slot) != wanted.slot) {
+      const TensorList given = open_slot->In(tensors);
+      if (open_slot->is_list) entries = storage.lists.emplace_back(given.begin(), given.end());
+      entries = open_slot->Writable(tensors, entries);
+    }
+    Tensor& output = entries[wanted.entry] = LayoutAfter(*wanted.model, wanted.dtype, wanted.shape);
+    output.device = description.slots[0].In(tensors)[0].device;
+    finish(output);
+  }
+}
+
+void Allocate(const Description& description, const Config& config, void* tensors,
+              const void* options, Storage& storage) {
+  const bool save = config.save_for_backward;
+  if (save) AllocateStamp(description, tensors, storage);
+  FillInOutputs(description, tensors, options, save, storage, [&](Tensor& output) {
+    output.data = storage.arrays.emplace_back(output.dtype, output.shape, output.device).data;
+  });
+}
+
+}  // namespace
 
 std::shared_ptr<const Plan> MakePlan(const Description& description, const Config& config,
                                      const void* tensors, const void* options) {
@@ -26,24 +55,26 @@ void RunPlan(const Plan& plan, const Handle& handle, const void* tensors) {
 size_t WorkspaceSize(const Plan& plan, int threads) { return plan.WorkspaceSize(threads); }
 int ImplementationIndex(const Plan& plan) { return plan.implementation_index(); }
 
+void LayOutOutputs(const Description& description, void* tensors, const void* options,
+                   Storage& storage) {
+  NamingErrors(description.name, [&] {
+    FillInOutputs(description, tensors, options, false, storage, [](Tensor&) {});
+    Signature(description, tensors, options).Check();
+  });
+}
+
+void AllocateOutputs(const Description& description, const Config& config, void* tensors,
+                     const void* options, Storage& storage) {
+  NamingErrors(description.name, [&] {
+    Allocate(description, config, tensors, options, storage);
+    Signature(description, tensors, options).Check();
+  });
+}
+
 void AllocateAndCall(const Description& description, const Handle& handle, const Config& config,
                      void* tensors, const void* options, Storage& storage) {
   NamingErrors(description.name, [&] {
-    if (config.save_for_backward) AllocateStamp(description, tensors, storage);
-    const Slot* open_slot = nullptr;
-    std::span<Tensor> entries;
-    for (const Allocation& wanted :
-         MissingOutputs(description, tensors, options, config.save_for_backward)) {
-      if (std::exchange(open_slot, wanted.slot) != wanted.slot) {
-        const TensorList given = open_slot->In(tensors);
-        if (open_slot->is_list) entries = storage.lists.emplace_back(given.begin(), given.end());
-        entries = open_slot->Writable(tensors, entries);
-      }
-      Tensor& output = entries[wanted.entry] =
-          LayoutAfter(*wanted.model, wanted.dtype, wanted.shape);
-      output.device = description.slots[0].In(tensors)[0].device;
-      output.data = storage.arrays.emplace_back(wanted.dtype, wanted.shape, output.device).data;
-    }
+    Allocate(description, config, tensors, options, storage);
     CachedPlan(description, config.implementation_index, tensors, options)
         ->Run(handle, tensors, config.save_for_backward);
   });

@@ -79,6 +79,13 @@ class PlanCache {
     }
   }
 
+  void Forget(const Description& description) {
+    const std::scoped_lock lock(mutex_);
+    by_recency_.remove_if([&](const Entries::value_type& entry) {
+      return &entry.second->description() == &description && index_.erase(Bytes(entry.first)) > 0;
+    });
+  }
+
   void Clear() {
     const std::scoped_lock lock(mutex_);
     index_.clear();
@@ -122,6 +129,8 @@ std::shared_ptr<const Plan> CachedPlan(const Description& description,
   }
   return plan;
 }
+
+void ForgetPlans(const Description& description) { PlanCache::Instance().Forget(description); }
 
 }  // namespace seqfuse::detail
 
