@@ -170,7 +170,7 @@ class BackwardPass {
         }
         RunTile(tiles, tile, whole_rows, keys, grad_keys, grad_values, upcoming);
       });
-      if (problem_.multiply.rounds()) LoadRows(grad_keys, grad_keys, problem_.scale);
+      if (problem_.pairs_scores) LoadRows(grad_keys, grad_keys, problem_.scale);
       if (grad_.key) StoreRows(grad_keys, KeyRows(grad_.key, first).Rows(block));
       if (grad_.value) StoreRows(grad_values, KeyRows(grad_.value, first).Rows(block));
     });

@@ -99,6 +99,7 @@ struct ScoreProblem {
         options(options),
         masks(context, t, options),
         multiply(context, RoundsOperands(context, options)),
+        pairs_scores(multiply.rounds() && context.data() == DType::kBFloat16),
         scale(static_cast<float>(ScoreScale(t, options))),
         queries(context, most_rows, t.query.shape[3]),
         windows(context.Private<Range>(most_rows)),
@@ -114,8 +115,10 @@ struct ScoreProblem {
   const AttentionOptions& options;
   Masks masks;
   Multiplier multiply;
-  // It goes into the queries, unless they are rounded. Then it goes into the scores, so that
-  // queries which are bfloat16 already are not rounded a second time.
+  // Queries and keys are never rounded: some models' keys share a large offset, which the softmax
+  // cancels only if it is exact. So the scores take the dot product only from bfloat16 tensors.
+  bool pairs_scores;
+  // It goes into the queries, or into the scores where the queries must stay bfloat16 values.
   float scale;
   PrivateMatrix queries;
   PerThread<Range> windows;
@@ -149,17 +152,19 @@ class ScoreTiles {
     return {RoundDown(seen.begin, kPanelWidth), seen.end};
   }
 
-  // Returns the chosen rows' queries, scaled unless the multiplier rounds.
+  // Returns the chosen rows' queries, scaled unless they are to be paired.
   Matrix LoadQueries(const Head& head) const {
     LoadRows(QueryRows(problem_.t.query, head).Rows(rows_), queries_,
-             problem_.multiply.rounds() ? 1 : problem_.scale);
+             problem_.pairs_scores ? 1 : problem_.scale);
     return queries_.Rows({0, rows_.size()});
   }
   // Packing pays only if more than a few rows follow.
   void LoadKeys(const Head& head, Range columns, bool pack = true) {
     columns_ = columns;
     keys_ = KeyRows(problem_.t.key, head).Rows(columns).Transposed();
-    if (pack) keys_ = problem_.keys.Packed(thread_, keys_);
+    if (!pack) return;
+    keys_ = problem_.pairs_scores ? problem_.keys.Packed(thread_, keys_)
+                                  : problem_.keys.InFloat32(thread_, keys_);
   }
 
   // Writes the scores of some loaded rows and columns, padded to whole panels with hidden ones.
@@ -167,9 +172,11 @@ class ScoreTiles {
     const int64_t padded = RoundUp(columns.size(), kPanelWidth);
     const Range span = {0, keys_.packed() ? padded : columns.size()};
     const Matrix products = scores.Block({0, rows.size()}, span);
-    Multiply({queries_.Rows(rows - rows_.begin),
-              keys_.Columns(span + (columns.begin - columns_.begin)), products});
-    if (problem_.multiply.rounds()) LoadRows(products, products, problem_.scale);
+    Multiply({.left = queries_.Rows(rows - rows_.begin),
+              .right = keys_.Columns(span + (columns.begin - columns_.begin)),
+              .out = products,
+              .exact = !problem_.pairs_scores});
+    if (problem_.pairs_scores) LoadRows(products, products, problem_.scale);
     const bool all_seen = shared_window_ && Intersect(windows_[0], columns).size() == padded;
     if (all_seen && !problem_.masks.ActWithinWindows(head)) return;
     for (int64_t row = rows.begin; row < rows.end; ++row) {

@@ -118,7 +118,7 @@ HWY_NOINLINE void SplitAtPanelEdge(const Multiplier& multiply, const Team& team,
 Product Upright(const Product& product) {
   if (product.out.column_stride == 1) return product;
   return {product.right.Transposed(), product.left.Transposed(), product.out.Transposed(),
-          product.add};
+          product.add, product.exact};
 }
 
 // Into how many bands of rows a team cuts a product; each band is then cut into columns.
@@ -204,7 +204,7 @@ void Multiplier::NarrowingFirst(int thread, const Microkernel& kernel, const Pro
 
 void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue) const {
   const Product product = Upright(given);
-  const Microkernel& kernel = KernelFor(product.right);
+  const Microkernel& kernel = given.exact ? *float32_kernel_ : KernelFor(product.right);
   const bool is_short = product.out.rows <= kShortRows;
   if (HoldsWords(kernel.layout) && (product.right.holds_words() || is_short) &&
       !product.left.narrowed() && product.left.column_stride == 1 && product.right.rows > 0) {

@@ -80,6 +80,7 @@ struct Product {
   Matrix right;  // Any float dtype, with either stride 1, or packed.
   Matrix out;    // float32, with either stride 1; transposed, it needs a plain float32 `right`.
   bool add = false;
+  bool exact = false;  // In float32, even by a multiplier that rounds.
 };
 
 // Called on each finished piece of `out` while it is still in the first-level cache.

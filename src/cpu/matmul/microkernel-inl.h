@@ -73,7 +73,7 @@ HWY_INLINE Product DepthBlock(const Product& product, int64_t first, int64_t mos
 
 HWY_INLINE Product Block(const Product& product, Range rows, Range columns) {
   return {product.left.Rows(rows), product.right.Columns(columns), product.out.Block(rows, columns),
-          product.add};
+          product.add, product.exact};
 }
 
 // To a microkernel, packed operands look like float32 ones whose steps of depth are words.

@@ -26,6 +26,12 @@ double Norm(const std::vector<double>& matrix, int64_t row, int64_t width, Range
   return std::sqrt(std::inner_product(first, first + part.size(), first, 0.0));
 }
 
+double RelativeError(std::vector<double> actual, const std::vector<double>& expected) {
+  std::ranges::transform(actual, expected, actual.begin(), std::minus());
+  const Range all = {0, std::ssize(actual)};
+  return Norm(actual, 0, 0, all) / Norm(expected, 0, 0, all);
+}
+
 // The bound of docs/precision.md, for one token and one output. Rounding to bfloat16 moves a vector
 // by at most 2^-8 of its length. In int8, each of a run's n rotated values moves by at most 1/254
 // of the largest, which is at most the length of the longest block.
@@ -145,11 +151,7 @@ TEST_P(LowPrecision, TakesEverySliceOfAWeight) {
 TEST_P(LowPrecision, UnpacksToNearlyTheWeight) {
   const Tensor weight = random.Normal({35, 777});
   const PackedWeight packed(weight, GetParam());
-  const std::vector<double> original = Values(weight);
-  std::vector<double> error = Values(packed);
-  std::ranges::transform(error, original, error.begin(), std::minus());
-  const Range all = {0, weight.size()};
-  const double share = Norm(error, 0, 0, all) / Norm(original, 0, 0, all);
+  const double share = RelativeError(Values(packed), Values(weight));
   EXPECT_LT(share, GetParam() == Precision::kInt8 ? 0x1p-7 : 0x1p-9);
   EXPECT_GT(share, 0);
 }
@@ -163,6 +165,51 @@ TEST_P(LowPrecision, RefusesWhatCannotBeRounded) {
   Tensor forged = weight;
   forged.format.precision = GetParam();
   ExpectError([&] { Project(weight, forged); }, "has a format that no packed weight");
+}
+
+// In bfloat16, keys near 300 would be 2 apart.
+TEST_P(LowPrecision, AnOffsetOfAllKeysStillCancels) {
+  const PackedWeight weight(random.Weight(64, 64), GetParam());
+  const Array offset = FromValues({64}, std::vector<double>(64, 300));
+  for (const int64_t tokens : {3, 40}) {
+    MultiHeadAttentionTensors t = {.query = random.Normal({tokens, 64})};
+    t.query_weight = t.key_weight = t.value_weight = t.output_weight = weight;
+    const auto plain = MultiHeadAttention::Call(t, {.d_model = 64, .n_heads = 2});
+    t.key_bias = offset;
+    const auto shifted = MultiHeadAttention::Call(t, {.d_model = 64, .n_heads = 2});
+    EXPECT_LT(RelativeError(Values(shifted.y), Values(plain.y)), 0x1p-7) << tokens;
+  }
+}
+
+// Whether it is alone, padded or packed among others, on any number of threads.
+TEST_P(LowPrecision, AnEncodersSampleAlwaysHasTheSameBits) {
+  constexpr int64_t kWidth = 96, kLongest = 300;
+  const std::vector<PackedWeight> square(2,
+                                         PackedWeight(random.Weight(kWidth, kWidth), GetParam())),
+      up(2, PackedWeight(random.Weight(700, kWidth), GetParam())),
+      down(2, PackedWeight(random.Weight(kWidth, 700), GetParam()));
+  const std::array tables = {random.Normal({50, kWidth})};
+  const auto encode = [&](const Tensor& ids, const Tensor& hidden, const Tensor& offsets,
+                          int threads) {
+    EncoderTensors t = {
+        .ids = {&ids, 1}, .tables = tables, .token_offsets = offsets, .hide_keys = hidden};
+    t.query_weight = t.key_weight = t.value_weight = t.output_weight = square;
+    t.weight1 = up, t.weight2 = down;
+    return Encoder::Call({.threads = threads}, {}, t,
+                         {.num_layers = 2, .d_model = kWidth, .n_heads = 3});
+  };
+  const Tensor ids = random.Integers({2, kLongest}, 0, 49);
+  for (const int64_t length : {1, 3, 15, 41, 259}) {
+    const auto alone = encode(ids.Slice(0, 0, 1).Slice(1, 0, length), {}, {}, 2);
+    const Tensor hidden = random.With(
+        {2, kLongest}, DType::kBool,
+        [&, place = int64_t{0}]() mutable { return Range{length, kLongest}.contains(place++); });
+    const auto padded = encode(ids, hidden, {}, 3);
+    EXPECT_EQ(Values(padded.y.Select(0, 0).Slice(0, 0, length)), Values(alone.y)) << length;
+    const Array offsets = FromValues({3}, {0, double(length), kLongest}, DType::kInt64);
+    const auto packed = encode(ids.Select(0, 0), {}, offsets, 1);
+    EXPECT_EQ(Values(packed.y.Slice(0, 0, length)), Values(alone.y)) << length;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, LowPrecision, testing::Values(Precision::kBFloat16, Precision::kInt8),
