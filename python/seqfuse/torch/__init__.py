@@ -6,10 +6,17 @@ from seqfuse.torch._compare import Comparison, compare
 from seqfuse.torch._convert import accelerate, freeze, restore
 from seqfuse.torch._decoder_layer import TransformerDecoderLayer
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer
-from seqfuse.torch._feed_forward import FusedFeedForward, ParamAttr
+from seqfuse.torch._feed_forward import FusedFeedForward
 from seqfuse.torch._gru import GRU, GRUCell
 from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm
 from seqfuse.torch._lstm import LSTM, LSTMCell
+from seqfuse.torch._param_attr import (
+    L1Decay,
+    L2Decay,
+    ParamAttr,
+    optimizer_groups,
+    parameters_to_clip,
+)
 from seqfuse.torch._report import Report, report
 from seqfuse.torch._rnn import RNN, RNNCell
 from seqfuse.torch._sharding import (
@@ -29,6 +36,8 @@ __all__ = [
     "FusedFeedForward",
     "GRUCell",
     "KeyValueCache",
+    "L1Decay",
+    "L2Decay",
     "LSTMCell",
     "LayerNorm",
     "Linear",
@@ -45,6 +54,8 @@ __all__ = [
     "functional",
     "gather_state_dict",
     "join_state_dicts",
+    "optimizer_groups",
+    "parameters_to_clip",
     "register_ring",
     "report",
     "restore",

@@ -1,9 +1,9 @@
 """FusedFeedForward, Paddle's layer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,31 +11,26 @@ from seqfuse._native import ArgumentError
 from seqfuse.torch import functional
 from seqfuse.torch._frozen import transpose_of
 from seqfuse.torch._internals import weight_of
+from seqfuse.torch._param_attr import Attr, Attributed, Initializer, ParamAttr, as_param_attr
 from seqfuse.torch._sharding import Shardable, Split
 from seqfuse.torch._stored import Stored
-
-Initializer = Callable[[Tensor], Any]
 
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "quick_gelu")
 
 
-@dataclass(frozen=True)
-class ParamAttr:
-    """How to make a parameter. The initializer fills a tensor in place, as in ``nn.init``."""
-
-    name: str | None = None
-    initializer: Initializer | None = None
-    trainable: bool = True
-
-
-# A bare initializer will do too. False leaves a bias or a norm's parameter out.
-Attr = ParamAttr | Initializer | bool | None
+def _from_paddle(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    values = torch.from_numpy(np.array(value))
+    # NumPy has no bfloat16, so Paddle stores its bits.
+    return values.view(torch.bfloat16) if values.dtype == torch.uint16 else values
 
 
-class FusedFeedForward(Stored, Shardable):
+class FusedFeedForward(Stored, Shardable, Attributed):
     """A Transformer's feed-forward block with its residual, norm and dropouts, as one operator.
 
-    The arguments and the ``[in, out]`` parameters are Paddle's. The keyword-only ones are ours:
+    The arguments and the ``[in, out]`` parameters are Paddle's, and ``load_state_dict`` takes what
+    Paddle's layer saved. The keyword-only arguments are ours:
 
     gated: adds ``gate_weight`` and ``gate_bias``, made like ``linear1``'s. That is SwiGLU with
         the activation "silu", and GeGLU with "gelu".
@@ -83,6 +78,8 @@ class FusedFeedForward(Stored, Shardable):
         self.gated = gated
         self.norm = norm
         self._check_options()
+        attrs: dict[str, ParamAttr] = {}
+        self.param_attrs = attrs
 
         def add(name: str, attr: Attr, default: Initializer, *shape: int) -> None:
             if attr is False and len(shape) == 2:
@@ -90,12 +87,8 @@ class FusedFeedForward(Stored, Shardable):
             if attr is False:
                 self.register_parameter(name, None)
                 return
-            if not isinstance(attr, ParamAttr):
-                if not (attr is None or attr is True or callable(attr)):
-                    raise ArgumentError(
-                        f"feed_forward: {name}_attr must be a ParamAttr, got {attr!r}"
-                    )
-                attr = ParamAttr(initializer=attr if callable(attr) else None)
+            attr = as_param_attr(attr, f"feed_forward: {name}_attr")
+            attrs[name] = replace(attr, initializer=None)  # A lambda would not pickle.
             values = torch.empty(shape, device=device, dtype=dtype)
             (attr.initializer or default)(values)
             self.register_parameter(name, nn.Parameter(values, attr.trainable))
@@ -125,6 +118,18 @@ class FusedFeedForward(Stored, Shardable):
                 d_model,
             )
         self._shard_parameters(nranks, ring_id, dim_feedforward=dim_feedforward)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Paddle's keys start with an underscore. ``state_dict`` is PyTorch's copy."""
+        state_dict.pop(prefix + "StructuredToParameterName@@", None)
+        if f"{prefix}_ln1_scale" in state_dict and f"{prefix}_ln2_scale" in state_dict:
+            unused = "ln2" if self.normalize_before else "ln1"  # Early versions saved both norms.
+            for part in ("scale", "bias"):
+                state_dict.pop(f"{prefix}_{unused}_{part}", None)
+        for name, _ in self.named_parameters(recurse=False, remove_duplicate=False):
+            if f"{prefix}_{name}" in state_dict and prefix + name not in state_dict:
+                state_dict[prefix + name] = _from_paddle(state_dict.pop(f"{prefix}_{name}"))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _splits(self) -> dict[str, Split]:
         axes = {
