@@ -44,12 +44,22 @@ void BindErrors(nb::module_& module) {
       argument_error.ptr());
 }
 
+nb::object InPython(const Option& option, const detail::OptionValue& value) {
+  const int64_t* choice = option.choices.empty() ? nullptr : std::get_if<int64_t>(&value);
+  return choice != nullptr ? nb::cast(option.choices[*choice]) : nb::cast(value);
+}
+
 nb::list CpuOnlyValues(const Option& option) {
   nb::list values;
-  for (const detail::OptionValue& value : option.cpu_only) {
-    values.append(option.choices.empty() ? nb::cast(value)
-                                         : nb::cast(option.choices[std::get<int64_t>(value)]));
-  }
+  for (const detail::OptionValue& value : option.cpu_only) values.append(InPython(option, value));
+  return values;
+}
+
+nb::dict Defaults(const BoundOperator& op) {
+  const std::shared_ptr<void> untouched = op.description().new_options(nullptr);
+  nb::dict values;
+  for (const Option& option : op.description().options)
+    values[nb::cast(option.name)] = InPython(option, option.get(untouched.get()));
   return values;
 }
 
@@ -70,6 +80,14 @@ void BindOperators(nb::module_& module) {
                    [](const Slot& slot) {
                      return std::array{"input", "output", "saved"}[static_cast<size_t>(slot.role)];
                    })
+      .def_prop_ro("kind",
+                   [](const Slot& slot) {
+                     constexpr std::array kNames = {"data",  "data_or_float32", "accumulator",
+                                                    "index", "int64",           "bool",
+                                                    "flag"};
+                     return kNames[static_cast<size_t>(slot.kind)];
+                   })
+      .def_prop_ro("broadcasts", [](const Slot& slot) { return slot.has(detail::kBroadcast); })
       .def_prop_ro("optional", [](const Slot& slot) { return slot.has(detail::kOptional); })
       .def_prop_ro("is_seed", [](const Slot& slot) { return slot.has(detail::kSeed); })
       .def_prop_ro("is_lengths", [](const Slot& slot) { return slot.has(detail::kLengths); })
@@ -80,6 +98,9 @@ void BindOperators(nb::module_& module) {
 
   nb::class_<Option>(module, "Option")
       .def_ro("name", &Option::name)
+      .def_ro("choices", &Option::choices)
+      .def_ro("low", &Option::low)
+      .def_ro("high", &Option::high)
       .def_prop_ro("cpu_only", CpuOnlyValues)
       .def_prop_ro("type", [](const Option& option) {
         return option.choices.empty() ? std::array{"", "bool", "int", "float"}[option.type.index()]
@@ -93,6 +114,7 @@ void BindOperators(nb::module_& module) {
       .def("check", &BoundOperator::Check)
       .def_prop_ro("slots", [](const BoundOperator& op) { return op.description().slots; })
       .def_prop_ro("options", [](const BoundOperator& op) { return op.description().options; })
+      .def_prop_ro("defaults", Defaults)
       .def_prop_ro("backward",
                    [](const BoundOperator& op) {
                      const detail::Description* backward = detail::BackwardOf(op.description());

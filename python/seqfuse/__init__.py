@@ -11,18 +11,26 @@ from seqfuse._native import AddTo, ArgumentError, PackedWeight, cached_plan_coun
 
 __version__ = version("seqfuse")
 
-attention = Operator("attention")
-dropout = Operator("dropout")
-embedding = Operator("embedding")
-encoder = Operator("encoder")
-feed_forward = Operator("feed_forward")
-gru = Operator("gru")
-layer_norm = Operator("layer_norm")
-linear = Operator("linear")
-lstm = Operator("lstm")
-multi_head_attention = Operator("multi_head_attention")
-rnn = Operator("rnn")
-sparse_embedding_backward = Operator("sparse_embedding_backward")
+attention = Operator(
+    "attention", "Scaled dot-product attention over heads that are already projected."
+)
+dropout = Operator("dropout", "Zeroes entries at random. The seed alone decides which.")
+embedding = Operator("embedding", "Looks up rows of a table: y[..., :] = weight[indices[...], :].")
+encoder = Operator("encoder", "A stack of Transformer encoder layers, for inference.")
+feed_forward = Operator(
+    "feed_forward", "A Transformer's feed-forward block, with its residual, norm and dropouts."
+)
+gru = Operator("gru", "A gated recurrent unit, of any number of layers and directions.")
+layer_norm = Operator("layer_norm", "Layer or RMS normalisation over the last axis.")
+linear = Operator("linear", "x times weight', with a bias, an activation, dropout and a residual.")
+lstm = Operator("lstm", "A long short-term memory, of any number of layers and directions.")
+multi_head_attention = Operator(
+    "multi_head_attention", "Attention with its projections, and any residual, norm and cache."
+)
+rnn = Operator("rnn", "An Elman recurrent network, of any number of layers and directions.")
+sparse_embedding_backward = Operator(
+    "sparse_embedding_backward", "The gradient of an embedding's table, as (row, value) pairs."
+)
 
 __all__ = [
     "AddTo",

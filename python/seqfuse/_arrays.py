@@ -1,5 +1,6 @@
 """The operators on NumPy arrays."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from seqfuse import _native
 from seqfuse._arguments import DTYPE_NAMES, flatten, slot_of
+from seqfuse._help import describe
 
 
 def _allocate(shape: tuple[int, ...], dtype: int, model: Any, _first: Any) -> NDArray[Any]:
@@ -37,12 +39,10 @@ class Result:
     def backward(self, **gradients: Any) -> "Result":
         """Runs the backward operator, and returns the gradients under their tensors' names.
 
-        Give an output's gradient as an array. For an input's, give ``True`` to have it allocated,
-        an array to write it to, or ``AddTo(array)``.
+        Give the gradient of one output or more as arrays; the others count as zero. For an input's,
+        give ``True`` to have it allocated, an array to write it to, or ``AddTo(array)``.
         """
-        if self._operator.backward_name is None:
-            raise _native.ArgumentError(f"{self._operator.name} has no backward pass")
-        operator = Operator(self._operator.backward_name)
+        operator = self._operator._backward
         tensors = {name: value for name, value in vars(self).items() if name in operator.slots}
         tensors = {name: getattr(value, "array", value) for name, value in tensors.items()}
         self._check_not_overwritten(tensors)
@@ -50,8 +50,19 @@ class Result:
             given = vars(self).get(name)
             many = gradient is True and isinstance(given, list | tuple)
             tensors["grad." + name] = [True] * len(given or ()) if many else gradient
+        self._fill_in_zero_gradients(tensors)
         done = vars(operator(**tensors, **self._options))
-        return Result(operator, {name: done["grad." + name] for name in gradients}, {})
+        return Result(operator, {name: done.get("grad." + name) for name in gradients}, {})
+
+    def _fill_in_zero_gradients(self, tensors: dict[str, Any]) -> None:
+        """The kernels always read y's gradient, even if the loss takes only a final state."""
+        operator = self._operator
+        if all(tensors.get("grad." + name) is None for name in operator._outputs):
+            return
+        for name in operator._required_outputs:
+            if tensors.get("grad." + name) is None:
+                output = vars(self)[name]
+                tensors["grad." + name] = np.zeros_like(getattr(output, "array", output))
 
     def _check_not_overwritten(self, needed: dict[str, Any]) -> None:
         """A norm saves nothing, so its forward call may not have known that this would follow."""
@@ -69,21 +80,32 @@ class Result:
 class Operator:
     """An operator, called with its tensors and options by name.
 
-    The names are those of the C++ API. Required outputs are allocated unless they are given; for
-    an optional one, pass ``True``. Four more arguments are common to all operators:
-
-    seed: an integer, needed when dropout is active.
-    save_for_backward: keeps the state that ``Result.backward`` needs.
-    threads: the most to use; by default, OpenMP's maximum.
-    implementation_index: forces one of ``implementations``.
+    ``help`` and ``inspect.signature`` give each operator's own.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, summary: str = "") -> None:
         self.name = name
         self._native = _native.operators[name]
         self.slots = {slot.name: slot for slot in self._native.slots}
         self.backward_name = self._native.backward
         self.option_names = {option.name for option in self._native.options}
+        self.__signature__, self.__doc__ = describe(self._native, summary, Result)
+
+        slots = self.slots.values()
+        self._outputs = [slot.name for slot in slots if slot.role == "output"]
+        self._required_outputs = [name for name in self._outputs if not self.slots[name].optional]
+        self._saved = [slot.name for slot in slots if slot.role == "saved"]
+        self._indices = [
+            slot.name
+            for slot in slots
+            if (slot.role, slot.kind, slot.is_list) == ("input", "index", False)
+        ]
+
+    @cached_property
+    def _backward(self) -> "Operator":
+        if self.backward_name is None:
+            raise _native.ArgumentError(f"{self.name} has no backward pass")
+        return Operator(self.backward_name)
 
     @property
     def implementations(self) -> dict[int, str]:
@@ -104,8 +126,11 @@ class Operator:
         options = {name: arguments.pop(name) for name in self.option_names & arguments.keys()}
         if isinstance(arguments.get("seed"), int | np.integer):
             arguments["seed"] = np.array(int(arguments["seed"]) % 2**64, np.uint64).view(np.int64)
-        for name, slot in self.slots.items():
-            if slot.role == "output" and not slot.optional and arguments.get(name) is None:
+        for name in self._indices:
+            if isinstance(arguments.get(name), (list, tuple)):
+                arguments[name] = self._as_indices(name, arguments[name])
+        for name in self._required_outputs:
+            if arguments.get(name) is None:
                 arguments[name] = True
         entries = {name: value for name, value in flatten(arguments).items() if value is not False}
         wanted = tuple(name for name, value in entries.items() if value is True)
@@ -114,8 +139,7 @@ class Operator:
             given, options, wanted, save_for_backward, _ALLOCATOR, threads, implementation_index
         )
 
-        saved = [name for name, slot in self.slots.items() if slot.role == "saved"]
-        names = [*wanted, *(name for name in saved if given.get(name) is None)]
+        names = [*wanted, *(name for name in self._saved if given.get(name) is None)]
         entries.update(zip(names, outputs, strict=False))
         tensors: dict[str, Any] = {}
         for name, value in entries.items():
@@ -127,6 +151,16 @@ class Operator:
         if self.name == "embedding":  # Its backward pass is not given the table.
             options["num_embeddings"] = len(tensors["weight"]) * options.get("nranks", 1)
         return Result(self, tensors, options)
+
+    def _as_indices(self, name: str, values: Any) -> NDArray[Any]:
+        """Converts no value, so that the operator refuses 2.5 and True."""
+        try:
+            array = np.array(values)
+        except ValueError as error:
+            raise _native.ArgumentError(
+                f"{self.name}: {name} has rows of unequal length"
+            ) from error
+        return array if array.size else array.astype(np.int64)
 
 
 def pack_weight(weight: NDArray[Any], precision: str = "exact") -> _native.PackedWeight:

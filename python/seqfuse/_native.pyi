@@ -42,6 +42,8 @@ class Slot:
     pattern: str
     is_list: bool
     role: Literal["input", "output", "saved"]
+    kind: Literal["data", "data_or_float32", "accumulator", "index", "int64", "bool", "flag"]
+    broadcasts: bool
     optional: bool
     is_seed: bool
     is_lengths: bool
@@ -53,11 +55,15 @@ class Slot:
 class Option:
     name: str
     type: Literal["bool", "int", "float", "str"]
+    choices: list[str]
+    low: float
+    high: float
     cpu_only: list[Any]
 
 class Operator:
     slots: list[Slot]
     options: list[Option]
+    defaults: dict[str, Any]
     backward: str | None
     implementations: dict[int, str]
     def call(

@@ -1,11 +1,14 @@
 """The NumPy interface, and the process-wide behaviour that shows from it."""
 
+import inspect
 import math
 import os
+import pydoc
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pytest
@@ -71,6 +74,85 @@ def test_lists_flat_weights_and_packing():
     np.testing.assert_array_equal(gradients.bias_ih[0], gradients.bias_hh[0])
     weights["weight_hh"] = [seqfuse.pack_weight(weights["weight_hh"][0])]
     np.testing.assert_array_equal(seqfuse.lstm(x=x, state_size=5, **weights).y, result.y)
+
+
+def recurrent_call(gates):
+    weights = {"weight_ih": [normal(gates * 5, 3)], "weight_hh": [normal(gates * 5, 5)]}
+    return {"x": normal(4, 2, 3), "state_size": 5, **weights}
+
+
+@pytest.mark.parametrize(("name", "gates"), [("rnn", 1), ("gru", 3), ("lstm", 4)])
+def test_a_gradient_on_the_final_state_alone_is_one_on_each_last_step(name, gates):
+    result = getattr(seqfuse, name)(**recurrent_call(gates), lengths=[4, 2], save_for_backward=True)
+    grad_hy, grad_y = normal(1, 2, 5), np.zeros_like(result.y)
+    grad_y[[3, 1], [0, 1]] = grad_hy[0]
+    ours = result.backward(hy=grad_hy, x=True, weight_hh=True)
+    expected = result.backward(y=grad_y, x=True, weight_hh=True)
+    np.testing.assert_allclose(ours.x, expected.x, atol=1e-6)
+    np.testing.assert_allclose(ours.weight_hh[0], expected.weight_hh[0], atol=1e-6)
+    assert np.abs(ours.x).max() > 0.01 and not ours.x[2:, 1].any()
+    with pytest.raises(seqfuse.ArgumentError, match=r"grad\.y is required"):
+        result.backward(x=True)
+
+
+def test_any_other_output_may_have_the_only_gradient():
+    grad_cy, grad_sum = normal(1, 2, 5), normal(2, 3)
+    idle = seqfuse.lstm(**recurrent_call(4), cx=grad_cy, lengths=[0, 0], save_for_backward=True)
+    np.testing.assert_array_equal(idle.backward(cy=grad_cy, cx=True).cx, grad_cy)
+    norm = seqfuse.layer_norm(
+        x=normal(2, 3), residual=normal(2, 3), sum=True, mean=True, variance=True
+    )
+    np.testing.assert_array_equal(norm.backward(y=None, sum=grad_sum, x=True).x, grad_sum)
+
+
+def test_lengths_offsets_and_indices_may_be_lists():
+    call, table, heads = recurrent_call(4), normal(3, 4), normal(1, 2, 5, 4)
+    for lengths in ([4, 1], (np.int32(0), 3)):
+        np.testing.assert_array_equal(
+            seqfuse.lstm(lengths=lengths, **call).y,
+            seqfuse.lstm(lengths=np.array(lengths), **call).y,
+        )
+    packed = {"query_offsets": [0, 1, 5], "key_offsets": [0, 1, 5]}
+    y = seqfuse.attention(query=heads, key=heads, value=heads, **packed).y
+    np.testing.assert_allclose(y[:, :, 0], heads[:, :, 0], atol=1e-6)  # It sees only itself.
+    np.testing.assert_array_equal(
+        seqfuse.embedding(indices=[[2], [0]], weight=table).y[:, 0], table[[2, 0]]
+    )
+    assert seqfuse.embedding(indices=[], weight=table).y.shape == (0, 4)
+    for wrong in ([4, 1.5], [True, True], [4], [4, [1]], [4, None], [4, 2**70]):
+        with pytest.raises(seqfuse.ArgumentError, match="lstm: lengths"):
+            seqfuse.lstm(lengths=wrong, **call)
+    with pytest.raises(IndexError, match="lengths"):
+        seqfuse.lstm(lengths=[4, 5], **call)
+
+
+def required_arguments(operator):
+    parameters = inspect.signature(operator).parameters.values()
+    return {one.name for one in parameters if one.default is one.empty}
+
+
+def test_a_signature_says_what_is_required_and_what_the_defaults_are():
+    call, parameters = recurrent_call(4), inspect.signature(seqfuse.lstm).parameters
+    assert required_arguments(seqfuse.lstm) == call.keys()
+    assert parameters["epsilon"].default == 1e-5 and parameters["norm"].default == "none"
+    assert parameters["packing"].annotation == Literal["by_sample", "by_step"]
+    assert parameters["projection_size"].annotation == int | None
+    spelt_out = inspect.signature(seqfuse.lstm).bind(**call)
+    spelt_out.apply_defaults()
+    np.testing.assert_array_equal(seqfuse.lstm(**spelt_out.kwargs).y, seqfuse.lstm(**call).y)
+    for name in call:
+        with pytest.raises(seqfuse.ArgumentError, match=name):
+            seqfuse.lstm(**{key: value for key, value in call.items() if key != name})
+
+
+def test_help_shows_every_argument_of_every_operator():
+    operators = [one for one in vars(seqfuse).values() if isinstance(one, seqfuse.Operator)]
+    for operator in operators:
+        text, names = pydoc.render_doc(operator), inspect.signature(operator).parameters.keys()
+        assert all(f"    {name}" in text for name in names)
+        assert names >= operator.option_names | {n for n in operator.slots if "saved_" not in n}
+    assert "    weight: [out, in]; floats\n" in pydoc.render_doc(seqfuse.linear)
+    assert "    dropout=0.0: from 0 to 1\n" in pydoc.render_doc(seqfuse.linear)
 
 
 def test_a_packed_weight_tells_what_it_holds():
