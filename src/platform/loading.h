@@ -5,7 +5,7 @@
 
 namespace seqfuse {
 
-// The path of `file` in the folder of the library or the Python module that holds this code.
+// The path of `file` in the folder of the library, Python module or program that holds this code.
 std::string BesideThisLibrary(const char* file);
 
 struct LoadedSymbol {
