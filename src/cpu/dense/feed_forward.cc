@@ -20,6 +20,7 @@ namespace {
 // The weights are read once a block, so a block has enough rows to make that cost 1 or 2%.
 constexpr int64_t kBlockRows = 128 * kTileRows;
 // With this many rows each, threads take blocks of their own and never wait for each other.
+// Half as many do if the weights are in words, and so cost less to read.
 constexpr int64_t kRowsToWorkAlone = 32 * kTileRows;
 // Otherwise they share each block, and take wide slices so that there are columns for all.
 constexpr int64_t kSharedSlice = 16 * kDepthBlock;
@@ -188,11 +189,12 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& given,
 
   const ForwardPass pass(t, options, multiply, sum.part(), context.ring().rank(),
                          context.precision());
+  const int64_t rows_to_work_alone = in_words ? kRowsToWorkAlone / 2 : kRowsToWorkAlone;
   const int threads = ThreadsFor(context.threads(), 2 * ProductCycles(rows, width, hidden));
   Parallel(threads, [&](const Team& all) {
     const int thread = all.thread();
     const bool alone =
-        all.size() == 1 || rows >= kRowsToWorkAlone * all.size() || multiply.KeepsRows(all, rows);
+        all.size() == 1 || rows >= rows_to_work_alone * all.size() || multiply.KeepsRows(all, rows);
     const Team team = alone ? all.Subteam(1) : all;
     const Range mine = alone ? all.Share(rows) : Range{0, rows};
     const Intermediates own = {own_normalized[thread], own_hidden[thread], own_ungated[thread],
