@@ -199,10 +199,10 @@ FAULTS = [
         "*/Rnn",
     ),
     (
-        "a lone row's lost last step of depth",
+        "a lone row that repeats its first value",
         "recurrent/cell-inl.h",
-        "depth = 0; depth < «size»;",
-        "size - 1",
+        "Splat(h[«depth»])",
+        "0",
         "*/Gru",
     ),
     (

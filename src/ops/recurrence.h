@@ -12,6 +12,7 @@ namespace seqfuse {
 // An LSTM has every tensor that any kind of cell has, so the code that they share takes its struct.
 using RecurrentTensors = LstmTensors;
 
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): no caller has a temporary.
 inline const RecurrentTensors& AsRecurrent(const LstmTensors& t) { return t; }
 template <class Options>
 RecurrentTensors AsRecurrent(const SingleStateTensors<Options>& t) {

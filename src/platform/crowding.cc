@@ -22,7 +22,8 @@ constexpr Clock::duration kGrace = kPatience * 20ms, kLongestPause = 10s;
 const int kCores = omp_get_num_procs();
 
 alignas(64) std::atomic<int> callers = 0;
-alignas(64) std::atomic<Clock::time_point> debt_paid;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): it is constant.
+alignas(64) constinit std::atomic<Clock::time_point> debt_paid;
 
 // The most callers that this thread has lately been one of.
 struct Crowd {
@@ -36,7 +37,8 @@ struct Crowd {
   int size = 1;
   Clock::time_point met;
 };
-thread_local Crowd crowd;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): it is constant.
+constinit thread_local Crowd crowd;
 
 // A child of fork() has none of the others.
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { callers = 0; });

@@ -286,6 +286,24 @@ def test_the_function_takes_whole_samples_one_after_another():
     assert not hy[:, 1].any()
 
 
+def test_a_packed_sequence_goes_through_the_compiler_and_torch_func():
+    stock, x = nn.GRU(3, 4), leaf(4, 3, 3)
+    ours = accelerated(stock)
+
+    def loss(module, x):
+        y, h = module(pack_padded_sequence(x, [1, 4, 2], enforce_sorted=False))
+        return y.data.sin().sum() + h[:, 0].sum()
+
+    expected = torch.autograd.grad(loss(stock, x), x)
+    assert_close(
+        torch.autograd.grad(loss(torch.compile(ours, backend="aot_eager"), x), x), expected
+    )
+    tokens, sizes, *_ = pack_padded_sequence(x.detach(), [4, 2, 1])
+    actual = torch.func.grad(lambda data: ours(PackedSequence(data, sizes))[1].sum())(tokens)
+    final = stock(PackedSequence(tokens.requires_grad_(), sizes))[1]
+    assert_close(actual, torch.autograd.grad(final.sum(), tokens))
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_packed_sequence_has_a_second_derivative(kind):
     stock = kind(3, 4, bidirectional=True).double()

@@ -238,7 +238,7 @@ def _step(operator: Operator, tensors: Any, options: Options) -> Any:
 
 def layers_like_stock(operator: Operator, own: Options, data: Tensor, *arguments: Any) -> Any:
     """``torch.lstm`` or its like, on a padded batch or on a PackedSequence's parts."""
-    is_packed = not isinstance(arguments[2], bool)
+    is_packed = isinstance(arguments[2], list | tuple)  # The weights, which then come later.
     if is_packed:
         sizes, state, weights, bias, layers, dropout, training, bidirectional = arguments
         batch_first = False

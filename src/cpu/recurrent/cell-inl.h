@@ -110,7 +110,7 @@ class ProductNorm {
 
  private:
   RowNorm norm_;
-  Moments moments_;
+  Moments moments_{};
   int64_t scale_sums_;
 };
 
@@ -243,7 +243,7 @@ HWY_INLINE void MapLoneRow(const float* h, int64_t size, const float* weight,
     }
   }
   const auto place = [=](int vector) { return InLoneRow{{0, {vector * kLanes}}, size}; };
-  decltype(compute(place(0), sums[0])) results[kVectors];
+  decltype(compute(place(0), sums[0])) results[kVectors] = {};
 #pragma GCC unroll 3
   for (int vector = 0; vector < kVectors; ++vector)
     results[vector] = compute(place(vector), sums[vector]);

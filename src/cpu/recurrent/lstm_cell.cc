@@ -89,7 +89,7 @@ class LstmCell final : public Cell {
   Clip clip_;
   GateNorms gate_norms_;
   RowNorm cell_norm_;
-  Moments cell_moments_;
+  Moments cell_moments_{};
 };
 
 HWY_FLATTEN void LstmCell::Forward(const ForwardRows& rows) {

@@ -97,15 +97,15 @@ void CheckRecurrent(const typename Op::Tensors& t, const typename Op::Options& o
 
 // `check` calls CheckRecurrent().
 template <class Op>
-Description BuildRecurrent(const char* name, std::vector<Option> options,
+Description BuildRecurrent(const char* name, const std::vector<Option>& options,
                            Check<Op> check = CheckRecurrent<Op>,
-                           std::vector<GpuKernels> gpu_kernels = {}) {
+                           const std::vector<GpuKernels>& gpu_kernels = {}) {
   using T = typename Op::Tensors;
   using Options = typename Op::Options;
   return Build<Op>({
       .name = name,
       .slots = RecurrentSlots<T>(),
-      .options = std::move(options),
+      .options = options,
       .bind_options = [](const Options& given,
                          Extents& extents) { RecurrentLayers(given).Bind(extents); },
       .check = check,
@@ -113,7 +113,7 @@ Description BuildRecurrent(const char* name, std::vector<Option> options,
           [](const T& t, const Options& given) {
             CheckSequencesAndResets(t.x, t.lengths, t.packed_lengths, given.packing, t.resets);
           },
-      .gpu_kernels = std::move(gpu_kernels),
+      .gpu_kernels = gpu_kernels,
   });
 }
 
