@@ -7,8 +7,14 @@ execute_process(
     "import importlib.metadata as m; print(m.distribution('apache-tvm-ffi').locate_file('tvm_ffi/include'))"
   OUTPUT_VARIABLE dlpack_headers OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
+# With wheel.py-api set, the module uses the stable ABI alone. The part of nanobind that depends on
+# Python's version then comes from the nanobind-backend package.
+if(SKBUILD_SABI_VERSION)
+  set(split_mode BACKEND_MODULE nanobind_backend)
+endif()
+
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cc)
-nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${sources})
+nanobind_add_module(_native ${sources} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${split_mode})
 target_include_directories(_native SYSTEM PRIVATE ${dlpack_headers})
 target_link_libraries(_native PRIVATE seqfuse_static)
 install(TARGETS _native LIBRARY DESTINATION seqfuse COMPONENT python)

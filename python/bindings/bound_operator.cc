@@ -45,8 +45,8 @@ nb::handle Lookup(const nb::dict& dict, nb::handle key) {
 bool SameConstant(nb::handle value, nb::handle before) {
   PyObject* object = value.ptr();
   if (PyFloat_CheckExact(object) && PyFloat_CheckExact(before.ptr())) {
-    return std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(object)) ==
-           std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(before.ptr()));
+    return std::bit_cast<int64_t>(PyFloat_AsDouble(object)) ==
+           std::bit_cast<int64_t>(PyFloat_AsDouble(before.ptr()));
   }
   if (!PyLong_CheckExact(object) && !PyUnicode_CheckExact(object))
     return value.is(before) && (value.is_none() || PyBool_Check(object));

@@ -13,7 +13,7 @@ nb::handle Name(const char* text) { return PyUnicode_InternFromString(text); }
 
 bool IsTrue(nb::handle value) { return value.is(nb::handle(Py_True)); }
 
-nb::handle Item(nb::handle tuple, int index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
+nb::handle Item(nb::handle tuple, int index) { return NB_TUPLE_GET_ITEM(tuple.ptr(), index); }
 
 // The places of the Python objects in the tuple `known`.
 enum Known : uint8_t { kTensor, kParameter, kFrozenWeight, kStrided, kFloats };
@@ -28,11 +28,7 @@ bool IsOnCpu(nb::handle tensor) {
 }
 
 // Calls a method with no arguments, and makes no bound method to do so.
-bool Ask(nb::handle tensor, nb::handle method) {
-  const nb::object answer = nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr()));
-  if (!answer) throw nb::python_error();
-  return IsTrue(answer);
-}
+bool Ask(nb::handle tensor, nb::handle method) { return IsTrue(tensor.attr(method)()); }
 
 bool IsDenseOnCpu(nb::handle data, const nb::tuple& known) {
   static const nb::handle is_nested = Name("is_nested"), layout = Name("layout"),
@@ -121,18 +117,18 @@ bool Unchanged(const nb::tuple& objects, const nb::tuple& tables, const nb::tupl
   size_t next = 0;
   const auto matches = [&, count = held.size()](const void* now) {
     const size_t place = next++;
-    return place < count && PyTuple_GET_ITEM(held.ptr(), place) == now;
+    return place < count && NB_TUPLE_GET_ITEM(held.ptr(), place) == now;
   };
   for (const nb::handle object : objects) {
     if (!matches(object.type().ptr())) return false;
   }
   for (size_t i = 0, count = tables.size(); i < count; ++i) {
-    if (i + kLookahead < count) __builtin_prefetch(PyTuple_GET_ITEM(tables.ptr(), i + kLookahead));
-    PyObject* table = PyTuple_GET_ITEM(tables.ptr(), i);
+    if (i + kLookahead < count) __builtin_prefetch(NB_TUPLE_GET_ITEM(tables.ptr(), i + kLookahead));
+    PyObject* table = NB_TUPLE_GET_ITEM(tables.ptr(), i);
     if (PyDict_Check(table) == 0) return false;
     PyObject *key = nullptr, *value = nullptr;
     for (Py_ssize_t at = 0;
-         PyDict_GET_SIZE(table) > 0 && PyDict_Next(table, &at, &key, &value) != 0;) {
+         NB_DICT_GET_SIZE(table) > 0 && PyDict_Next(table, &at, &key, &value) != 0;) {
       if (!matches(key) || !matches(value)) return false;
     }
     if (!matches(Py_None)) return false;

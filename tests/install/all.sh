@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Every other way of installing the last commit, each outside the checkout. It builds up to six times.
+# Every other way of installing the last commit, each outside the checkout. It builds up to seven times.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 work=$(mktemp -d)
@@ -27,6 +27,8 @@ if grep -E 'omp|hwy|libseqfuse_cuda' <<<"$contents"; then exit 1; fi
 try dist/*.whl torch==2.10.0
 try dist/*.whl torch
 try dist/*.tar.gz torch
+source/tests/install/wheel.sh "$work/source" "$work/wheelhouse"
+try wheelhouse/*.whl torch
 source/tests/install/from_git.sh "$work/source"
 
 echo "== add_subdirectory"
