@@ -16,13 +16,14 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 include(cmake/Highway.cmake)
+include(cmake/Json.cmake)
 
 # The flags of everything that we compile. Contraction is off so that a formula rounds the same way
 # wherever it is inlined; the kernels ask for fused multiply-adds by name.
 add_library(seqfuse_internal INTERFACE)
 target_compile_features(seqfuse_internal INTERFACE cxx_std_20)
 target_include_directories(seqfuse_internal INTERFACE include src)
-target_include_directories(seqfuse_internal SYSTEM INTERFACE ${highway_headers})
+target_include_directories(seqfuse_internal SYSTEM INTERFACE ${highway_headers} ${json_headers})
 target_compile_options(seqfuse_internal INTERFACE
   -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
   $<$<BOOL:${SEQFUSE_WERROR}>:-Werror>)
@@ -30,7 +31,7 @@ target_compile_options(seqfuse_internal INTERFACE
 # The Python module and the tests link this, and reach the internals.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.cc)
 list(FILTER sources EXCLUDE REGEX "^src/(comm|cuda)/")
-add_library(seqfuse_static STATIC ${sources})
+add_library(seqfuse_static STATIC ${sources} ${PROJECT_BINARY_DIR}/families.cc)
 target_link_libraries(seqfuse_static PUBLIC seqfuse_internal OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 # Users link this, which exports only the public API.

@@ -5,7 +5,8 @@ ONEDNN := $(CURDIR)/.venv/onednn
 export PATH := $(BIN):$(PATH)
 
 CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.c' '*.cc' '*.cu' '*.cuh')
-SYSTEM_PACKAGES := g++ libdnnl-dev libgtest-dev libhwy-dev libopenmpi-dev pkg-config python3-dev python3-venv
+SYSTEM_PACKAGES := g++ libdnnl-dev libgtest-dev libhwy-dev libopenmpi-dev nlohmann-json3-dev pkg-config \
+  python3-dev python3-venv
 CLANG_PACKAGES := clang-19 libclang-rt-19-dev libomp-19-dev llvm-19
 
 # $(call need,PACKAGES) installs them, unless all are there.

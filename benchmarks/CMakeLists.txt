@@ -3,6 +3,9 @@ add_library(seqfuse_machine MODULE harness/machine.cc)
 target_include_directories(seqfuse_machine PRIVATE .)
 target_link_libraries(seqfuse_machine PRIVATE seqfuse_static)
 
+add_executable(seqfuse_stream_steps harness/stream_steps.cc)
+target_link_libraries(seqfuse_stream_steps PRIVATE seqfuse::seqfuse)
+
 set(SEQFUSE_ONEDNN_PREFIX "" CACHE PATH "Where oneDNN 3 is installed, to time it as a peer")
 if(SEQFUSE_ONEDNN_PREFIX)
   add_library(seqfuse_onednn_peer MODULE peers/onednn_peer.cc)

@@ -6,9 +6,19 @@ add_test(NAME CharLstmLearns COMMAND char_lstm ${PROJECT_SOURCE_DIR}/LICENSE 60)
 set_tests_properties(CharLstmLearns PROPERTIES PASS_REGULAR_EXPRESSION "step +60: [0-2]\\.")
 
 add_executable(layer_norm layer_norm.c)
-set_target_properties(layer_norm PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
-target_compile_options(layer_norm PRIVATE -pedantic-errors -Wall -Wextra)
 target_link_libraries(layer_norm PRIVATE seqfuse::seqfuse)
 add_test(NAME LayerNormFromC COMMAND layer_norm)
 set_tests_properties(LayerNormFromC PROPERTIES
   PASS_REGULAR_EXPRESSION "y: -1.34 -0.45 0.89 2.68.*grad x: 0.27, grad scale: -1.34")
+
+# These take models that PyTorch has saved, so tests/python runs them.
+add_executable(embed_ids embed_ids.cc)
+target_link_libraries(embed_ids PRIVATE seqfuse::seqfuse)
+
+add_executable(stream_signal stream_signal.c)
+target_link_libraries(stream_signal PRIVATE seqfuse::seqfuse)
+
+foreach(program layer_norm stream_signal)
+  set_target_properties(${program} PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+  target_compile_options(${program} PRIVATE -pedantic-errors -Wall -Wextra)
+endforeach()

@@ -1,6 +1,6 @@
 # The checks beyond `make test`, which docs/guarantees.md explains.
 .PHONY: test-long test-large test-architectures test-sanitizers-quick test-sanitizers test-threads test-valgrind \
-  test-clang test-emulated test-faults fuzz soak accuracy benchmark-guarantees
+  test-clang test-emulated test-faults fuzz fuzz-checkpoints soak accuracy benchmark-guarantees
 
 TESTS := tests/cpp/seqfuse_tests
 HIGHWAY := $(CURDIR)/.venv/highway
@@ -36,6 +36,12 @@ fuzz: .venv/clang
 	mkdir -p build-sanitize/corpus
 	cd build-sanitize && tests/cpp/seqfuse_c_api_fuzzer corpus -max_total_time=$(or $(SECONDS),600) \
 	  -max_len=1024 -len_control=0 -rss_limit_mb=1024 -malloc_limit_mb=256 -print_funcs=0
+
+fuzz-checkpoints: .venv/clang
+	$(call preset,sanitize,seqfuse_checkpoint_fuzzer)
+	mkdir -p build-sanitize/checkpoints
+	cd build-sanitize && tests/cpp/seqfuse_checkpoint_fuzzer checkpoints -max_total_time=$(or $(SECONDS),600) \
+	  -max_len=16384 -len_control=0 -rss_limit_mb=1024 -malloc_limit_mb=256 -print_funcs=0
 
 # LLVM's OpenMP tells ThreadSanitizer of its own synchronisation. The sanitizer has no room for
 # vast mappings, and cannot follow a child of fork that starts threads.

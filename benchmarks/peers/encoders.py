@@ -53,7 +53,7 @@ def _graph(checkpoint: str) -> str:
     return _kept(checkpoint, "model.onnx", export)
 
 
-def onnx_runtime(checkpoint: str, precision: str) -> Encode:
+def onnx_runtime_graph(checkpoint: str, precision: str) -> str:
     """With its transformer optimisations. int8 is ``quantize_dynamic``, per channel."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
@@ -67,8 +67,13 @@ def onnx_runtime(checkpoint: str, precision: str) -> Encode:
         quantize_dynamic(optimized, path, per_channel=True, extra_options=options)
 
     optimized = _kept(checkpoint, "optimized.onnx", optimize)
-    graph = _kept(checkpoint, "int8.onnx", quantize) if precision == "int8" else optimized
-    session = onnx_session(onnx.load(graph))
+    return _kept(checkpoint, "int8.onnx", quantize) if precision == "int8" else optimized
+
+
+def onnx_runtime(checkpoint: str, precision: str) -> Encode:
+    import onnx
+
+    session = onnx_session(onnx.load(onnx_runtime_graph(checkpoint, precision)))
     return lambda batch: session.run(None, batch)[0]
 
 

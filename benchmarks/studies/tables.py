@@ -14,6 +14,7 @@ from harness.problems import Problem, build, cpu_rows, modes_of
 from harness.timing import Call, alternate, native_library
 from peers.comparison import header, milliseconds
 from studies.families import adapters, compiled, families
+from studies.loaded_models import loaded_models
 from studies.older_cpus import older_cpus
 from studies.precision_accuracy import precision_accuracy
 from studies.precision_speed import precision_speed
@@ -301,6 +302,7 @@ STUDIES = {
         variations,
         memory,
         whole_models,
+        loaded_models,
         two_ranks,
         families,
         adapters,

@@ -145,6 +145,91 @@ typedef struct {
 SEQFUSE_API seqfuse_status_t seqfuse_execute(seqfuse_plan_t plan, const seqfuse_handle_t* handle,
                                              int32_t count, const seqfuse_arg_t* args);
 
+/* Models: EncoderModel, RecurrentModel and RecurrentStream of models.h, which says more. Arrays
+ * are dense and row-major. Options may be null, and a member that is zero has its default. A
+ * precision is "exact", "bfloat16" or "int8". `threads` is as in a handle. */
+
+typedef struct seqfuse_encoder* seqfuse_encoder_t;
+
+typedef struct {
+  const char* precision;
+  /* "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken" or "pooler". */
+  const char* pooling;
+  int32_t normalize; /* 1 for yes, and -1 for no. */
+} seqfuse_encoder_options_t;
+
+typedef struct {
+  int64_t hidden_size, vocabulary_size, max_tokens;
+} seqfuse_encoder_sizes_t;
+
+typedef struct {
+  int64_t samples;
+  int64_t tokens;                /* Of each sample, or with token_offsets of them all. */
+  const int64_t* input_ids;      /* [samples, tokens], or with token_offsets [tokens] */
+  const int64_t* attention_mask; /* Like input_ids, optional */
+  const int64_t* token_type_ids; /* Like input_ids, optional */
+  const int64_t* token_offsets;  /* [samples + 1], optional */
+} seqfuse_token_batch_t;
+
+SEQFUSE_API seqfuse_status_t seqfuse_encoder_load(seqfuse_encoder_t* model, const char* folder,
+                                                  const seqfuse_encoder_options_t* options);
+SEQFUSE_API void seqfuse_encoder_destroy(seqfuse_encoder_t model);
+SEQFUSE_API seqfuse_status_t seqfuse_encoder_sizes(seqfuse_encoder_t model,
+                                                   seqfuse_encoder_sizes_t* sizes);
+/* y gets hidden_size floats for each entry of input_ids, */
+SEQFUSE_API seqfuse_status_t seqfuse_encoder_run(seqfuse_encoder_t model,
+                                                 const seqfuse_token_batch_t* batch, float* y,
+                                                 int32_t threads);
+/* and here for each sample. */
+SEQFUSE_API seqfuse_status_t seqfuse_encoder_embed(seqfuse_encoder_t model,
+                                                   const seqfuse_token_batch_t* batch, float* y,
+                                                   int32_t threads);
+
+typedef struct seqfuse_recurrent* seqfuse_recurrent_t;
+
+typedef struct {
+  const char* prefix;
+  const char* precision;
+  const char* nonlinearity; /* "tanh" or "relu". */
+} seqfuse_recurrent_options_t;
+
+typedef struct {
+  const char* kind; /* "lstm", "gru" or "rnn". */
+  int64_t input_size, hidden_size, h_size, output_size, num_layers, directions;
+} seqfuse_recurrent_sizes_t;
+
+typedef struct {
+  int64_t steps, batch;
+  const float* x;         /* [steps, batch, input_size] */
+  float* y;               /* [steps, batch, output_size] */
+  const int64_t* lengths; /* [batch]. It and the rest are optional. */
+  const float *hx, *cx;   /* [num_layers * directions, batch, h_size or hidden_size] */
+  float *hy, *cy;         /* Likewise. */
+} seqfuse_sequence_batch_t;
+
+SEQFUSE_API seqfuse_status_t seqfuse_recurrent_load(seqfuse_recurrent_t* model, const char* file,
+                                                    const seqfuse_recurrent_options_t* options);
+SEQFUSE_API void seqfuse_recurrent_destroy(seqfuse_recurrent_t model);
+SEQFUSE_API seqfuse_status_t seqfuse_recurrent_sizes(seqfuse_recurrent_t model,
+                                                     seqfuse_recurrent_sizes_t* sizes);
+SEQFUSE_API seqfuse_status_t seqfuse_recurrent_run(seqfuse_recurrent_t model,
+                                                   const seqfuse_sequence_batch_t* batch,
+                                                   int32_t threads);
+
+/* A stream may outlive its model. Unless they fail, the last three functions allocate nothing,
+ * take no lock and make no system call. */
+typedef struct seqfuse_stream* seqfuse_stream_t;
+
+SEQFUSE_API seqfuse_status_t seqfuse_stream_create(seqfuse_stream_t* stream,
+                                                   seqfuse_recurrent_t model, int64_t max_steps,
+                                                   int64_t batch);
+SEQFUSE_API void seqfuse_stream_destroy(seqfuse_stream_t stream);
+SEQFUSE_API seqfuse_status_t seqfuse_stream_run(seqfuse_stream_t stream, int64_t steps,
+                                                const float* x, float* y);
+SEQFUSE_API seqfuse_status_t seqfuse_stream_reset(seqfuse_stream_t stream);
+/* Where it keeps its state, which you may read and write. Only an LSTM's c is not null. */
+SEQFUSE_API seqfuse_status_t seqfuse_stream_state(seqfuse_stream_t stream, float** h, float** c);
+
 /* NOLINTEND(readability-identifier-naming) */
 
 #ifdef __cplusplus

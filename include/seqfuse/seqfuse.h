@@ -11,6 +11,7 @@
 #include "seqfuse/layer_norm.h"
 #include "seqfuse/linear.h"
 #include "seqfuse/lstm.h"
+#include "seqfuse/models.h"
 #include "seqfuse/multi_head_attention.h"
 #include "seqfuse/packed_weight.h"
 #include "seqfuse/rnn.h"

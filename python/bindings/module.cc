@@ -8,6 +8,7 @@
 #include "bound_operator.h"
 #include "fingerprint.h"
 #include "gpu_call.h"
+#include "models.h"
 #include "ops/registry.h"
 #include "packed_weight.h"
 #include "platform/team.h"
@@ -33,12 +34,13 @@ void BindErrors(nb::module_& module) {
         try {
           std::rethrow_exception(thrown);
         } catch (const Error& error) {
-          PyErr_SetString(error.code() == ErrorCode::kOutOfRange      ? PyExc_IndexError
-                          : error.code() == ErrorCode::kUnimplemented ? PyExc_NotImplementedError
-                          : error.code() == ErrorCode::kDevice
-                              ? PyExc_RuntimeError
-                              : static_cast<PyObject*>(invalid_argument),
-                          error.what());
+          // Unlike PyErr_SetString, this takes a message with a path that is not UTF-8.
+          PyErr_Format(error.code() == ErrorCode::kOutOfRange      ? PyExc_IndexError
+                       : error.code() == ErrorCode::kUnimplemented ? PyExc_NotImplementedError
+                       : error.code() == ErrorCode::kDevice
+                           ? PyExc_RuntimeError
+                           : static_cast<PyObject*>(invalid_argument),
+                       "%s", error.what());
         }
       },
       argument_error.ptr());
@@ -182,6 +184,7 @@ NB_MODULE(_native, module) {
   BindOperators(module);
   BindPackedWeight(module);
   BindFlatLstmLayout(module);
+  BindModels(module);
   BindRings(module);
   BindGpu(module);
   BindQuickChecks(module);

@@ -7,6 +7,13 @@ from importlib.metadata import version
 
 from seqfuse._arguments import split_flat_lstm_weights
 from seqfuse._arrays import Operator, Result, pack_weight
+from seqfuse._models import (
+    EncoderModel,
+    RecurrentModel,
+    RecurrentStream,
+    load_encoder,
+    load_recurrent,
+)
 from seqfuse._native import AddTo, ArgumentError, PackedWeight, cached_plan_count, clear_cache
 
 __version__ = version("seqfuse")
@@ -35,8 +42,11 @@ sparse_embedding_backward = Operator(
 __all__ = [
     "AddTo",
     "ArgumentError",
+    "EncoderModel",
     "Operator",
     "PackedWeight",
+    "RecurrentModel",
+    "RecurrentStream",
     "Result",
     "attention",
     "cached_plan_count",
@@ -48,6 +58,8 @@ __all__ = [
     "gru",
     "layer_norm",
     "linear",
+    "load_encoder",
+    "load_recurrent",
     "lstm",
     "multi_head_attention",
     "pack_weight",

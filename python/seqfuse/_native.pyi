@@ -93,6 +93,33 @@ class Operator:
         dtype_of: Callable[[Any], int],
     ) -> None: ...
 
+class EncoderModel:
+    hidden_size: int
+    vocabulary_size: int
+    max_tokens: int
+    def __init__(
+        self, folder: bytes, precision: str, pooling: str | None, normalize: bool | None
+    ) -> None: ...
+    def run(self, arrays: dict[str, Any], pooled: bool, threads: int) -> None: ...
+
+class RecurrentModel:
+    kind: str
+    input_size: int
+    hidden_size: int
+    h_size: int
+    num_layers: int
+    directions: int
+    def __init__(
+        self, file: bytes, prefix: str | None, precision: str, nonlinearity: str
+    ) -> None: ...
+    def run(self, arrays: dict[str, Any], threads: int) -> None: ...
+
+class RecurrentStream:
+    def __init__(self, model: RecurrentModel, max_steps: int, batch: int) -> None: ...
+    def run(self, x: Any, y: Any) -> None: ...
+    def reset(self) -> None: ...
+    def copy_state(self, arrays: dict[str, Any]) -> None: ...
+
 operators: dict[str, Operator]
 
 def flat_lstm_layout(

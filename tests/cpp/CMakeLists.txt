@@ -13,11 +13,13 @@ endif()
 
 add_executable(seqfuse_tests ${sources})
 target_link_libraries(seqfuse_tests PRIVATE seqfuse_static GTest::gtest_main ${onednn})
+# models_test.cc counts these calls.
+target_link_options(seqfuse_tests PRIVATE LINKER:--wrap=pthread_mutex_lock,--wrap=__cxa_guard_acquire)
 gtest_discover_tests(seqfuse_tests DISCOVERY_MODE PRE_TEST)
 
 # The tests compile in half the time, and the cases, which have no loops of their own, in a quarter.
 target_compile_options(seqfuse_tests PRIVATE -O1)
-file(GLOB_RECURSE cases bad_input_test.cc c_api_test.cc cases_test.cc framework_test.cc problems.cc runtime_test.cc)
+file(GLOB_RECURSE cases bad_input_test.cc c_api_test.cc cases_test.cc framework_test.cc models_test.cc problems.cc runtime_test.cc)
 set_source_files_properties(${cases} PROPERTIES COMPILE_OPTIONS -O0)
 
 add_test(NAME InstalledPackageWorks COMMAND ${PROJECT_SOURCE_DIR}/tests/install/cpp.sh ${PROJECT_BINARY_DIR})
@@ -27,13 +29,16 @@ target_link_libraries(seqfuse_large_tests PRIVATE seqfuse_static GTest::gtest_ma
 
 add_executable(seqfuse_c_api_fuzzer EXCLUDE_FROM_ALL on_request/c_api_fuzzer.cc)
 target_link_libraries(seqfuse_c_api_fuzzer PRIVATE seqfuse_static)
+add_executable(seqfuse_checkpoint_fuzzer EXCLUDE_FROM_ALL on_request/checkpoint_fuzzer.cc support/checkpoints.cc)
+target_link_libraries(seqfuse_checkpoint_fuzzer PRIVATE seqfuse_static)
 option(SEQFUSE_FUZZ "Show libFuzzer the branches of the code that checks and plans" OFF)
 if(SEQFUSE_FUZZ)
   set(src ${PROJECT_SOURCE_DIR}/src)
   file(GLOB_RECURSE front_end ${src}/base/*.cc ${src}/c_api/*.cc ${src}/compat/*.cc ${src}/ops/*.cc
-    ${src}/plan/*.cc on_request/c_api_fuzzer.cc)
+    ${src}/models/*.cc ${src}/plan/*.cc on_request/*_fuzzer.cc)
   list(FILTER front_end EXCLUDE REGEX "/(copy|formulas|reference)\\.cc")
   set_source_files_properties(${front_end} DIRECTORY ${PROJECT_SOURCE_DIR} .
     PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
   target_link_options(seqfuse_c_api_fuzzer PRIVATE -fsanitize=fuzzer)
+  target_link_options(seqfuse_checkpoint_fuzzer PRIVATE -fsanitize=fuzzer)
 endif()

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "build" / "examples"
 BLOCKS = {
     f"{page.relative_to(ROOT)}-{index}": code
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -420,7 +420,9 @@ def test_the_config_fields_give_the_operators_options(name):
     family = FAMILIES[name.replace("-", "_")]
     options = _model.operands_of(model, family).options
     options = options | {"window": 2 * options.get("window_left", 0)}
-    for option, field in family.text_encoder.config.items():
+    # The other settings give shapes, which test_encoder_model.py checks by loading.
+    for option in ("num_layers", "d_model", "n_heads", "activation", "epsilon", "window"):
+        field = family.text_encoder.config.get(option, 0)
         assert options[option] == (
             model.config.to_dict()[field] if isinstance(field, str) else field
         )

@@ -74,14 +74,17 @@ class TextEncoder:
     words: str
     embedding_norm: str
     embedding_dropout: str
-    # For a loader with no modules to ask: the field of config.json that has each setting, or its
-    # value. A window is twice as wide as a query sees on either side.
+    # For src/models, which has no modules to ask: the field of config.json that has each setting,
+    # or its value. A window is twice as wide as a query sees on either side. A bias that has no
+    # setting is always there.
     config: dict[str, str | float]
+    defaults: dict[str, str | float]  # Of the fields that a config.json may leave out.
     stack: str | None = None  # The class that runs the layers, if that is not the model.
     head: str | None = None  # The classifier's child that is handed all the hidden states.
     token_types: str | None = None
     positions: str | None = None
     positions_skip_padding: bool = False  # They count the other tokens, from past the padding's id.
+    embedding_projection: str | None = None  # After their norm, if they are narrower.
     relative_bias: str | None = None
     rotary: str | None = None
     final_norm: str | None = None

@@ -1,0 +1,10 @@
+// What seqfuse/_models.py wraps.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace seqfuse::python {
+
+void BindModels(nanobind::module_& module);
+
+}  // namespace seqfuse::python

@@ -1,0 +1,63 @@
+// The tensors in some safetensors files, and copies of them for a model to own.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "models/json.h"
+#include "platform/mapped_file.h"
+#include "seqfuse/tensor.h"
+
+namespace seqfuse::models {
+
+// It checks every header against its file when it is made, and a tensor's shape before it copies
+// it. So no size that a file merely claims is ever allocated.
+class Checkpoint {
+ public:
+  static Checkpoint OfFile(const std::filesystem::path& file);
+  // model.safetensors, or the shards that model.safetensors.index.json lists.
+  static Checkpoint OfFolder(const std::filesystem::path& folder);
+
+  const std::string& name() const { return name_; }
+  bool Has(const std::string& tensor) const { return entries_.contains(tensor); }
+  // The name under which a tensor is stored, which is another one's if the two were tied.
+  std::string StoredAs(const std::string& tensor) const;
+  // What comes before `path` in each name that ends with it: nothing, or something and a dot.
+  std::vector<std::string> PrefixesOf(const std::string& path) const;
+  // Of a matrix that is not empty.
+  const Shape& MatrixShape(const std::string& tensor) const;
+
+  // Both are float32, whatever the file's dtype.
+  Array Dense(const std::string& tensor, const Shape& shape);
+  Array Packed(const std::string& tensor, const Shape& shape, Precision precision);
+
+  // A parameter that nothing has read belongs to some option that we lack.
+  void CheckAllRead(FunctionRef<bool(std::string_view tensor)> is_of_model) const;
+
+ private:
+  struct Entry {
+    MappedFile file;
+    std::string dtype;
+    Shape shape;
+    const char* data;
+    bool read = false;
+  };
+
+  explicit Checkpoint(std::string name) : name_(std::move(name)) {}
+  void Add(const std::filesystem::path& path);
+  const Entry& Find(const std::string& tensor) const;
+  Tensor View(const std::string& tensor, const Shape& shape);
+
+  std::string name_;
+  std::map<std::string, Entry> entries_;
+  std::map<std::string, std::string> ties_;
+};
+
+bool Exists(const std::filesystem::path& path);
+// What a file of the folder names. It may not lead elsewhere.
+std::filesystem::path Within(const std::filesystem::path& folder, const Json& name);
+// With commas between them.
+std::string Listed(const std::vector<std::string>& names);
+
+}  // namespace seqfuse::models

@@ -1,0 +1,42 @@
+// Tiny checkpoints, as the bytes of their files.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "seqfuse/tensor.h"
+
+namespace seqfuse::test {
+
+using NamedShapes = std::vector<std::pair<std::string, Shape>>;
+
+// With float32 values that are the same each time.
+std::string Safetensors(const NamedShapes& tensors);
+
+// A state_dict. `gates` is 4 for an LSTM, 3 for a GRU and 1 for an RNN.
+NamedShapes RecurrentShapes(int64_t gates, int64_t input, int64_t hidden, int64_t layers);
+
+struct TinyEncoder {
+  std::string config;
+  NamedShapes tensors;
+};
+// One layer, with a hidden size of 4, and 6 words and positions.
+TinyEncoder TinyBert();
+TinyEncoder TinyModernBert();
+
+// It is removed with all that it holds.
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path Write(const char* name, std::string_view bytes) const;
+
+ private:
+  std::filesystem::path path_;
+};
+
+}  // namespace seqfuse::test
