@@ -324,23 +324,72 @@ def steps(model, cache, *ids):
     return [model(torch.tensor([step]), cache=cache)[0] for step in ids]
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_generating_grows_the_cache_in_place(name, mode):
+    model, addresses = sf.freeze(tiny(name, head=GENERATORS[name])), []
+
+    def note(_, __, outputs):
+        cache = getattr(outputs.cache, "self_attention_cache", outputs.cache)
+        addresses.append(cache.layers[0].keys.data_ptr())
+
+    model.register_forward_hook(note)
+    with mode():
+        generate(model, LEFT)
+    assert len(addresses) == 5 and len(set(addresses[1:])) == 1
+
+
 @torch.no_grad()
-def test_a_cache_grows_in_place_and_spoils_nothing_that_shares_it():
+def test_a_cache_spoils_nothing_that_shares_it():
     stock, results = tiny("llama"), []
     for model in (sf.freeze(copy.deepcopy(stock)), stock):
         cache, fork = DynamicCache(), DynamicCache()
         outputs = steps(model, cache, [3, 4, 5], [6], [7, 8])
         fork.layers = [copy.copy(layer) for layer in cache.layers]
         held = cache.layers[0].keys
-        outputs += steps(model, cache, [9]) + steps(model, fork, [10])
-        results.append([cache.layers[0].keys.data_ptr() == held.data_ptr()])
-        outputs += steps(model, cache, [11])
+        outputs += steps(model, cache, [9])
+        cache.layers[1].values[:, :, 0] = 0
+        outputs += steps(model, fork, [10]) + steps(model, cache, [11])
         cache.crop(-4)
         outputs += steps(model, cache, *([i % 30] for i in range(50)))
         outputs += steps(model, pickle.loads(pickle.dumps(cache)), [12])
-        results[-1] += [outputs, held, list(cache), list(fork)]
-    assert [result[0] for result in results] == [True, False]
-    assert_close(results[0][1:], results[1][1:])
+        results.append([outputs, held, list(cache), list(fork)])
+    assert_close(*results)
+
+
+HOLDS = {
+    "the keys": lambda layer: layer.keys,
+    "a view of the values": lambda layer: layer.values[0],
+    "an array": lambda layer: layer.keys.numpy(),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("hold", HOLDS)
+def test_a_write_to_what_a_cache_once_held_does_not_reach_it(hold, mode):
+    stock, results = tiny("llama"), []
+    for model in (sf.freeze(copy.deepcopy(stock)), stock):
+        with mode():
+            steps(model, cache := DynamicCache(), [3, 4, 5], [6])
+            held = HOLDS[hold](cache.layers[0])
+            steps(model, cache, [7])
+            held *= -3
+            results.append(steps(model, cache, [8]))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda t: t.flip(2), lambda t: t[:, :, 1:], lambda t: t[:, :, :2]]
+)
+@torch.no_grad()
+def test_a_caches_tensors_may_be_given_other_data(change):
+    stock, results = tiny("llama"), []
+    for model in (sf.freeze(copy.deepcopy(stock)), stock):
+        steps(model, cache := DynamicCache(), [3, 4, 5], [6])
+        for layer in cache.layers:
+            layer.keys.data, layer.values.data = change(layer.keys), change(layer.values)
+        results.append([steps(model, cache, [7], [8]), list(cache)])
+    assert_close(*results)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "t5"])
@@ -459,6 +508,13 @@ def test_a_classifier_skips_the_padding_that_it_cannot_see(name, frozen):
     check(lambda m: m.base_model, RIGHT, False)
     ours.base_model.register_forward_hook(lambda *_: None)
     check(lambda m: m, RIGHT, False)
+
+
+@pytest.mark.parametrize("name", TEXT_ENCODERS)
+def test_a_classifier_whose_config_makes_it_causal(name, convert):
+    stock = tiny(name, head=transformers.AutoModelForSequenceClassification, is_causal=True)
+    with torch.no_grad():
+        assert_close(*(m(**inputs_for(m))[0] for m in (convert(copy.deepcopy(stock)), stock)))
 
 
 @pytest.mark.parametrize("frozen", [False, True])

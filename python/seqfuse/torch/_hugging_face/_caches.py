@@ -1,12 +1,14 @@
 """transformers' dynamic cache as the attention operator's.
 
 The operator appends in place, where stock copies the whole cache at every step. So a layer's keys
-and values become views of a larger buffer. Only the view that we made last is ever extended, which
-keeps the room behind it out of reach of anything that has cropped, reordered or shared the cache.
+and values become the start of a larger buffer. They are extended only while the layer alone can
+reach that buffer. So, as in stock, no tensor that anybody holds shares memory with later keys.
 """
 
+import sys
+from types import SimpleNamespace
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,7 @@ from transformers.cache_utils import (
     EncoderDecoderCache,
 )
 
+from seqfuse.torch._internals import count_owners
 from seqfuse.torch._known_code import KnownCode
 from seqfuse.torch._operators import MULTI_HEAD_ATTENTION, Options, Tensors
 
@@ -28,12 +31,25 @@ _NEXT = ("next_key_cache", "next_value_cache", "next_cache_lengths")
 
 
 class _Room(NamedTuple):
-    keys: ref[Tensor]
-    values: ref[Tensor]
+    place: tuple[Any, ...]
     capacity: int
 
 
 _ROOMS: WeakKeyDictionary[Any, _Room] = WeakKeyDictionary()
+
+
+def _place_of(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
+    return keys.data_ptr(), values.data_ptr(), keys.stride(), values.stride()
+
+
+def _count_holders(layer: Any) -> int:
+    """A number that rises with each reference to its keys, its values or their memory."""
+    return sum(sys.getrefcount(t) + count_owners(t) for t in (layer.keys, layer.values))
+
+
+_SOLE_HOLDER = _count_holders(
+    SimpleNamespace(keys=torch.empty(1, device="cpu"), values=torch.empty(1, device="cpu"))
+)
 
 
 class Entry:
@@ -42,9 +58,11 @@ class Entry:
     def __init__(self, layer: Any, flags: dict[int, bool] | None = None, index: int = 0) -> None:
         """``flags`` say of each layer whether cross attention has stored its keys."""
         self.layer, self.flags, self.index = layer, flags, index
-        self.keys, self.values = layer.keys, layer.values
-        self.length = self.keys.shape[2] if layer.is_initialized and self.keys.numel() else 0
+        self.length = layer.keys.shape[2] if layer.is_initialized and layer.keys.numel() else 0
         self.is_complete = bool(flags and flags.get(index))
+        # This comes before the entry holds them too.
+        self.is_shared = layer in _ROOMS and self.length and _count_holders(layer) > _SOLE_HOLDER
+        self.keys, self.values = layer.keys, layer.values
         self.capacity = 0
 
     def attend(self, tensors: Tensors, options: Options) -> Tensor:
@@ -68,8 +86,8 @@ class Entry:
     def _extend(self, count: int) -> None:
         keys, values, length = self.keys, self.values, self.length + count
         room, infers = _ROOMS.get(self.layer), not torch.is_grad_enabled()
-        is_ours = room is not None and room.keys() is keys and room.values() is values
-        if room and is_ours and infers and room.capacity >= length:
+        is_ours = room is not None and room.place == _place_of(keys, values)
+        if room and is_ours and infers and room.capacity >= length and not self.is_shared:
             self.capacity = room.capacity
         else:
             # A beam search replaces the tensors at every step, so room in them would be wasted.
@@ -77,9 +95,12 @@ class Entry:
             self.capacity = length + spare if infers else 0
             more = (0, 0, 0, count + spare)
             keys, values = (nn.functional.pad(t, more).contiguous() for t in (keys, values))
-        shape = *keys.shape[:2], length, keys.shape[3]
-        self.keys = keys.as_strided(shape, keys.stride()) if infers else keys
-        self.values = values.as_strided(shape, values.stride()) if infers else values
+        if infers:  # A view would keep its base alive, which would count as a holder.
+            keys, values = (
+                t.as_strided((*t.shape[:2], length, t.shape[3]), t.stride()).data
+                for t in (keys, values)
+            )
+        self.keys, self.values = keys, values
 
     def commit(self) -> None:
         if self.is_complete:
@@ -90,7 +111,7 @@ class Entry:
         if self.layer.is_sliding:
             self._slide()
         if self.capacity:
-            _ROOMS[self.layer] = _Room(ref(self.keys), ref(self.values), self.capacity)
+            _ROOMS[self.layer] = _Room(_place_of(self.keys, self.values), self.capacity)
         if self.flags is not None:
             self.flags[self.index] = True
 

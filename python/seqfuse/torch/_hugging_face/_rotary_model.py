@@ -49,6 +49,8 @@ def _may_pack(model: Any, family: Family, ids: Any, mask: Any, others: dict[str,
         return False
     if ids.dim() != 2 or mask.shape != ids.shape or others.get("position_ids") is not None:
         return False
+    if getattr(model.config, "is_causal", None):  # It reaches the layers as an argument.
+        return False
     is_asked = is_asked_to_skip(model)
     # On a GPU, looking at the mask would wait for the device.
     if not (is_asked or mask.is_cpu) or mask.all() or not mask.any():
