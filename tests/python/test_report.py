@@ -120,6 +120,14 @@ def test_compare_hides_no_difference(ours, theirs, error):
     assert sf.compare(sf.accelerate(Telling(nn.Linear(4, 4)))).error == error
 
 
+def test_compare_takes_a_list_of_numbers_as_one_output():
+    class Telling(nn.Sequential):
+        def forward(self):
+            return [[1.0 if "forward" in vars(self[0]) else 0.0, 4.0]]
+
+    assert sf.compare(sf.accelerate(Telling(nn.Linear(4, 4)))).error == 0.25
+
+
 def test_compare_refuses_a_stock_model():
     with pytest.raises(ValueError, match="not converted"):
         sf.compare(nn.Linear(8, 8), X)

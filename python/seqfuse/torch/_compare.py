@@ -96,6 +96,8 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
     elif isinstance(value, Mapping):
         yield from _leaves(list(value.values()))
+    elif isinstance(value, list) and {*map(type, value)} == {float}:  # A pipeline's vector.
+        yield np.array(value)
     elif isinstance(value, tuple | list):
         for item in value:
             yield from _leaves(item)
