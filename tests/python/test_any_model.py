@@ -342,7 +342,16 @@ def test_an_rms_norm_that_is_written_out(kind, dtype):
         assert_close(ours(other), stock(other))
 
 
+def clamped_if_possible(self, x):
+    try:  # noqa: SIM105
+        x = x.clamp(-1, 1)
+    except:  # noqa: E722
+        pass
+    return (x.square().mean(-1, True) + self.eps).sqrt()
+
+
 NOT_QUITE = {
+    "a step in a try": lambda _: mock.patch.object(Norm, "rms", clamped_if_possible),
     "a limit": lambda norm: mock.patch.object(norm, "limit", 0.5),
     "epsilon outside the root": lambda _: mock.patch.object(
         Norm, "rms", lambda self, x: x.square().mean(-1, True).sqrt() + self.eps
@@ -377,6 +386,25 @@ def test_a_norm_that_is_not_quite_that_runs_its_own_code(change):
     with our_calls() as calls:
         assert_close(ours(X), Norm.forward(ours, X))
     assert calls == ["layer_norm"]
+
+
+class InPlaceNorm(Norm):
+    def forward(self, x):
+        x /= self.rms(x)
+        return self.scale * x
+
+
+@pytest.mark.filterwarnings("ignore:seqfuse found no")
+def test_a_norm_that_writes_to_its_input_still_does():
+    stock, ours, theirs = InPlaceNorm(8), X.clone(), X.clone()
+    assert_close([accelerated(stock)(ours), ours], [stock(theirs), theirs])
+
+
+def test_a_jagged_batch_through_frozen_weights():
+    stock = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.Linear(8, 9))
+    stock[2].weight = stock[0].weight
+    ids = torch.nested.nested_tensor([torch.arange(2), torch.arange(5)], layout=torch.jagged)
+    assert_close(sf.freeze(copy.deepcopy(stock))(ids).values(), stock(ids).values())
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])

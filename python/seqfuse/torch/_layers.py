@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from seqfuse._native import is_dense_on_cpu
 from seqfuse.torch import functional
-from seqfuse.torch._frozen import FLOATS
+from seqfuse.torch._frozen import FLOATS, values_of
 from seqfuse.torch._internals import is_tracing, weight_of
 from seqfuse.torch._products import linear_like_stock, stock_is_quicker
 from seqfuse.torch._routing import ORDINARY_TENSORS, SURVEYED, lacks_kernel
@@ -21,6 +21,11 @@ from seqfuse.torch.functional._norms import normalize
 # a call or for a row undoes the gain.
 _LEAST_DROPPED = 1 << 13
 _LEAST_DROPPED_WIDTH = 16
+
+
+def _weight_for(input: Tensor, weight: Tensor) -> Tensor:
+    """A subclass, as a jagged batch, may read a frozen weight without letting it unpack itself."""
+    return weight if type(input) in ORDINARY_TENSORS else values_of(weight)
 
 
 class Embedding(Stored, Shardable, nn.Embedding):
@@ -45,6 +50,7 @@ class Embedding(Stored, Shardable, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = weight_of(self)
+        embedding: Any = functional.embedding
         extras: dict[str, Any] = {}
         if isinstance(self, Embedding) and self._has_extras():
             extras = {"keep_table": self.keep_table, **self._sharding()}
@@ -54,8 +60,8 @@ class Embedding(Stored, Shardable, nn.Embedding):
             or input.is_nested
             or weight.dtype not in FLOATS
         ):
-            return nn.Embedding.forward(self, input)
-        return functional.embedding(
+            embedding, weight = nn.functional.embedding, _weight_for(input, weight)
+        return embedding(
             input,
             weight,
             self.padding_idx,
@@ -104,7 +110,9 @@ class Linear(Stored, nn.Linear):
         weight, bias = weight_of(self), weight_of(self, "bias")
         steps_aside = stock_is_quicker(input, weight) and not isinstance(self, Linear)
         y = NotImplemented if steps_aside else linear_like_stock(input, weight, bias)
-        return nn.functional.linear(input, weight, bias) if y is NotImplemented else y
+        if y is not NotImplemented:
+            return y
+        return nn.functional.linear(input, _weight_for(input, weight), bias)
 
 
 def dropout_forward(self: nn.Dropout, input: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ symbols, which allow the steps of that one formula and nothing else: no other fu
 a shape or a value, and no side effect.
 """
 
+import dis
 from dataclasses import dataclass, replace
-from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +63,7 @@ class _Symbol:
         return self * self if exponent == 2 else self._after(exponent)
 
     pow = __pow__
+    __iadd__ = __imul__ = __ipow__ = __itruediv__ = None  # They may write to the input or weight.
 
     def square(self) -> "_Symbol":
         return self**2
@@ -96,6 +98,12 @@ _TORCH = SimpleNamespace(
 )
 
 
+def _catches(code: CodeType) -> bool:
+    """A handler would hide a step that the symbols refuse. Before Python 3.11 it has an opcode."""
+    sets_up = any(step.opname == "SETUP_FINALLY" for step in dis.get_instructions(code))
+    return sets_up or bool(getattr(code, "co_exceptiontable", None))
+
+
 def _on_symbols(module: nn.Module, dtype: torch.dtype, examiner: Examiner) -> Any:
     """The module's forward, seeing only a symbol for its weight, its numbers and its methods."""
     kind = type(module)
@@ -103,7 +111,7 @@ def _on_symbols(module: nn.Module, dtype: torch.dtype, examiner: Examiner) -> An
     def confined(name: str) -> MethodType:
         code = getattr(kind, name)
         examiner.watch([(kind, name, code)], list)
-        if not isinstance(code, FunctionType) or code.__closure__:
+        if not isinstance(code, FunctionType) or code.__closure__ or _catches(code.__code__):
             raise TypeError
         names = {"torch": _TORCH} if code.__globals__.get("torch") is torch else {}
         function = FunctionType(
