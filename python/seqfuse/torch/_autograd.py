@@ -11,14 +11,12 @@ from torch import Tensor, is_grad_enabled
 from seqfuse._arguments import slot_of
 from seqfuse.torch._frozen import values_of
 from seqfuse.torch._internals import has_no_memory, is_transformed
-from seqfuse.torch._routing import ORDINARY_TENSORS
+from seqfuse.torch._routing import ORDINARY_OR_NONE
 
 if TYPE_CHECKING:
     from seqfuse.torch._operators import Operator
 
 Options = dict[str, Any]
-
-_ORDINARY_GRADIENTS = frozenset((*ORDINARY_TENSORS, type(None)))
 
 
 @dataclass(frozen=True)
@@ -191,7 +189,7 @@ def needs_more_than_kernels(gradients: Sequence[Tensor | None]) -> bool:
     """Whether a backward pass is itself being differentiated or batched."""
     if is_grad_enabled() or is_transformed():
         return True
-    return not _ORDINARY_GRADIENTS.issuperset(map(type, gradients))
+    return not ORDINARY_OR_NONE.issuperset(map(type, gradients))
 
 
 class _Eager(torch.autograd.Function):

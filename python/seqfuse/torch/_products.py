@@ -21,6 +21,7 @@ from seqfuse.torch._internals import (
 from seqfuse.torch._known_code import KnownCode, stock_code
 from seqfuse.torch._operators import LINEAR, Options
 from seqfuse.torch._routing import (
+    ORDINARY_OR_NONE,
     ORDINARY_TENSORS,
     is_exporting_onnx,
     is_slow_float64,
@@ -28,7 +29,6 @@ from seqfuse.torch._routing import (
 )
 from seqfuse.torch._support import run_with_products
 
-_OPERANDS = frozenset((*ORDINARY_TENSORS, type(None)))
 _NO_OPTIONS: Options = {}
 # With a weight this small, our fixed cost for each row is most of its time.
 _SMALL_WEIGHT = 128
@@ -50,8 +50,8 @@ def linear_like_stock(input: Tensor, weight: Tensor, bias: Tensor | None = None)
     if (
         lacks_kernel(input, "linear")
         or is_slow_float64(input)
-        or type(weight) not in _OPERANDS
-        or type(bias) not in _OPERANDS
+        or type(weight) not in ORDINARY_OR_NONE
+        or type(bias) not in ORDINARY_OR_NONE
     ):
         return NotImplemented
     if is_tracing() and not _fit(input, weight, bias):  # A tracer checks nothing until it runs.

@@ -10,12 +10,11 @@ from torch.nn import Parameter
 
 from seqfuse._native import is_dense_on_cpu
 from seqfuse.torch._frozen import FLOATS, FrozenWeight
-from seqfuse.torch._internals import (
-    TRACED_TENSORS,
-)
+from seqfuse.torch._internals import TRACED_TENSORS
 from seqfuse.torch.cuda import OPERATORS as ON_GPU
 
 ORDINARY_TENSORS = (Tensor, Parameter, FrozenWeight, *TRACED_TENSORS)
+ORDINARY_OR_NONE = frozenset((*ORDINARY_TENSORS, type(None)))
 
 SURVEYED = (Tensor, Parameter, FrozenWeight, torch.strided, FLOATS)  # See quick_checks.cc.
 _LEAST_SLOW_FLOAT64 = 1 << 17  # In multiply-adds of a product with a square matrix.

@@ -34,11 +34,10 @@ from seqfuse.torch._internals import children_of, weight_of
 from seqfuse.torch._known_code import KnownCode, function_behind
 from seqfuse.torch._operators import Options, Tensors
 from seqfuse.torch._products import conv1d_code
-from seqfuse.torch._routing import ORDINARY_TENSORS
+from seqfuse.torch._routing import ORDINARY_OR_NONE
 
 Parameter = tuple[str, nn.Module, str]  # An operator's slot, and the owner and name of its tensor.
 
-_OPERANDS = frozenset((*ORDINARY_TENSORS, type(None)))
 _ATTENTION_CODE = KnownCode(
     AttentionInterface,
     (),
@@ -139,7 +138,7 @@ class Block(NamedTuple):
     def tensors(self) -> Tensors | None:
         """None if one is of a subclass, whose own module knows best what to do with it."""
         tensors = {slot: weight_of(owner, name) for slot, owner, name in self.parameters}
-        if not _OPERANDS.issuperset(map(type, tensors.values())):
+        if not ORDINARY_OR_NONE.issuperset(map(type, tensors.values())):
             return None
         for slot in self.transposed:
             tensors[slot] = transpose_of(tensors[slot])
