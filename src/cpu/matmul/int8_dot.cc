@@ -20,8 +20,10 @@ struct QuadDot : Int8Defaults {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(left.raw), "v"(right.raw));
 #elif HWY_TARGET == HWY_AVX2
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums.raw) : "x"(left.raw), "x"(right.raw));
-#else
-    asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+#elif defined(__ARM_FEATURE_DOTPROD)
+    asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums.raw) : "w"(left.raw), "w"(right.raw));
+#else  // Only the assembler is told of it, so that the compiler uses nothing else from Armv8.2.
+    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
         : "+w"(sums.raw)
         : "w"(left.raw), "w"(right.raw));
 #endif
