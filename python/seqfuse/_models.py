@@ -156,7 +156,7 @@ class RecurrentModel:
         self._native.run(arrays | initial | final, threads)
         return y, _as_state(final)
 
-    def stream(self, max_steps: int = 1024, batch: int = 1) -> "RecurrentStream":
+    def stream(self, max_steps: int, batch: int = 1) -> "RecurrentStream":
         """A stream that takes ``batch`` sequences in blocks of at most ``max_steps``."""
         return RecurrentStream(self, max_steps, batch)
 

@@ -47,6 +47,9 @@ Checkpoint Checkpoint::OfFile(const std::filesystem::path& file) {
 }
 
 Checkpoint Checkpoint::OfFolder(const std::filesystem::path& folder) {
+  if (const auto adapter = folder / "adapter_config.json"; Exists(adapter)) {
+    Fail<ErrorCode::kUnimplemented>(adapter.native(), " adds an adapter; save the merged model");
+  }
   const auto whole = folder / "model.safetensors", index = folder / "model.safetensors.index.json";
   if (Exists(whole)) return OfFile(whole);
   Require(Exists(index), folder.native(), " has no model.safetensors, nor an index of shards",

@@ -64,7 +64,7 @@ Family::Family(const Json& config)
   for (const char* flag : {"is_decoder", "is_causal", "add_cross_attention"}) {
     if (config[flag].FlagOr(false)) FailToSupport(config[flag], "true");
   }
-  for (const char* option : {"quantization_config", "rope_scaling"}) {
+  for (const char* option : {"quantization_config", "rope_scaling", "transformers_weights"}) {
     if (config[option]) FailToSupport(config[option], "set");
   }
   const Json positions = config["position_embedding_type"];

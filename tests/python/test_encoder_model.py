@@ -319,6 +319,9 @@ def test_missing_and_misplaced_files_are_named(tmp_path):
     refused("weight_map.a must be a name within the folder")
     (tmp_path / index).rename(tmp_path / "pytorch_model.bin")
     refused("no model.safetensors.* converts a .bin file")
+    (tmp_path / "adapter_config.json").touch()  # transformers would apply it.
+    with pytest.raises(NotImplementedError, match="adds an adapter"):
+        load_encoder(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -366,6 +369,16 @@ def test_minilms_embeddings(minilm, precision, error):
     folder, inputs, expected = minilm
     ours = load_encoder(folder, precision).embed(**inputs)
     assert (np.square(ours - expected.numpy()).sum(1) / 2 < error).all()  # 1 - cosine
+
+
+def test_a_trained_cross_encoders_pooler():
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    folder = snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(TEXTS, TEXTS[::-1], padding=True, return_tensors="pt")
+    ours = load_encoder(folder, pooling="pooler").embed(**inputs)
+    stock = transformers.AutoModel.from_pretrained(folder)
+    assert_close(torch.from_numpy(ours), stock(**inputs).pooler_output)
 
 
 def test_the_cpp_example(minilm):

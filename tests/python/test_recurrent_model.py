@@ -134,10 +134,10 @@ def test_bad_arguments_are_named(file):
         "5 features on the last": lambda: model(x[..., :4]),
         r"state must be arrays of shapes \[\(1, 2, 7\), \(1, 2, 7\)\]": lambda: model(x, x),
         "at most max_steps, 3, got 4": lambda: model.stream(3, 2)(x),
-        "batch of 1, got 2": lambda: model.stream()(x),
+        "batch of 1, got 2": lambda: model.stream(4)(x),
         "precision must be": lambda: load_recurrent(file, precision="int4"),
         "only an RNN": lambda: load_recurrent(file, nonlinearity="relu"),
-        "bidirectional": lambda: loaded(nn.GRU(5, 7, bidirectional=True), file).stream(),
+        "bidirectional": lambda: loaded(nn.GRU(5, 7, bidirectional=True), file).stream(1),
     }
     for message, call in calls.items():
         with pytest.raises(ArgumentError, match=message):
