@@ -517,6 +517,17 @@ def test_a_classifier_whose_config_makes_it_causal(name, convert):
         assert_close(*(m(**inputs_for(m))[0] for m in (convert(copy.deepcopy(stock)), stock)))
 
 
+def test_a_classifier_with_a_head_cut_out_of_its_weights(convert):
+    stock, results = tiny("bert", head=transformers.AutoModelForSequenceClassification), []
+    for model in (convert(copy.deepcopy(stock)), stock):
+        attention = model.bert.encoder.layer[1].attention
+        for parameter in attention.self.parameters():
+            parameter.data = parameter.data[:8].clone()
+        attention.output.dense.weight.data = attention.output.dense.weight.data[:, :8].clone()
+        results.append(run(model))
+    assert_close(*results)
+
+
 @pytest.mark.parametrize("frozen", [False, True])
 def test_sentence_transformers_skip_padding_unless_it_is_asked_for(frozen):
     library = pytest.importorskip("sentence_transformers")

@@ -1,6 +1,7 @@
 """A known family's layer as an operator for each of its blocks."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,6 +27,14 @@ Inputs = dict[str, Any]  # A call's arguments, by the names of the stock forward
 # A stack that knows its mask passes this keyword instead. It is a function from a layer and its
 # input to the tensors and options that its self attention gets.
 SHORTCUT = "seqfuse_shortcut"
+
+
+class ShortcutError(Exception):
+    """A layer must run its stock code, which would let packed samples see each other.
+
+    The stack starts again without the shortcut. Its layers have no hooks, so nobody can tell.
+    """
+
 
 # Keywords that reach a layer and change nothing in it. With any other, the stock code runs.
 _IDLE_KEYWORDS = frozenset(
@@ -147,21 +156,18 @@ def forward(layer: Any, family: Family, /, *arguments: Any, **keywords: Any) -> 
     if not isinstance(parts, str):
         inputs = dict(zip(parts.positional_names, arguments, strict=False)) | keywords
         if len(inputs) == len(arguments) + len(keywords) and takes(parts, inputs):
-            try:
+            # Stock takes more, such as mixed dtypes, and has its own errors.
+            with suppress(ArgumentError):
                 checkpoint = checkpointer_of(layer)
                 result = (
                     _checkpointed(parts, inputs, checkpoint)
                     if checkpoint
                     else _fused(parts, inputs)
                 )
-            except ArgumentError:  # Stock takes more, such as mixed dtypes, and has its own errors.
-                if SHORTCUT in keywords:
-                    raise
-            else:
                 if result is not None:
                     return result
-    if SHORTCUT in keywords:  # The stock code would let the samples see each other.
-        raise RuntimeError("a layer was changed in the middle of a call that skips padding")
+    if SHORTCUT in keywords:
+        raise ShortcutError
     return type(layer).forward(layer, *arguments, **keywords)
 
 

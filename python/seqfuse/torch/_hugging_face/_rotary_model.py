@@ -3,6 +3,7 @@
 Such a model takes each token's position as an input, so its own code can run a packed batch.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from seqfuse.torch._blocks import CODE, Examiner
 from seqfuse.torch._hugging_face._families import Family
 from seqfuse.torch._hugging_face._internals import records_outputs
-from seqfuse.torch._hugging_face._layer import SHORTCUT, plain_parts
+from seqfuse.torch._hugging_face._layer import SHORTCUT, ShortcutError, plain_parts
 from seqfuse.torch._hugging_face._padding import RealTokens, is_asked_to_skip, may_skip
 from seqfuse.torch._hugging_face._parts import at, has_plain_modules
 from seqfuse.torch._internals import is_tracing
@@ -39,8 +40,10 @@ def forward(model: Any, family: Family, /, *arguments: Any, **keywords: Any) -> 
         return {"query_offsets": tokens.offsets}, window if layer.attention_type == LOCAL else {}
 
     others |= {"position_ids": tokens.places[None] % ids.shape[1], SHORTCUT: shortcut}
-    result = stock(model, ids.take(tokens.places)[None], dict.fromkeys((GLOBAL, LOCAL)), **others)
-    return tokens.padded_in(result)
+    packed, no_masks = ids.take(tokens.places)[None], dict.fromkeys((GLOBAL, LOCAL))
+    with suppress(ShortcutError):
+        return tokens.padded_in(stock(model, packed, no_masks, **others))
+    return stock(model, *arguments, **keywords)
 
 
 def _may_pack(model: Any, family: Family, ids: Any, mask: Any, others: dict[str, Any]) -> bool:
@@ -48,8 +51,6 @@ def _may_pack(model: Any, family: Family, ids: Any, mask: Any, others: dict[str,
     if not (encoder and type(ids) is Tensor and type(mask) is Tensor):
         return False
     if ids.dim() != 2 or mask.shape != ids.shape or others.get("position_ids") is not None:
-        return False
-    if getattr(model.config, "is_causal", None):  # It reaches the layers as an argument.
         return False
     is_asked = is_asked_to_skip(model)
     # On a GPU, looking at the mask would wait for the device.

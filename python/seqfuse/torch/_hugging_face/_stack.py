@@ -1,6 +1,7 @@
 """A stack of fused layers that spends less on padding, and on a position bias."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from seqfuse.torch._blocks import CODE
 from seqfuse.torch._hugging_face._families import Family
-from seqfuse.torch._hugging_face._layer import SHORTCUT, is_known_mask, plain_parts
+from seqfuse.torch._hugging_face._layer import SHORTCUT, ShortcutError, is_known_mask, plain_parts
 from seqfuse.torch._hugging_face._padding import (
     RealTokens,
     is_asked_to_skip,
@@ -36,14 +37,20 @@ def forward(
     shortcut = None
     if _may_shorten(stack, x) and all(argument is None for argument in arguments):
         shortcut, packed = _shortcut(stack, family, x, mask, keywords)
-    if shortcut is None:
-        return stock(stack, x, mask, *arguments, **keywords)
-    if _has_position_bias(family):  # Stock would make one for each sample.
-        stack, original = object.__new__(type(stack)), stack
-        vars(stack).update(vars(original), compute_position_bias=lambda _: None)
-    keywords[SHORTCUT] = shortcut
-    result = stock(stack, packed.among(x) if packed else x, None, *arguments, **keywords)
-    return packed.padded_in(result) if packed else result
+    if shortcut is not None:
+        loop = _without_position_bias(stack) if _has_position_bias(family) else stack
+        rows = packed.among(x) if packed else x
+        with suppress(ShortcutError):
+            result = stock(loop, rows, None, *arguments, **keywords, **{SHORTCUT: shortcut})
+            return packed.padded_in(result) if packed else result
+    return stock(stack, x, mask, *arguments, **keywords)
+
+
+def _without_position_bias(stack: Any) -> Any:
+    """Stock would make one for each sample."""
+    twin = object.__new__(type(stack))
+    vars(twin).update(vars(stack), compute_position_bias=lambda _: None)
+    return twin
 
 
 def _has_position_bias(family: Family) -> bool:
