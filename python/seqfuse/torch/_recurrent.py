@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor, float64, nn
 from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
@@ -15,7 +15,7 @@ from seqfuse._native import ArgumentError
 from seqfuse.torch._internals import let_compiler_trace_rnns, recurrent_weights, weight_of
 from seqfuse.torch._operators import GRU, LSTM, Operator, Options, Tensors
 from seqfuse.torch._packed_sequences import run_packed
-from seqfuse.torch._routing import lacks_kernel
+from seqfuse.torch._routing import is_slow_float64, lacks_kernel
 from seqfuse.torch._stored import Stored
 from seqfuse.torch._support import as_tensor, run_with_products
 from seqfuse.torch.functional._recurrent import run_recurrent
@@ -73,6 +73,10 @@ def _add_parameters(tensors: Tensors, module: Any, shape: tuple[Any, ...]) -> Te
     else:
         tensors.update(zip(entries, recurrent_weights(module)))  # noqa: B905 (strict is slow)
     return tensors
+
+
+def _stock_is_quicker(x: Tensor, weight_hh: Tensor) -> bool:
+    return is_slow_float64(x) or is_slow_float64(weight_hh)
 
 
 def _each_state(operator: Operator, state: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -170,7 +174,9 @@ def run_layers(
     if extras:
         options.update(extras)
     elif lengths is None and resets is None and not return_cells:
-        if lacks_kernel(data, operator.name):
+        if lacks_kernel(data, operator.name) or (
+            data.dtype is float64 and _stock_is_quicker(data, module.weight_hh_l0)
+        ):
             return stock.forward(module, input, hx)
         if data is input and data.dim() == 3:  # The usual call needs nothing of what follows.
             x = data.transpose(0, 1) if module.batch_first else data
@@ -210,7 +216,10 @@ def run_cell(
 ) -> Any:
     """The same for a cell."""
     extras = module._extra_options() if isinstance(module, WithExtras) else None
-    if not extras and lacks_kernel(input, operator.name):
+    if not extras and (
+        lacks_kernel(input, operator.name)
+        or (input.dtype is float64 and _stock_is_quicker(input, module.weight_hh))
+    ):
         return stock.forward(module, input, hx)
     if input.dim() != 2:
         if input.dim() != 1:
@@ -244,6 +253,8 @@ def layers_like_stock(operator: Operator, own: Options, data: Tensor, *arguments
         batch_first = False
     else:
         state, weights, bias, layers, dropout, training, bidirectional, batch_first = arguments
+    if _stock_is_quicker(data, weights[1]):
+        return NotImplemented
     tensors = _data(operator, data.transpose(0, 1) if batch_first else data, state)
     output_size, state_size = (t.shape[-1] for t in (state if operator is LSTM else (state, state)))
     entries = _list_entries(layers, bidirectional, bias, output_size != state_size, ())
@@ -270,6 +281,8 @@ def cell_like_stock(
     bias_hh: Tensor | None = None,
 ) -> Any:
     """``torch.lstm_cell`` or its like."""
+    if _stock_is_quicker(x, weight_hh):
+        return NotImplemented
     tensors = _data(operator, x, state) | {"weight_ih[0]": weight_ih, "weight_hh[0]": weight_hh}
     tensors |= {"bias_ih[0]": bias_ih, "bias_hh[0]": bias_hh}
     widest = state[1] if operator is LSTM else state

@@ -198,7 +198,7 @@ def _why_none_of_it(module: nn.Module, role: Role, operator: str) -> str:
         return "not accelerated"
     held = module.parameters(recurse=operator != "attention")
     weights = [weight for weight in held if not nn.parameter.is_lazy(weight)]
-    if (operator == "linear" or role is Role.TRANSFORMERS_LAYER) and any(
+    if (operator in ("linear", "lstm", "gru", "rnn") or role is Role.TRANSFORMERS_LAYER) and any(
         map(is_slow_float64, weights)
     ):
         return "stock is quicker in float64"
