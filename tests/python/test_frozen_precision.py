@@ -251,3 +251,12 @@ def test_a_known_family_follows_its_precision_and_its_weights(architecture):
     model.load_state_dict(donor.state_dict())
     assert torch.equal(results(model), results(frozen(donor)))
     assert_close(results(sf.freeze(model)), results(donor))
+
+
+@torch.no_grad()
+def test_a_head_with_one_output_scores_a_sample_alike_in_any_batch(precision):
+    stock, x = nn.Linear(384, 1), torch.randn(200, 384)
+    ours = frozen(stock, precision)
+    assert torch.equal(torch.cat([ours(row[None]) for row in x]), ours(x))
+    assert not torch.equal(ours(x), stock(x))
+    assert_close(sf.freeze(ours)(x), stock(x))

@@ -73,15 +73,15 @@ def freeze(model: Model, *, precision: str | None = None, skip_padding: bool = F
     """
     root, precision = module_of(model), EXACT if precision is None else precision
     check_precision(precision)
-    modules, theirs = list(root.modules()), hugging_face()
-    for weight, _ in (found for module in modules for found in packable_weights(module)):
+    modules, theirs, rounds = list(root.modules()), hugging_face(), precision != EXACT
+    for weight, _ in (found for module in modules for found in packable_weights(module, rounds)):
         if can_freeze(weight) and precision_for(weight.dtype, precision) != precision:
             raise ArgumentError(
                 f"freeze: a float64 weight is always exact; for {precision}, call .float() first"
             )
     root.eval()
     _accelerate(root, skip_padding)
-    weights = _weights_to_freeze(modules)
+    weights = _weights_to_freeze(modules, rounds)
     # The methods come first, so that the model is right wherever this is interrupted.
     for module in modules:
         if any(id(p) in weights for p in module.parameters()):
@@ -97,11 +97,11 @@ def freeze(model: Model, *, precision: str | None = None, skip_padding: bool = F
     return model
 
 
-def _weights_to_freeze(modules: list[nn.Module]) -> dict[int, tuple[Any, bool, bool]]:
+def _weights_to_freeze(modules: list[nn.Module], rounds: bool) -> dict[int, tuple[Any, bool, bool]]:
     """By id: each weight, whether it is [in, out], and whether it is tied to a table."""
     uses: dict[int, set[bool | None]] = defaultdict(set)
     for module in modules:
-        is_in_out = {id(weight): order for weight, order in packable_weights(module)}
+        is_in_out = {id(weight): order for weight, order in packable_weights(module, rounds)}
         for weight in parameters_of(module).values():
             uses[id(weight)].add(is_in_out.get(id(weight)))
     left_to_stock = {id(p) for module in modules for p in _read_by_stock_code(module)}

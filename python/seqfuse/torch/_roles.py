@@ -16,6 +16,7 @@ from seqfuse.torch._decoder_layer import TransformerDecoderLayer
 from seqfuse.torch._encoder_layer import TransformerEncoderLayer, frozen_stack_forward
 from seqfuse.torch._feed_forward import FusedFeedForward
 from seqfuse.torch._forward import forward_through
+from seqfuse.torch._frozen import FrozenWeight
 from seqfuse.torch._gru import GRU, GRUCell
 from seqfuse.torch._interception import intercepting
 from seqfuse.torch._internals import (
@@ -174,8 +175,11 @@ _METHODS: dict[Role, Callable[[Any], dict[str, Method]]] = {
 ROLES.update({role: cache(methods) for role, methods in _METHODS.items()})
 
 
-def packable_weights(module: nn.Module) -> Iterator[tuple[Any, bool]]:
-    """Those that the module hands to an operator's products, and whether each is [in, out]."""
+def packable_weights(module: nn.Module, rounds: bool = False) -> Iterator[tuple[Any, bool]]:
+    """Those that the module hands to an operator's products, and whether each is [in, out].
+
+    A narrow layer is quicker with stock, so it counts only if it is to be rounded, or was.
+    """
     own = parameters_of(module)
     if isinstance(module, nn.RNNBase | nn.RNNCellBase) and layer_of(type(module)):
         yield from ((own.get(name), False) for name in matrix_names(module))
@@ -184,7 +188,10 @@ def packable_weights(module: nn.Module) -> Iterator[tuple[Any, bool]]:
     elif isinstance(module, FusedFeedForward):
         yield from ((own.get(f"{part}_weight"), True) for part in ("linear1", "gate", "linear2"))
     elif isinstance(module, nn.Linear):
-        if not (_multiplies_itself(type(module)) or _products.is_narrow(module)):
+        is_ours = (
+            rounds or type(own.get("weight")) is FrozenWeight or not _products.is_narrow(module)
+        )
+        if is_ours and not _multiplies_itself(type(module)):
             yield own.get("weight"), False
     elif _products.conv1d_code(type(module)):
         yield own.get("weight"), True
