@@ -188,10 +188,8 @@ def packable_weights(module: nn.Module, rounds: bool = False) -> Iterator[tuple[
     elif isinstance(module, FusedFeedForward):
         yield from ((own.get(f"{part}_weight"), True) for part in ("linear1", "gate", "linear2"))
     elif isinstance(module, nn.Linear):
-        is_ours = (
-            rounds or type(own.get("weight")) is FrozenWeight or not _products.is_narrow(module)
-        )
-        if is_ours and not _multiplies_itself(type(module)):
+        is_wanted = rounds or type(own.get("weight")) is FrozenWeight
+        if (is_wanted or not _products.is_narrow(module)) and not _multiplies_itself(type(module)):
             yield own.get("weight"), False
     elif _products.conv1d_code(type(module)):
         yield own.get("weight"), True
