@@ -57,7 +57,8 @@ def _start_up() -> Iterator[str]:
         times.append(time.perf_counter() - start)
     yield (
         f"\nA C++ program loads MiniLM, embeds 15 tokens and exits in "
-        f"{milliseconds(statistics.median(times))} ms.\n"
+        f"{milliseconds(statistics.median(times))} ms, "
+        f"from {milliseconds(min(times))} to {milliseconds(max(times))}.\n"
     )
     yield "| Loading, in ms | float32 | bfloat16 | int8 |\n|---|---|---|---|"
     for name, checkpoint in CHECKPOINTS.items():
@@ -85,7 +86,11 @@ def _steady_speed() -> Iterator[str]:
                 "frozen": lambda model=frozen, given=batch: model(**given)[0],
             }
             torch.testing.assert_close(torch.from_numpy(calls["loaded"]()), calls["frozen"]())
-            cells.append(" / ".join(map(milliseconds, alternate(calls, 0.8).values())))
+            cells.append(
+                " / ".join(
+                    map(milliseconds, alternate(calls, 1.5 if len(lengths) > 1 else 0.3).values())
+                )
+            )
         yield f"| {precision or 'float32'} | {' | '.join(cells)} |"
 
 

@@ -28,7 +28,7 @@ void Hadamard(PanelValues& values, int64_t depth) {
       if ((step & 3 * distance) != 0) continue;
       auto &a = values[step], &b = values[step + distance];
       auto &c = values[step + 2 * distance], &d = values[step + 3 * distance];
-#pragma omp simd
+#pragma GCC unroll 1
       for (int64_t i = 0; i < kPanelWidth; ++i) {
         const float low_sum = a[i] + b[i], low_difference = a[i] - b[i];
         const float high_sum = c[i] + d[i], high_difference = c[i] - d[i];
@@ -54,11 +54,11 @@ void QuantizeRun(PanelValues& values, int64_t depth, void* lines) {
   MultiplyByFactors(values, depth);
   Hadamard(values, depth);
 
-  // The outputs are innermost, so that the compiler takes them in vectors.
+  // The outputs are innermost and not unrolled, so that GCC takes them in vectors.
   std::array<float, kPanelWidth> ranges, poison = {}, inverses;
   ranges.fill(kLeastInt8Range);
   for (int64_t step = 0; step < depth; ++step) {
-#pragma omp simd
+#pragma GCC unroll 1
     for (int64_t i = 0; i < kPanelWidth; ++i) {
       const float range = ranges[i], magnitude = std::abs(values[step][i]);
       ranges[i] = magnitude > range ? magnitude : range;
@@ -79,7 +79,7 @@ void QuantizeRun(PanelValues& values, int64_t depth, void* lines) {
     std::array<uint32_t, kPanelWidth> words = {};
     for (int byte = 0; byte < 4; ++byte) {
       const auto& row = values[first + byte * kBlockWords];
-#pragma omp simd
+#pragma GCC unroll 1
       for (int64_t i = 0; i < kPanelWidth; ++i) {
         constexpr float kRounder = 0x1.8p23f;  // Adding it leaves no fraction.
         const auto integer = static_cast<int32_t>(row[i] * inverses[i] + kRounder - kRounder);
