@@ -29,14 +29,21 @@ Shape ShapeOf(const Json& extents) {
   return shape;
 }
 
-class OnHugePages : public Array {
+class Owned : public Array {
  public:
-  OnHugePages(const Tensor& layout, int64_t bytes) {
-    storage_ = AllocateOnHugePages(bytes);
+  Owned(const Tensor& layout, std::shared_ptr<void> memory) {
+    storage_ = std::move(memory);
     view_ = layout;
     view_.data = storage_.get();
   }
 };
+
+// A call reads a few rows of a table, so it gains little from huge pages. Where a virtual machine
+// gives free ones back to its host, faulting them in takes several times as long.
+std::shared_ptr<void> AllocateOnSmallPages(int64_t bytes) {
+  static constexpr std::align_val_t kLine{64};
+  return {operator new(bytes, kLine), [](void* memory) { operator delete(memory, kLine); }};
+}
 
 }  // namespace
 
@@ -150,7 +157,8 @@ Tensor Checkpoint::View(const std::string& tensor, const Shape& shape) {
 Array Checkpoint::Dense(const std::string& tensor, const Shape& shape) {
   constexpr int64_t kPiece = 1 << 20;  // So that a large table is never resident twice.
   const Tensor stored = View(tensor, shape);
-  const Array copy(DType::kFloat32, shape);
+  const Array copy =
+      Owned(Tensor(nullptr, DType::kFloat32, shape), AllocateOnSmallPages(4 * stored.size()));
   const Range all = {0, stored.size()};
   const Tensor from(stored.data, stored.dtype, {all.end}), to(copy.data, copy.dtype, {all.end});
   for (int64_t first = 0; first < all.end; first += kPiece) {
@@ -164,7 +172,7 @@ Array Checkpoint::Dense(const std::string& tensor, const Shape& shape) {
 Array Checkpoint::Packed(const std::string& tensor, const Shape& shape, Precision precision) {
   const Tensor stored = View(tensor, shape);
   const Tensor layout = PackedLike(Tensor(nullptr, DType::kFloat32, shape), precision);
-  const Array packed = OnHugePages(layout, PackedBytes(layout));
+  const Array packed = Owned(layout, AllocateOnHugePages(PackedBytes(layout)));
   PackWeight(stored, packed);
   Find(tensor).file.Evict();
   return packed;
