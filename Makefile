@@ -5,8 +5,8 @@ ONEDNN := $(CURDIR)/.venv/onednn
 export PATH := $(BIN):$(PATH)
 
 CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.c' '*.cc' '*.cu' '*.cuh')
-SYSTEM_PACKAGES := g++ libdnnl-dev libgtest-dev libhwy-dev libopenmpi-dev nlohmann-json3-dev pkg-config \
-  python3-dev python3-venv
+BUILD_PACKAGES := g++ libhwy-dev nlohmann-json3-dev python3-dev python3-venv
+TEST_PACKAGES := libdnnl-dev libgtest-dev libopenmpi-dev pkg-config
 CLANG_PACKAGES := clang-19 libclang-rt-19-dev libomp-19-dev llvm-19
 
 # $(call need,PACKAGES) installs them, unless all are there.
@@ -16,16 +16,17 @@ need = @if [ "$$(dpkg-query -W -f '$${db:Status-Status}\n' $(1) 2>&1 | sort -u)"
 
 .PHONY: build demo test test-installs benchmark benchmark-all lint format clean
 
-INSTALL = $(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
-  -Cbuild-dir=build -Ccmake.define.SEQFUSE_BUILD_TESTS=ON \
-  -Ccmake.define.SEQFUSE_BUILD_COMMUNICATORS=ON
+INSTALL = $(BIN)/pip install --no-build-isolation --no-deps --editable . -Cbuild-dir=build
+WITH_TESTS := -Ccmake.define.SEQFUSE_BUILD_TESTS=ON -Ccmake.define.SEQFUSE_BUILD_COMMUNICATORS=ON
 
 build: .venv/installed
-	$(INSTALL) -Ccmake.define.SEQFUSE_BUILD_CUDA=AUTO $(BUILD_FLAGS)
+	$(INSTALL) --quiet $(WITH_TESTS) -Ccmake.define.SEQFUSE_BUILD_CUDA=AUTO $(BUILD_FLAGS)
 
-# The Python module alone. It leaves the configuration as it is, so `make build` loses no work.
-demo: .venv/installed
-	$(INSTALL) -Cbuild.targets=_native -Cinstall.components=python $(BUILD_FLAGS)
+# It compiles the Python module alone, into the folder that `make build` goes on with. Once the tests'
+# packages are installed it keeps the tests configured, since Ninja would forget having built them.
+demo: .venv/demo
+	$(INSTALL) --verbose $(if $(wildcard .venv/installed),$(WITH_TESTS)) \
+	  -Cbuild.targets=_native -Cinstall.components=python $(BUILD_FLAGS)
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: build
@@ -60,9 +61,14 @@ clean:
 
 include tests/checks.mk
 
-.venv/installed: requirements-dev.txt
-	$(call need,$(SYSTEM_PACKAGES))
+.venv/demo: requirements-demo.txt
+	$(call need,$(BUILD_PACKAGES))
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -r requirements-demo.txt
+	touch $@
+
+.venv/installed: .venv/demo requirements-dev.txt
+	$(call need,$(TEST_PACKAGES))
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-deps silero-vad  # The tests read only its weights.
 	touch $@

@@ -1,4 +1,7 @@
-"""Trains two character language models with stock PyTorch and with seqfuse, from the same start."""
+"""Trains two character language models with stock PyTorch and with seqfuse, from the same start.
+
+Then runs them, and a larger encoder, at each precision.
+"""
 
 import argparse
 import copy
@@ -16,6 +19,8 @@ BATCH = 16
 REPORTS = 6
 # Both runs add the same numbers in different orders, and training slowly magnifies the difference.
 LOSS_TOLERANCE = 0.02
+# Of the largest error in an output, relative to the largest output.
+ERROR_TOLERANCES = {"exact": 1e-4, "bfloat16": 0.03, "int8": 0.1}
 
 
 class LstmModel(nn.Module):
@@ -72,7 +77,13 @@ class Trainer:
         return BATCH * CONTEXT * (len(self.seconds) - 1) / sum(self.seconds[1:])
 
 
-def race(name: str, model: nn.Module, text: Tensor, steps: int) -> bool:
+def sample(text: Tensor) -> Tensor:
+    """A batch of passages, each with the character that follows it."""
+    starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
+    return text[starts + torch.arange(CONTEXT + 1)]
+
+
+def race_training(name: str, model: nn.Module, text: Tensor, steps: int) -> bool:
     """The two take turns at each batch, so a busy machine slows both alike."""
     stock, fused = Trainer(model), Trainer(seqfuse.torch.accelerate(copy.deepcopy(model)))
     print(f"\n{name}, {sum(p.numel() for p in model.parameters()):,} parameters")
@@ -80,8 +91,7 @@ def race(name: str, model: nn.Module, text: Tensor, steps: int) -> bool:
     print(f"{'step':>6}{'PyTorch':>10}{'seqfuse':>10}{'PyTorch':>12}{'seqfuse':>12}")
     interval = max(steps // REPORTS, 2)
     for step in range(1, steps + 1):
-        starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
-        batch = text[starts + torch.arange(CONTEXT + 1)]
+        batch = sample(text)
         stock.step(batch)
         fused.step(batch)
         if step % interval == 0:
@@ -95,9 +105,19 @@ def race(name: str, model: nn.Module, text: Tensor, steps: int) -> bool:
     return gap < LOSS_TOLERANCE
 
 
+def race_inference(name: str, model: nn.Module, x: Tensor) -> bool:
+    print(f"\n{name}, against stock PyTorch in float32")
+    agreed = True
+    for precision, tolerance in ERROR_TOLERANCES.items():
+        seqfuse.torch.freeze(model, precision=precision)
+        print(f"{precision:>10}:", end=" ", flush=True)
+        agreed &= seqfuse.torch.compare(model, x).error < tolerance
+    return agreed
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=600, help="for each model; at least 2")
+    parser.add_argument("--steps", type=int, default=300, help="for each model; at least 2")
     parser.add_argument("--device", default="cpu", help="for cuda, see docs/cuda.md")
     arguments = parser.parse_args()
     steps, device = max(arguments.steps, 2), arguments.device
@@ -110,9 +130,16 @@ def main() -> None:
     torch.manual_seed(0)
     models = {"LSTM": LstmModel(len(alphabet)), "Transformer": TransformerModel(len(alphabet))}
     agreed = [
-        race(name, model.to(device), text.to(device), steps) for name, model in models.items()
+        race_training(name, model.to(device), text.to(device), steps)
+        for name, model in models.items()
     ]
-    sys.exit(None if all(agreed) else "The losses do not agree.")
+    if device == "cpu":  # A GPU has no packed weights.
+        for name, model in models.items():
+            agreed.append(race_inference(f"The trained {name}", model, sample(text)[:, :-1]))
+        layer = nn.TransformerEncoderLayer(384, 12, 1536, activation="gelu", batch_first=True)
+        encoder, x = nn.TransformerEncoder(layer, 6), torch.randn(4, CONTEXT, 384)
+        agreed.append(race_inference("An untrained encoder of MiniLM's size", encoder, x))
+    sys.exit(None if all(agreed) else "seqfuse and PyTorch do not agree.")
 
 
 if __name__ == "__main__":

@@ -25,8 +25,10 @@ def test_a_code_block_runs(name):
     exec(compile(BLOCKS[name], name, "exec"), {})
 
 
-def test_the_demos_losses_agree():
-    assert python("examples/demo.py", "--steps", "4").count("The losses differ by 0.00%") == 2
+def test_the_demo_agrees_with_stock():
+    report = python("examples/demo.py", "--steps", "4")
+    assert report.count("The losses differ by 0.00%") == 2
+    assert re.findall(r"(\w+): seqfuse .* error", report) == ["exact", "bfloat16", "int8"] * 3
 
 
 def test_both_policies_learn():
