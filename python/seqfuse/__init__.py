@@ -23,7 +23,7 @@ attention = Operator(
 )
 dropout = Operator("dropout", "Zeroes entries at random. The seed alone decides which.")
 embedding = Operator("embedding", "Looks up rows of a table: y[..., :] = weight[indices[...], :].")
-encoder = Operator("encoder", "A stack of Transformer encoder layers, for inference.")
+encoder = Operator("encoder", "Embeddings and a stack of Transformer encoder layers.")
 feed_forward = Operator(
     "feed_forward", "A Transformer's feed-forward block, with its residual, norm and dropouts."
 )

@@ -9,10 +9,20 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "build" / "examples"
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+
+
+def programs_in(page):
+    """Each block stands alone, but the tutorial's go on from each other."""
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return ["\n".join(blocks)] if page == TUTORIAL else blocks
+
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCKS = {
     f"{page.relative_to(ROOT)}-{index}": code
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    for page in PAGES
+    for index, code in enumerate(programs_in(page))
 }
 
 
@@ -22,7 +32,7 @@ def python(*arguments):
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_code_block_runs(name):
-    exec(compile(BLOCKS[name], name, "exec"), {})
+    exec(compile(BLOCKS[name], name, "exec"), {"__name__": "__main__"})
 
 
 def test_the_demo_agrees_with_stock():
