@@ -6,9 +6,9 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 git clone --quiet "$root" "$work/source"
 cd "$work"
-awk '/^```python/ { inside = 1; next } inside && /^```/ { exit } inside' source/README.md >example.py
+awk '/^```python/ { inside = 1; next } /^```/ { inside = 0 } inside' source/docs/converting.md >example.py
 
-# Runs the README's first example in a new environment that holds only this package and PyTorch.
+# Runs that page's examples in a new environment that holds only this package and PyTorch.
 try() {
   echo "== $1 with $2"
   [ -d "$2" ] || tools/bin/pip install --quiet --no-compile --target "$2" "$2"
