@@ -1,7 +1,7 @@
 # Loaded by the Python benchmark, so that everything is timed in one process and one thread pool.
-add_library(seqfuse_machine MODULE harness/machine.cc)
+add_library(seqfuse_machine MODULE harness/machine.cc harness/native_calls.cc)
 target_include_directories(seqfuse_machine PRIVATE .)
-target_link_libraries(seqfuse_machine PRIVATE seqfuse_static)
+target_link_libraries(seqfuse_machine PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,seqfuse_static>)
 
 add_executable(seqfuse_stream_steps harness/stream_steps.cc)
 target_link_libraries(seqfuse_stream_steps PRIVATE seqfuse::seqfuse)

@@ -42,9 +42,12 @@ def main() -> None:
     parser.add_argument("--studies", nargs="*", choices=STUDIES, default=[])
     parser.add_argument("--chart", metavar="FILE", help="also draws the ratios, as SVG or PNG")
     parser.add_argument("--precision-chart", metavar="FILE", help="and time against error")
-    parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="of each race")
+    parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="the fewest in a race")
+    parser.add_argument(
+        "--patience", type=float, default=1.0, help="multiplies the time that a race may take"
+    )
     arguments = parser.parse_args()
-    timing.ROUNDS = arguments.rounds
+    timing.ROUNDS, timing.PATIENCE = arguments.rounds, arguments.patience
     if not ALLOCATOR.items() <= os.environ.items():
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | ALLOCATOR)
     warnings.simplefilter("ignore")

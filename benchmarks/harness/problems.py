@@ -1,10 +1,10 @@
-"""The rows of workloads.json, as PyTorch modules with their inputs."""
+"""A row of sizes, such as those of workloads.json, as PyTorch modules with their inputs."""
 
 import copy
 import json
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,11 @@ class Problem:
     # Useful work, forward and in training. It leaves out padding and masked pairs.
     flops: tuple[float, float] | None = None
     bytes: tuple[float, float] | None = None
+    # The same call by the operator's own names. Empty if the row has padding, or dropout.
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    def operand_bytes(self) -> int:
+        return sum(_data(x).nbytes for x in (*self.inputs, *self.stock.parameters()))
 
     def to(self, dtype: torch.dtype) -> "Problem":
         inputs = [x.to(dtype) if _data(x).is_floating_point() else x for x in self.inputs]
@@ -84,6 +89,10 @@ def lengths_of(row: Row, longest: int) -> Tensor:
     return lengths[torch.randperm(row["batch"], generator=torch.Generator().manual_seed(0))]
 
 
+def _converted(operator: str, row: Row, stock: nn.Module, x: Any, **others: Any) -> Problem:
+    return Problem(operator, row, stock, sf.accelerate(copy.deepcopy(stock)), (x,), **others)
+
+
 def _recurrent(operator: str, row: Row) -> Problem:
     stock = RECURRENT[operator](
         row["input"],
@@ -97,9 +106,14 @@ def _recurrent(operator: str, row: Row) -> Problem:
     if "shortest" in row:
         x = pack_padded_sequence(x, lengths, enforce_sorted=False)
     flops = 2 * int(lengths.sum()) * sum(p.numel() for p in stock.parameters() if p.dim() == 2)
-    return Problem(
-        operator, row, stock, sf.accelerate(copy.deepcopy(stock)), (x,), (flops, 3 * flops)
-    )
+    names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
+    weights = dict(zip(names, map(list, zip(*stock.all_weights, strict=True)), strict=False))
+    options = {"state_size": row["hidden"], "num_layers": row["layers"]}
+    options["bidirectional"] = stock.bidirectional
+    if "projection" in row:
+        options["projection_size"] = row["projection"]
+    arguments = {} if "shortest" in row else {"x": x} | weights | options
+    return _converted(operator, row, stock, x, flops=(flops, 3 * flops), arguments=arguments)
 
 
 class _Attention(nn.Module):
@@ -127,7 +141,60 @@ def _attention(row: Row) -> Problem:
     flops = 4 * heads * pairs * width
     stock = _Attention(nn.functional.scaled_dot_product_attention, row)
     ours = _Attention(sf.functional.scaled_dot_product_attention, row)
-    return Problem("attention", row, stock, ours, tuple(inputs), (flops, 3.5 * flops))
+    arguments = dict(zip(("query", "key", "value"), inputs, strict=False)) | {"causal": ours.causal}
+    if row.keys() & {"shortest", "dropout"}:
+        arguments = {}
+    work = (flops, 3.5 * flops)
+    return Problem("attention", row, stock, ours, tuple(inputs), work, arguments=arguments)
+
+
+class _SelfAttention(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return self[0](x, x, x, need_weights=False)[0]
+
+
+def _multi_head_attention(row: Row) -> Problem:
+    module = nn.MultiheadAttention(row["d_model"], row["heads"], batch_first=True)
+    x = torch.randn(row["batch"], row["tokens"], row["d_model"])
+    names = ("qkv_weight", "qkv_bias", "output_weight", "output_bias")
+    arguments = {"query": x, **dict(zip(names, module.parameters(), strict=True))}
+    arguments |= {"d_model": row["d_model"], "n_heads": row["heads"], "dropout": 0.0}
+    return _converted("multi_head_attention", row, _SelfAttention(module), x, arguments=arguments)
+
+
+class FirstOutput(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return self[0](x)[0]
+
+
+def _encoder(row: Row) -> Problem:
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(
+        vocab_size=row["vocab"],
+        hidden_size=row["d_model"],
+        num_hidden_layers=row["layers"],
+        num_attention_heads=row["heads"],
+        intermediate_size=row["hidden"],
+        hidden_dropout_prob=0.0,
+        attention_probs_dropout_prob=0.0,
+    )
+    model = BertModel(config, add_pooling_layer=False)
+    ids = torch.randint(1, row["vocab"], (row["batch"], row["tokens"]))
+    positions = torch.arange(row["tokens"]).repeat(row["batch"], 1)
+    *tables, scale, shift = model.embeddings.parameters()
+    arguments = {"ids": [ids, positions, torch.zeros_like(ids)], "tables": tables}
+    arguments |= {"stack_norm_scale": scale, "stack_norm_shift": shift}
+    # In the order of a BertLayer's parameters.
+    projections = ("query", "key", "value", "output")
+    names = [f"{name}_{part}" for name in projections for part in ("weight", "bias")]
+    names += ["attention_norm_scale", "attention_norm_shift", "weight1", "bias1", "weight2"]
+    names += ["bias2", "feed_forward_norm_scale", "feed_forward_norm_shift"]
+    by_name = zip(*(layer.parameters() for layer in model.encoder.layer), strict=True)
+    arguments |= dict(zip(names, map(list, by_name), strict=True))
+    arguments |= {"num_layers": row["layers"], "d_model": row["d_model"], "n_heads": row["heads"]}
+    arguments["epsilon"] = config.layer_norm_eps
+    return _converted("encoder", row, FirstOutput(model), ids, arguments=arguments)
 
 
 class _FeedForward(nn.Module):
@@ -158,22 +225,45 @@ def _feed_forward(row: Row) -> Problem:
     )
     ours.load_state_dict(dict(zip(ours.state_dict(), theirs, strict=True)))
     flops = 4 * row["rows"] * row["d_model"] * row["hidden"]
-    return Problem(
-        "feed_forward",
-        row,
-        stock,
-        ours,
-        (torch.randn(row["rows"], row["d_model"]),),
-        (flops, 3 * flops),
-    )
+    x = torch.randn(row["rows"], row["d_model"])
+    names = ("weight1", "bias1", "weight2", "bias2", "norm_scale", "norm_shift")
+    arguments = {"x": x, **dict(zip(names, stock.parameters(), strict=True))}
+    arguments |= {"activation": row["activation"], "dropout_rate": 0.0}
+    if "dropout" in row:
+        arguments = {}
+    return Problem("feed_forward", row, stock, ours, (x,), (flops, 3 * flops), arguments=arguments)
+
+
+def _linear(row: Row) -> Problem:
+    stock, x = nn.Linear(row["width"], row["width"]), torch.randn(row["rows"], row["width"])
+    return _converted("linear", row, stock, x, arguments={"x": x, **dict(stock.named_parameters())})
+
+
+class _Dropout(nn.Module):
+    """It drops in inference too, where there would else be nothing to time."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x, 0.1)
+
+
+def _dropout(row: Row) -> Problem:
+    x = torch.randn(row["rows"], row["width"])
+    stock, ours = _Dropout(nn.functional.dropout), _Dropout(sf.functional.dropout)
+    arguments = {"x": x, "seed": torch.tensor(0), "dropout": 0.1, "training": True}
+    return Problem("dropout", row, stock, ours, (x,), arguments=arguments)
 
 
 def _layer_norm(row: Row) -> Problem:
     stock, x = nn.LayerNorm(row["width"]), torch.randn(row["rows"], row["width"])
     for parameter in stock.parameters():
         nn.init.normal_(parameter)
-    ours = sf.accelerate(copy.deepcopy(stock))
-    return Problem("layer_norm", row, stock, ours, (x,), bytes=(2 * x.nbytes, 5 * x.nbytes))
+    arguments = {"x": x, "scale": stock.weight, "shift": stock.bias}
+    moved = (2 * x.nbytes, 5 * x.nbytes)
+    return _converted("layer_norm", row, stock, x, bytes=moved, arguments=arguments)
 
 
 def _embedding(row: Row) -> Problem:
@@ -182,21 +272,21 @@ def _embedding(row: Row) -> Problem:
         torch.rand(row["indices"], dtype=torch.float64) * math.log(row["vocab"] + 1)
     ).exp().long() - 1
     moved = 4 * row["indices"] * row["width"]
-    ours = sf.accelerate(copy.deepcopy(stock))
-    return Problem(
-        "embedding",
-        row,
-        stock,
-        ours,
-        (indices,),
-        bytes=(2 * moved, 3 * moved + stock.weight.nbytes),
-    )
+    arguments = {"indices": indices, "weight": stock.weight}
+    if "max_norm" in row:
+        arguments["max_norm"] = row["max_norm"]
+    work = (2 * moved, 3 * moved + stock.weight.nbytes)
+    return _converted("embedding", row, stock, indices, bytes=work, arguments=arguments)
 
 
 _BUILDERS = {
     **{operator: partial(_recurrent, operator) for operator in RECURRENT},
     "attention": _attention,
+    "multi_head_attention": _multi_head_attention,
+    "encoder": _encoder,
     "feed_forward": _feed_forward,
+    "linear": _linear,
+    "dropout": _dropout,
     "layer_norm": _layer_norm,
     "embedding": _embedding,
 }

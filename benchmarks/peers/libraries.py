@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from harness.problems import Problem, incoming_gradient, lengths_of
-from harness.timing import Call, native_library
+from harness.timing import Call, NativeLoop, native_library
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
@@ -67,14 +67,14 @@ def openvino_request(model: Any, precision: str = "f32") -> Any:
     return openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
 
 
-def _onnx_runtime(problem: Problem, mode: str) -> list[Way]:
+def _onnx_runtime(problem: Problem, _mode: str) -> list[Way]:
     from peers import onnx_graphs
 
     def run(graph: onnx_graphs.Graph) -> Call:
         session = onnx_session(graph.model())
         return lambda: session.run(None, graph.feeds)
 
-    graph = onnx_graphs.standard_graph(problem) if mode == "infer" else None
+    graph = onnx_graphs.standard_graph(problem)
     if graph is None:
         return []
     ways = [Way(run(graph), _like_pytorch(problem))]
@@ -89,7 +89,7 @@ def _onnx_runtime(problem: Problem, mode: str) -> list[Way]:
     return ways
 
 
-def _openvino(problem: Problem, mode: str) -> list[Way]:
+def _openvino(problem: Problem, _mode: str) -> list[Way]:
     import openvino
     from peers import onnx_graphs
 
@@ -97,7 +97,7 @@ def _openvino(problem: Problem, mode: str) -> list[Way]:
         request = openvino_request(model)
         return lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
 
-    graph = onnx_graphs.standard_graph(problem) if mode == "infer" else None
+    graph = onnx_graphs.standard_graph(problem)
     if graph is None:
         return []
     model = openvino.Core().read_model(graph.model().SerializeToString())
@@ -118,7 +118,6 @@ class _OneDnnProgram:
         self._library.peer_new.restype = ctypes.c_void_p
         self._program = ctypes.c_void_p(self._library.peer_new())
         self._operands: list[Any] = []
-        self.results: tuple[Tensor, ...] = ()
         weakref.finalize(self, self._library.peer_delete, self._program)
 
     def add(self, what: str, *operands: Tensor | int | None) -> None:
@@ -128,9 +127,8 @@ class _OneDnnProgram:
         )
         getattr(self._library, f"peer_add_{what}")(self._program, *words)
 
-    def __call__(self) -> tuple[Tensor, ...]:
-        self._library.peer_run(self._program)
-        return self.results
+    def run(self, count: int) -> None:
+        self._library.peer_run(self._program, count)
 
 
 def _onednn(problem: Problem, mode: str) -> list[Way]:
@@ -145,7 +143,8 @@ def _onednn(problem: Problem, mode: str) -> list[Way]:
     gradients: list[Any] = [None] * len(values)
     if mode == "train":
         gradients = [*map(torch.empty_like, values[:-1]), incoming_gradient(y)]
-    program.results = (values[-1], gradients[0]) if mode == "train" else (values[-1],)
+    results = (values[-1], gradients[0]) if mode == "train" else (values[-1],)
+    ways = [Way(NativeLoop(program.run, results))]
     if problem.operator == "layer_norm":
         program.add(
             "layer_norm",
@@ -157,7 +156,7 @@ def _onednn(problem: Problem, mode: str) -> list[Way]:
             gradients[1],
             gradients[0],
         )
-        return [Way(program)]
+        return ways
     directions = 1 + module.bidirectional
     for layer in range(module.num_layers):
         units = module.all_weights[layer * directions : (layer + 1) * directions]
@@ -173,7 +172,7 @@ def _onednn(problem: Problem, mode: str) -> list[Way]:
             gradients[layer + 1],
             gradients[layer],
         )
-    return [Way(program)]
+    return ways
 
 
 def _onednn_version() -> str:
@@ -187,12 +186,16 @@ class Peer:
     title: str
     ways: Callable[[Problem, str], list[Way]]
     version: Callable[[], str]
+    caller: str = "Python"  # It stands beside our call from the same language.
+    trains: bool = True
+    own_threads: bool = False  # The others run on OpenMP's pool, as we do.
 
 
+_RUNTIME = {"trains": False, "own_threads": True}
 PEERS = {
     "pytorch": Peer("PyTorch", _pytorch, lambda: version("torch")),
     "compile": Peer("torch.compile", _compiled, lambda: version("torch")),
-    "onednn": Peer("oneDNN", _onednn, _onednn_version),
-    "onnxruntime": Peer("ONNX Runtime", _onnx_runtime, lambda: version("onnxruntime")),
-    "openvino": Peer("OpenVINO", _openvino, lambda: version("openvino")),
+    "onnxruntime": Peer("ONNX Runtime", _onnx_runtime, lambda: version("onnxruntime"), **_RUNTIME),
+    "openvino": Peer("OpenVINO", _openvino, lambda: version("openvino"), **_RUNTIME),
+    "onednn": Peer("oneDNN", _onednn, _onednn_version, caller="C++"),
 }

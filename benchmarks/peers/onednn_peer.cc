@@ -34,6 +34,14 @@ struct Program {
     stream.wait();
     return to;
   }
+  void Run() {
+    for (auto& [primitive, arguments] : forward) primitive.execute(stream, arguments);
+    for (const memory& sums : summed_into)
+      std::memset(sums.get_data_handle(), 0, sums.get_desc().get_size());
+    for (auto step = backward.rbegin(); step != backward.rend(); ++step)
+      step->first.execute(stream, step->second);
+    stream.wait();
+  }
 };
 
 }  // namespace
@@ -49,15 +57,8 @@ extern "C" const char* peer_version() {
   return version.c_str();
 }
 
-extern "C" void peer_run(Program* program) {
-  for (auto& [primitive, arguments] : program->forward)
-    primitive.execute(program->stream, arguments);
-  for (const memory& sums : program->summed_into)
-    std::memset(sums.get_data_handle(), 0, sums.get_desc().get_size());
-  for (auto step = program->backward.rbegin(); step != program->backward.rend(); ++step) {
-    step->first.execute(program->stream, step->second);
-  }
-  program->stream.wait();
+extern "C" void peer_run(Program* program, int count) {
+  for (int i = 0; i < count; ++i) program->Run();
 }
 
 // The gradients are null for inference.

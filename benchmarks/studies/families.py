@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from harness.problems import FirstOutput
 from harness.timing import Call, alternate, peak_flops, race
 from peers.comparison import check_against_pytorch, header, milliseconds
 from peers.encoders import MINILM
@@ -154,15 +155,10 @@ def _flops(call: Call) -> int:
     return count.get_total_flops()
 
 
-class _FirstOutput(nn.Sequential):
-    def forward(self, x: Tensor) -> Tensor:
-        return self[0](x)[0]
-
-
 def _openvino(stock: nn.Module, inputs: dict[str, Tensor]) -> Call:
     import openvino
 
-    program = torch.export.export(_FirstOutput(stock), tuple(inputs.values()))
+    program = torch.export.export(FirstOutput(stock), tuple(inputs.values()))
     request = openvino_request(openvino.convert_model(program))
     arrays = [tensor.numpy() for tensor in inputs.values()]
     return lambda: request.infer(arrays, share_inputs=True)[0]
@@ -253,7 +249,7 @@ COMPILED = {
 @torch.no_grad()
 def compiled(pattern: str) -> Iterator[str]:
     yield header(
-        "The share of a frozen model's speed that torch.compile keeps",
+        "The speed of a frozen model under torch.compile, over its speed without",
         *("Row", "Frozen, ms", "Compiled", "With fullgraph=True"),
     )
     for title, row in COMPILED.items():
@@ -265,6 +261,6 @@ def compiled(pattern: str) -> Iterator[str]:
             torch.compiler.reset()
             call = call_of(row, torch.compile(model, fullgraph=fullgraph), inputs)
             check_against_pytorch(title, {"PyTorch": frozen(), "compiled": call()})
-            before, after = alternate({"frozen": frozen, "compiled": call}).values()
-            shares.append(f"{before / after:.0%}")
-        yield f"| {title} | {milliseconds(before)} | {' | '.join(shares)} |"
+            times = alternate({"frozen": frozen, "compiled": call}, 0.6)
+            shares.append(str(times.ratio("frozen", "compiled")))
+        yield f"| {title} | {milliseconds(times['frozen'])} | {' | '.join(shares)} |"

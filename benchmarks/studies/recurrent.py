@@ -1,10 +1,8 @@
 """The LSTM, the GRU and the RNN: against their peers, at lower precision, and in a server."""
 
 import copy
-import math
 import os
 import random
-import statistics
 import subprocess
 import sys
 import threading
@@ -15,8 +13,8 @@ from functools import partial
 
 import torch
 from harness.problems import RECURRENT, Row, build, cpu_rows, modes_of
-from harness.timing import Call, alternate, race
-from peers.comparison import MODES, header, milliseconds, times_of
+from harness.timing import Call, alternate
+from peers.comparison import MODES, header, measure, milliseconds
 from peers.libraries import PEERS
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
@@ -29,6 +27,7 @@ def _row(name: str, steps: int, batch: int, input: int, hidden: int, **others: o
     return {"name": name, **sizes, **others}
 
 
+TYPICAL = ("stream-step", "speaker", "forecast", "ocr", "word-lm")  # Of workloads.json.
 NARROW = [
     _row("audio-8", 48000, 1, 1, 8, modes=["infer"]),
     _row("audio-16", 48000, 1, 1, 16, modes=["infer"]),
@@ -54,34 +53,29 @@ def _drawn_rows(count: int = 8) -> list[Row]:
 
 
 def _against_peers(title: str, rows: list[Row]) -> Iterator[str]:
-    """Only an LSTM has a projection, so the others take that row without it."""
     peers = [PEERS["pytorch"], PEERS["onnxruntime"]]
     for mode, heading in MODES.items():
         if not any(mode in modes_of(row) for row in rows):
             continue
         yield header(
-            f"{heading} of {title}: ms, and the ratio to the faster of PyTorch and ONNX Runtime",
-            *("Row", "LSTM", "GRU", "RNN", "GRU's time over the LSTM's"),
+            f"{heading} of {title}",
+            *(
+                "Row",
+                *(f"{kind.upper()}{unit}" for kind in RECURRENT for unit in (", ms", " ratio")),
+            ),
         )
-        figures: dict[str, list[float]] = {kind: [] for kind in (*RECURRENT, "share")}
         for row in [row for row in rows if mode in modes_of(row)]:
-            ours, cells = {}, []
+            cells = [row["name"]]
             for kind in RECURRENT:
-                own = {name: v for name, v in row.items() if kind == "lstm" or name != "projection"}
-                ours[kind], theirs = times_of(kind, own, mode, peers)
-                figures[kind].append(min(theirs.values()) / ours[kind])
-                cells.append(f"{milliseconds(ours[kind])} ({figures[kind][-1]:.2f}x)")
-            share = None if "projection" in row else ours["gru"] / ours["lstm"]
-            figures["share"] += [share] if share else []
-            yield f"| {row['name']} | {' | '.join(cells)} | {f'{share:.0%}' if share else '-'} |"
-        *ratios, share = (
-            statistics.geometric_mean(some or [math.nan]) for some in figures.values()
-        )
-        yield f"| Geometric mean | {' | '.join(f'{r:.2f}x' for r in ratios)} | {share:.0%} |"
+                result = measure(kind, row, mode, peers, seconds=1)
+                assert result
+                ratio = f"**{result.ratio}**" if result.verdict == "lost" else str(result.ratio)
+                cells += [milliseconds(result.ours), ratio]
+            yield f"| {' | '.join(cells)} |"
 
 
 def recurrent(pattern: str) -> Iterator[str]:
-    rows = [row for _, row in cpu_rows("lstm ")] + NARROW
+    rows = [row for _, row in cpu_rows("lstm ") if row["name"] in TYPICAL] + NARROW
     yield from _against_peers("recurrent layers", [row for row in rows if pattern in row["name"]])
 
 
@@ -168,13 +162,16 @@ def serving(_: str) -> Iterator[str]:
 
 @torch.no_grad()
 def packed_sequences(_: str) -> Iterator[str]:
-    yield header("One sample of 2,000 steps and 255 of 10, in ms", "Layer", "seqfuse", "PyTorch")
+    yield header(
+        "One sample of 2,000 steps and 255 of 10, in ms", "Layer", "seqfuse", "PyTorch", "Ratio"
+    )
     x = pack_sequence([torch.randn(steps, 64) for steps in [2000] + [10] * 255])
     for name, kind in RECURRENT.items():
         stock = kind(64, 128, bidirectional=True)
         models = {"ours": sf.freeze(copy.deepcopy(stock)), "stock": stock}
-        times = race({who: lambda model=model: model(x) for who, model in models.items()})
-        yield f"| {name} | {' | '.join(map(milliseconds, times.values()))} |"
+        times = alternate({who: partial(model, x) for who, model in models.items()})
+        both = " | ".join(map(milliseconds, times.values()))
+        yield f"| {name} | {both} | {times.ratio('stock', 'ours')} |"
 
 
 RECURRENT_STUDIES = (recurrent, recurrent_drawn, recurrent_precisions, packed_sequences, serving)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from harness.timing import race
+from harness.timing import alternate
 from peers.comparison import header, milliseconds
 from torch import Tensor, nn
 
@@ -52,8 +52,9 @@ def _compared(
 ) -> str:
     ours, stock = (torch.cat([t.flatten() for t in function(model)]) for model in models)
     error = (ours - stock).abs().max() / stock.abs().max()
-    ours, stock = race({str(i): lambda m=m: function(m) for i, m in enumerate(models)}).values()
-    return f"{error:.0e} | {milliseconds(stock)} | {milliseconds(ours)} | {stock / ours:.2f}x"
+    times = alternate({model: lambda model=model: function(model) for model in models}, 1)
+    ours, stock = map(milliseconds, times.values())
+    return f"{error:.0e} | {stock} | {ours} | {times.ratio(*reversed(models))}"
 
 
 def recurrent_packages(_: str) -> Iterator[str]:

@@ -5,15 +5,17 @@ import ctypes
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from harness.launcher import torchrun
 from harness.problems import Problem, build, cpu_rows, modes_of
-from harness.timing import Call, alternate, native_library
-from peers.comparison import header, milliseconds
+from harness.timing import Call, NativeLoop, Times, alternate, native_library, race
+from peers.comparison import header, microseconds, milliseconds
 from studies.families import adapters, compiled, families
+from studies.interfaces import interfaces
 from studies.loaded_models import loaded_models
 from studies.older_cpus import older_cpus
 from studies.precision_accuracy import precision_accuracy
@@ -68,6 +70,13 @@ def _layer_norm_loop(m: Any, x: Tensor) -> Tensor:
     return torch.stack(outputs)
 
 
+def _relative(times: Times) -> Lines:
+    first = next(iter(times))
+    for name, seconds in times.items():
+        ratio = "-" if name == first else times.ratio(name, first)
+        yield f"| {name} | {milliseconds(seconds)} | {ratio} |"
+
+
 def options(_pattern: str) -> Lines:
     steps, batch, width = 128, 16, 128
     x, resets = (
@@ -94,21 +103,29 @@ def options(_pattern: str) -> Lines:
         "low memory": lstm(low_memory=True),
         "half padding": lstm({"lengths": half}),
     }
-    loops = {
-        "resets/0": loop(_loop_with_resets, nn.LSTM(width, width), resets),
-        "resets/1": loop(_cell_loop_with_resets, nn.LSTMCell(width, width), resets),
-        "layer norm, each product/0": loop(
-            _layer_norm_loop, sf.LSTM(width, width, layer_norm="each_product")
-        ),
-    }
-    times = alternate(ours | loops, 2)
+    times = alternate(ours, 1)
     title = f"LSTM options, training at {steps} steps, batch {batch}, input and hidden {width}"
-    yield header(title, "Option", "ms", "Of the plain time", "Against the fastest PyTorch loop")
-    for name in ours:
-        rivals = [times[key] for key in loops if key.startswith(name + "/")]
-        against = f"{min(rivals) / times[name]:.1f}x" if rivals else "-"
-        share = times[name] / times["plain"]
-        yield f"| {name} | {milliseconds(times[name])} | {share:.0%} | {against} |"
+    yield header(title, "Option", "ms", "Over the plain time")
+    yield from _relative(times)
+
+    loops = {
+        "resets": [
+            loop(_loop_with_resets, nn.LSTM(width, width), resets),
+            loop(_cell_loop_with_resets, nn.LSTMCell(width, width), resets),
+        ],
+        "layer norm, each product": [
+            loop(_layer_norm_loop, sf.LSTM(width, width, layer_norm="each_product"))
+        ],
+    }
+    yield header(
+        "The same against a loop in PyTorch, in ms", "Option", "seqfuse", "The loop", "Ratio"
+    )
+    for name, rivals in loops.items():
+        calls = {name: ours[name], **dict(enumerate(rivals))}
+        times = race(calls, 2, own_threads=(), only_fastest=True)
+        fastest = times.fastest_rival()
+        both = " | ".join(milliseconds(times[who]) for who in (name, fastest))
+        yield f"| {name} | {both} | {times.ratio(fastest, name)} |"
 
     operands = [torch.randn(batch, 4, steps, width // 4, requires_grad=True) for _ in range(3)]
 
@@ -127,10 +144,9 @@ def options(_pattern: str) -> Lines:
         }
     )
     yield header(
-        "Attention over the same batch, in 4 heads, training", "Batch", "ms", "Of the full time"
+        "Attention over the same batch, in 4 heads, training", "Batch", "ms", "Over the full time"
     )
-    for name, seconds in times.items():
-        yield f"| {name} | {milliseconds(seconds)} | {seconds / times['full']:.0%} |"
+    yield from _relative(times)
 
 
 @torch.no_grad()
@@ -157,31 +173,28 @@ def packing(_pattern: str) -> Lines:
 
 @torch.no_grad()
 def small_calls(_pattern: str) -> Lines:
-    machine, calls, threads = native_library("machine"), 5000, torch.get_num_threads()
+    machine, threads = native_library("machine"), torch.get_num_threads()
     stock = nn.LSTMCell(128, 128)
     frozen, x = sf.freeze(copy.deepcopy(stock)), torch.randn(1, 128)
     state = stock(x)
     size = ctypes.c_int64(128)
-    in_cpp = alternate(
-        {
-            f"A frozen LSTM step from C++, {threads} threads": lambda: machine.seqfuse_lstm_steps(
-                threads, size, size, calls
-            ),
-            "The same on 1 thread": lambda: machine.seqfuse_lstm_steps(1, size, size, calls),
-            "A cached call with next to no arithmetic, from C++": lambda: (
-                machine.seqfuse_cache_hits(calls)
-            ),
-        }
-    )
-    in_python = alternate(
-        {
-            "A frozen LSTMCell from Python": lambda: frozen(x, state),
-            "A stock LSTMCell": lambda: stock(x, state),
-        }
-    )
+    count = 5000  # These loops pack their weights as they start, which this many calls dwarf.
+    loops = {
+        f"A frozen LSTM step from C++, {threads} threads": partial(
+            machine.seqfuse_lstm_steps, threads, size, size, count
+        ),
+        "The same on 1 thread": partial(machine.seqfuse_lstm_steps, 1, size, size, count),
+    }
+    others = {
+        "A cached call with next to no arithmetic, from C++": NativeLoop(
+            machine.seqfuse_cache_hits, ()
+        ),
+        "A frozen LSTMCell from Python": lambda: frozen(x, state),
+        "A stock LSTMCell": lambda: stock(x, state),
+    }
     yield header("Small calls, at batch 1, input and hidden 128", "Call", "Microseconds")
-    for name, seconds in ({name: t / calls for name, t in in_cpp.items()} | in_python).items():
-        yield f"| {name} | {1e6 * seconds:.2f} |"
+    for name, seconds in alternate(loops | others).items():
+        yield f"| {name} | {microseconds(seconds / count if name in loops else seconds)} |"
 
 
 def _on_threads(threads: int, call: Call) -> Call:
@@ -299,6 +312,7 @@ STUDIES = {
         options,
         packing,
         small_calls,
+        interfaces,
         variations,
         memory,
         whole_models,
