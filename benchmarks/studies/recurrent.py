@@ -99,7 +99,7 @@ def recurrent_precisions(_: str) -> Iterator[str]:
             yield f"| {kind} {row['name']} | {milliseconds(exact)} | {cells} |"
 
 
-def _calls_a_second(call: Call, callers: int, threads: int, seconds: float = 0.6) -> float:
+def _calls_a_second(call: Call, callers: int, threads: int, seconds: float) -> float:
     counts, ready = [0] * callers, threading.Barrier(callers)
 
     @torch.no_grad()
@@ -120,6 +120,13 @@ def _calls_a_second(call: Call, callers: int, threads: int, seconds: float = 0.6
     for worker in workers:
         worker.join()
     return sum(rates)
+
+
+def _rates(call: Call, settings: list[tuple[int, int]], seconds: float) -> list[str]:
+    """For each count of callers and of threads, the median and the range of five turns."""
+    rounds = [[_calls_a_second(call, *setting, seconds) for setting in settings] for _ in range(5)]
+    by_setting = map(sorted, zip(*rounds, strict=True))
+    return [f"{rates[2]:.0f} ({rates[0]:.0f}-{rates[-1]:.0f})" for rates in by_setting]
 
 
 @contextmanager
@@ -148,15 +155,15 @@ def serving(_: str) -> Iterator[str]:
         )
         for steps, batch, hidden in ((200, 1, 256), (50, 4, 512), (100, 16, 128))
     }
-    rates = {
-        name: [_calls_a_second(call, callers, threads) for callers in (1, 2, 4)]
+    cells = {
+        name: _rates(call, [(callers, threads) for callers in (1, 2, 4)], 0.15)
         for name, call in calls.items()
     }
     with _busy_cores():  # Last, since the library remembers that for a while.
         for name, call in calls.items():
-            rates[name] += [_calls_a_second(call, 1, count, 2) for count in (1, threads)]
-    for name, some in rates.items():
-        yield f"| {name} | {' | '.join(f'{rate:.0f}' for rate in some)} |"
+            cells[name] += _rates(call, [(1, 1), (1, threads)], 0.4)
+    for name, some in cells.items():
+        yield f"| {name} | {' | '.join(some)} |"
     torch.set_num_threads(threads)
 
 

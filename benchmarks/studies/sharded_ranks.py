@@ -1,11 +1,11 @@
 """One of two single-threaded ranks that time the feed_forward bert row. tables.py starts them."""
 
-import statistics
 import time
 
 import torch
 import torch.distributed as dist
 from harness.problems import build, cpu_rows
+from harness.timing import Times
 from peers.comparison import MODES, check_against_pytorch, milliseconds
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -51,13 +51,11 @@ def main() -> None:
                     if name != "one" or dist.get_rank() == 0:
                         call()
                     turns[name].append(time.perf_counter() - start)
-        one, two, theirs = map(statistics.median, turns.values())
+        times = Times(turns)
         if dist.get_rank() == 0:
-            times = " | ".join(map(milliseconds, (one, two, theirs)))
-            print(
-                f"| {MODES[mode]} | {times} | {one / two:.2f}x | {theirs / two:.2f}x | "
-                f"{held[0] / held[1]:.0%} |"
-            )
+            cells = [MODES[mode], *map(milliseconds, times.values())]
+            cells += [str(times.ratio(other, "two")) for other in ("one", "PyTorch")]
+            print(f"| {' | '.join(cells)} | {held[0] / held[1]:.0%} |")
     dist.destroy_process_group()
 
 

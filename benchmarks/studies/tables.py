@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -280,7 +281,8 @@ def memory(pattern: str) -> Lines:
         if "train" not in modes_of(row) or operator in ("layer_norm", "embedding"):
             continue
         # In a new process, whose allocator gives every large block back as soon as it is free.
-        environment = {"MALLOC_MMAP_THRESHOLD_": "65536", "PYTHONWARNINGS": "ignore"}
+        thresholds = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), "65536")
+        environment = os.environ | thresholds | {"PYTHONWARNINGS": "ignore"}
         figures = subprocess.check_output(
             [sys.executable, "-m", __name__, operator, row["name"]],
             cwd=BENCHMARKS,

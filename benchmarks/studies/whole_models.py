@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from harness.timing import Call, race
+from harness.timing import Call, Times, race
 from peers import encoders
 from peers.comparison import check_against_pytorch, milliseconds
 from peers.encoders import MINILM
@@ -23,9 +23,9 @@ BATCHES = {
 COLUMNS = ("seqfuse", "skip_padding", "PyTorch", "ONNX Runtime", "OpenVINO", "CTranslate2")
 
 
-def _line(name: str, times: dict[str, float]) -> str:
-    fastest = min(seconds for who, seconds in times.items() if who not in COLUMNS[:2])
-    ratios = " / ".join(f"{fastest / times[who]:.2f}x" for who in COLUMNS[:2] if who in times)
+def _line(name: str, times: Times) -> str:
+    fastest = min((who for who in times if who not in COLUMNS[:2]), key=times.__getitem__)
+    ratios = " / ".join(str(times.ratio(fastest, who)) for who in COLUMNS[:2] if who in times)
     return f"| {name} | {' | '.join(milliseconds(times.get(who)) for who in COLUMNS)} | {ratios} |"
 
 
