@@ -5,7 +5,6 @@
 #include "platform/huge_pages.h"
 
 namespace seqfuse::python {
-namespace {
 
 using detail::Place;
 
@@ -14,8 +13,6 @@ bool SameButForAddress(const Tensor& a, const Tensor& b) {
          a.device == b.device && a.read_only == b.read_only && a.accumulate == b.accumulate &&
          a.format == b.format;
 }
-
-}  // namespace
 
 Arguments::Arguments(const detail::Description& description, std::span<const Given> given,
                      std::span<const Place> wanted, const void* options, bool save,

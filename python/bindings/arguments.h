@@ -25,6 +25,8 @@ struct Given {
   Tensor view;
 };
 
+bool SameButForAddress(const Tensor& a, const Tensor& b);
+
 // It holds no array, so it serves every call whose arrays are laid out alike.
 class Arguments {
  public:

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "gpu_call.h"
+#include "items.h"
 #include "packed_weight.h"
 #include "plan/plan_cache.h"
 
@@ -35,10 +36,6 @@ OptionValue ParseValue(const Option& option, nb::handle value) {
     return real;
   }
   Fail(option.name, " must be ", option.Expectation(), ", got ", nb::repr(value).c_str());
-}
-
-nb::handle Lookup(const nb::dict& dict, nb::handle key) {
-  return PyDict_GetItem(dict.ptr(), key.ptr());
 }
 
 // Whether an option's value is one that cannot change, and was given before.

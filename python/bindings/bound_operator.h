@@ -31,6 +31,8 @@ class BoundOperator {
                 bool save, const Allocator& allocator, int threads,
                 std::optional<int> implementation);
 
+  std::shared_ptr<void> ParseOptions(const nb::dict& options) const;
+
   void ForgetCalls() { recent_.clear(); }
 
   // Only allocates. The tensors may have symbolic shapes; dtype_of(tensor) gives a dtype's number.
@@ -60,7 +62,6 @@ class BoundOperator {
   detail::Place Locate(nb::handle name);
   std::vector<detail::Place> LocateAll(const nb::tuple& names);
   std::vector<Given> ViewAll(const nb::dict& tensors, Viewer view);
-  std::shared_ptr<void> ParseOptions(const nb::dict& options) const;
 
   const detail::Description& description_;
   nb::dict places_;  // Names met so far, as entry * slots + slot.

@@ -13,6 +13,7 @@
 #include "packed_weight.h"
 #include "platform/team.h"
 #include "quick_checks.h"
+#include "replay.h"
 #include "rings.h"
 #include "seqfuse/lstm.h"
 
@@ -188,6 +189,7 @@ NB_MODULE(_native, module) {
   BindRings(module);
   BindGpu(module);
   BindQuickChecks(module);
+  BindReplay(module);
   BindFingerprint(module);
   module.def("cached_plan_count", cached_plan_count);
   module.def("default_threads", [] { return ResolveThreads(0); });

@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "items.h"
+
 namespace seqfuse::python {
 namespace {
 
@@ -12,8 +14,6 @@ enum Verdict : uint8_t { kPlain, kNeedsGradient, kNotPlain };
 nb::handle Name(const char* text) { return PyUnicode_InternFromString(text); }
 
 bool IsTrue(nb::handle value) { return value.is(nb::handle(Py_True)); }
-
-nb::handle Item(nb::handle tuple, int index) { return NB_TUPLE_GET_ITEM(tuple.ptr(), index); }
 
 // The places of the Python objects in the tuple `known`.
 enum Known : uint8_t { kTensor, kParameter, kFrozenWeight, kStrided, kFloats };
@@ -27,9 +27,6 @@ bool IsOnCpu(nb::handle tensor) {
   return IsTrue(tensor.attr(is_cpu));
 }
 
-// Calls a method with no arguments, and makes no bound method to do so.
-bool Ask(nb::handle tensor, nb::handle method) { return IsTrue(tensor.attr(method)()); }
-
 bool IsDenseOnCpu(nb::handle data, const nb::tuple& known) {
   static const nb::handle is_nested = Name("is_nested"), layout = Name("layout"),
                           dtype = Name("dtype");
@@ -41,19 +38,16 @@ bool IsDenseOnCpu(nb::handle data, const nb::tuple& known) {
 // What a kernel reads for this entry in a frozen weight's place: its packed matrix, or the values
 // that it keeps. Null if it has no such thing now, or if `is_packable` does not know the entry yet.
 nb::object OperandOf(nb::handle weight, nb::handle entry, const nb::dict& is_packable) {
-  static const nb::handle packed = Name("packed"), kept = Name("kept"),
-                          is_in_out = Name("is_in_out");
+  static const nb::handle packed = Name("packed"), kept = Name("kept");
   const nb::handle packable = PyDict_GetItem(is_packable.ptr(), entry.ptr());
-  if (!packable || IsTrue(weight.attr(is_in_out))) return {};
-  const nb::object operand = weight.attr(IsTrue(packable) ? packed : kept);
-  return operand.is_none() ? nb::object() : operand;
+  return packable ? FormOf(weight, IsTrue(packable) ? packed : kept) : nb::object();
 }
 
 // Whether the kernels can take these tensors as they are. The first is the data. If the verdict is
 // kPlain, each frozen weight in `tensors` has been replaced with its operand.
 int Survey(const nb::dict& tensors, const nb::tuple& known, const nb::dict& is_packable,
            bool grad_enabled) {
-  static const nb::handle is_neg = Name("is_neg"), requires_grad = Name("requires_grad");
+  static const nb::handle requires_grad = Name("requires_grad");
   struct Replacement {
     nb::handle name, weight;
     nb::object operand;
@@ -71,8 +65,7 @@ int Survey(const nb::dict& tensors, const nb::tuple& known, const nb::dict& is_p
       if (!replacements.back().operand) return kNotPlain;
       continue;
     }
-    // DLPack would drop a pending negation.
-    if (!IsOrdinary(tensor, known) || Ask(tensor, is_neg)) return kNotPlain;
+    if (!IsOrdinary(tensor, known) || IsNegated(tensor)) return kNotPlain;
     if (std::exchange(is_data, false) && !IsOnCpu(tensor)) return kNotPlain;
     note_gradient(tensor);
   }
@@ -82,13 +75,6 @@ int Survey(const nb::dict& tensors, const nb::tuple& known, const nb::dict& is_p
   for (const auto& [name, weight, operand] : replacements)
     PyDict_SetItem(tensors.ptr(), name.ptr(), operand.ptr());
   return kPlain;
-}
-
-// Whether each (owner, name, value) still holds.
-bool AttributesUnchanged(const nb::tuple& attributes) {
-  return std::all_of(attributes.begin(), attributes.end(), [](nb::handle attribute) {
-    return nb::getattr(Item(attribute, 0), Item(attribute, 1), nb::none()).is(Item(attribute, 2));
-  });
 }
 
 // Whether the module's code is the known one, and nothing else holds its attachment, as a copy of
@@ -137,6 +123,24 @@ bool Unchanged(const nb::tuple& objects, const nb::tuple& tables, const nb::tupl
 }
 
 }  // namespace
+
+bool IsNegated(nb::handle tensor) {
+  static const nb::handle is_neg = Name("is_neg");
+  return IsTrue(tensor.attr(is_neg)());
+}
+
+nb::object FormOf(nb::handle weight, nb::handle form) {
+  static const nb::handle is_in_out = Name("is_in_out");
+  if (IsTrue(weight.attr(is_in_out))) return {};
+  const nb::object operand = weight.attr(form);
+  return operand.is_none() ? nb::object() : operand;
+}
+
+bool AttributesUnchanged(const nb::tuple& attributes) {
+  return std::all_of(attributes.begin(), attributes.end(), [](nb::handle attribute) {
+    return nb::getattr(Item(attribute, 0), Item(attribute, 1), nb::none()).is(Item(attribute, 2));
+  });
+}
 
 void BindQuickChecks(nb::module_& module) {
   module.attr("PLAIN") = int{kPlain};

@@ -93,6 +93,10 @@ class Operator:
         dtype_of: Callable[[Any], int],
     ) -> None: ...
 
+class Replay:
+    def __init__(self, operator: Operator, recording: Any, library: Any) -> None: ...
+    def run(self, module: Any, arguments: tuple[Any, ...]) -> Any: ...
+
 class EncoderModel:
     hidden_size: int
     vocabulary_size: int

@@ -70,6 +70,7 @@ def test_no_private_name_has_moved(file):
             torch.nn.Conv1d,
             torch.overrides,
             torch.cpu,
+            torch._C._dynamo.guards,
         ),
         *(model.config, model.encoder.layer[0], transformers.AttentionInterface()),
         transformers.utils.output_capturing,

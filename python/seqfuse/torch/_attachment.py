@@ -44,6 +44,8 @@ class Attachment:
     skips_padding = False
     passed_trial = False  # A block's last verdict, for when no trial can be run.
     examined: Any = None  # A block's last examination.
+    replay: Any = None  # A layer's recorded call.
+    calls_not_replayed = 0
 
     def settings(self) -> dict[str, Any]:
         """What a copy starts with. Pickles store these names."""

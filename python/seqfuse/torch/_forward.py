@@ -20,6 +20,7 @@ from seqfuse.torch._internals import (
     uncompiled,
 )
 from seqfuse.torch._known_code import KnownCode
+from seqfuse.torch._replay import REPLAYED, call_and_record
 
 _ANY_CODE = KnownCode(nn.Module, ())
 
@@ -71,6 +72,7 @@ def forward_through(
 ) -> Method:
     """It calls ``ours`` while ``code`` is unchanged. Trainers and exporters read its signature."""
     extras = set() if like else set(ours.__kwdefaults__ or ())
+    is_replayed = code.kind in REPLAYED
 
     @wraps(like or ours)
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
@@ -86,6 +88,10 @@ def forward_through(
             self = _called_module(self, sys._getframe(1).f_locals.get("self"))
             if code.why_changed(self) or (has_foreign_mode() and extras.isdisjoint(keywords)):
                 return type(self).forward(self, *arguments, **keywords)
+        elif is_replayed and not (keywords or is_grad_enabled()):
+            replay = self.__dict__[ATTACHMENT].replay
+            result = replay and replay.run(self, arguments)
+            return call_and_record(ours, self, arguments) if result is None else result
         if keywords or len(arguments) != 1:
             return ours(self, *arguments, **keywords)
         return ours(self, arguments[0])  # Unpacking takes 3% of a small norm's time.

@@ -38,6 +38,9 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_func_transform = torch._C._are_functorch_transforms_active
 _is_batch_in_disguise = torch._C._functorch.is_legacy_batchedtensor
 _is_jit_tracing = torch._C._is_tracing
+# is_tracing() for native code: questions to ask, and an (owner, name, value) that must hold.
+TRACERS = (_dispatch_modes, _has_func_transform, _is_jit_tracing)
+NO_FORWARD_MODE = (forward_ad, "_current_level", -1)
 
 
 def is_transformed() -> bool:
@@ -135,6 +138,7 @@ def let_compiler_trace_rnns() -> None:
 
 # Modules.
 
+PARAMETERS, RECURRENT_WEIGHTS = "_parameters", "_flat_weights"
 REPLICATE = "_replicate_for_data_parallel"
 ATTENTION_BLOCK, FEED_FORWARD_BLOCK = "_sa_block", "_ff_block"  # Of nn's Transformer layers.
 CROSS_ATTENTION_BLOCK = "_mha_block"
@@ -221,6 +225,8 @@ def unnest(nested: Tensor) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
 # What torch.compile asks of an input beyond its shape and dtype, with no need of its values.
 ASKED_BY_COMPILER = {Tensor._is_view, Tensor.untyped_storage, Tensor.grad_dtype.__get__}  # type: ignore[union-attr]
 has_same_kind = torch._has_compatible_shallow_copy_type
+# Compiled graphs allocate with this, which takes (shape, strides, dtype) and skips the dispatcher.
+empty_strided_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def count_owners(tensor: Tensor) -> int:

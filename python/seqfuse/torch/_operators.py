@@ -5,7 +5,8 @@ All of it is derived from the operators' descriptions, so nothing here knows any
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any
+from threading import get_ident
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
@@ -67,6 +68,17 @@ def _dtype_number(tensor: Tensor) -> int:
 def _is_checkable(tensor: Tensor) -> bool:
     is_dense = tensor.dtype in _DTYPES and not tensor.is_nested
     return is_dense and all(type(extent) is int for extent in tensor.shape)
+
+
+class Run(NamedTuple):
+    operator: "Operator"
+    tensors: dict[str, Any]
+    options: Options
+    wanted: tuple[str, ...]
+    outputs: list[Tensor]
+
+
+WATCHED: dict[int, list[Run]] = {}  # For each thread that is recording a call, what it has run.
 
 
 class Operator:
@@ -154,7 +166,11 @@ class Operator:
     def run(
         self, tensors: Any, options: Options, wanted: tuple[str, ...], save: bool
     ) -> list[Tensor]:
-        return self.native.call(tensors, options, wanted, save, ALLOCATOR, get_num_threads(), None)
+        threads = get_num_threads()
+        outputs = self.native.call(tensors, options, wanted, save, ALLOCATOR, threads, None)
+        if WATCHED and (runs := WATCHED.get(get_ident())) is not None:
+            runs.append(Run(self, tensors, options, wanted, outputs))
+        return outputs
 
     def why_decomposed(self, tensors: dict[str, Tensor]) -> str:
         for name, tensor in tensors.items():

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "arrays.h"
+
+namespace seqfuse::python {
+
+// A module's call that was one operator's, run again with no Python. See seqfuse/torch/_replay.py.
+void BindReplay(nb::module_& module);
+
+}  // namespace seqfuse::python
