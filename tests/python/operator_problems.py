@@ -7,6 +7,7 @@ from functools import cache
 
 import torch
 
+from seqfuse import _native
 from seqfuse._arguments import slot_of
 from seqfuse.torch._decompositions import decompose
 
@@ -422,6 +423,10 @@ class Draw(random.Random):
 def draw(name, seed, dtype=torch.float64):
     drawn = Draw(seed, dtype)
     getattr(drawn, name)()
+    # float64 has nothing to round, so the decomposition and the kernels must still agree.
+    has_option = any(option.name == "allow_bfloat16" for option in _native.operators[name].options)
+    if has_option and dtype == torch.float64 and seed % 7 == 3:
+        drawn.options["allow_bfloat16"] = True
     return Problem(name, drawn.tensors, drawn.options, tuple(drawn.wanted))
 
 

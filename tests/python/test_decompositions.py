@@ -533,8 +533,10 @@ SPLITS = {
         **{part + end: 0 for part in ("query", "key", "value") for end in ("_weight", "_bias")},
         **dict.fromkeys(["hide_pairs", "keep_pairs", "score_bias", "key_cache", "value_cache"], 1),
         "output_weight": 1,
+        "position_bias": 0,
     },
 }
+NORMS_OF_HEADS = ("query_norm_scale", "key_norm_scale")  # The kernels refuse to split them.
 
 
 def is_stacked(problem):
@@ -545,14 +547,16 @@ def shard_of(problem, rank):
     tensors = dict(problem.tensors)
     for entry, axis in SPLITS[problem.name].items():
         if entry in tensors and tensors[entry].shape[axis] > 1:
-            tensors[entry] = tensors[entry].chunk(2, axis)[rank].clone()
+            stacks = 2 if problem.options.get("stacked_gate") and entry.endswith("1") else 1
+            parts = tensors[entry].chunk(stacks, axis)
+            tensors[entry] = torch.cat([part.chunk(2, axis)[rank] for part in parts], axis)
     return replace(problem, tensors=tensors, options=problem.options | {"nranks": 2, "ring_id": 0})
 
 
 def check_shards_equal_the_kernels(name, rank):
     for seed in range(30):
         # The kernels refuse the gradient of a bias that the ranks share.
-        whole = draw(name, seed).without("score_bias")
+        whole = draw(name, seed).without("score_bias", *NORMS_OF_HEADS)
         if is_stacked(whole):
             continue
         shard = shard_of(whole, rank)
@@ -572,7 +576,7 @@ def check_derivatives_equal_one_ranks(name, rank):
         return torch.func.jacrev(torch.func.grad(loss))(x), torch.func.hessian(loss)(x)
 
     for seed in range(5):
-        whole = draw(name, seed)
+        whole = draw(name, seed).without(*NORMS_OF_HEADS)
         if not is_stacked(whole):
             assert_close(derivatives(shard_of(whole, rank)), derivatives(whole))
 
