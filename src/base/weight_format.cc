@@ -157,7 +157,9 @@ int64_t PackedBytes(const Tensor& packed) {
 }
 
 void PackWeight(const Tensor& weight, const Tensor& packed) {
-  if (weight.size() > 0) ForEachPanel(weight, packed, ResolveThreads(0), &PackPanel);
+  if (weight.size() == 0) return;
+  ForEachPanel(weight, packed, ResolveThreads(0),
+               [](const Tensor& plain, const Tensor& panel) { PackPanel(plain, panel); });
 }
 
 void UnpackWeight(const Tensor& packed, const Tensor& weight, StripCopier copy) {

@@ -124,7 +124,7 @@ struct Int8Defaults : DotDefaults {
 };
 
 template <class Instruction>
-constexpr Microkernel Int8Microkernel(DotProducts needs = kNoDots) {
+constexpr Microkernel Int8Microkernel(DotProducts needs = kNoDots) noexcept {
   return {.precision = Precision::kInt8,
           .needs = needs,
           .layout = Layout::kQuads,
