@@ -58,10 +58,10 @@ FAULTS = [
         "*LowPrecision*",
     ),
     (
-        "int8 products that saturate",
+        "a negative weight read as unsigned",
         "matmul/int8_madd.cc",
-        "«hn::Abs(b).raw, _mm256_sign_epi8(a.raw, b.raw)»",
-        "(b ^ hn::Set(bytes, -128)).raw, a.raw",
+        "size = «hn::Abs(b)»",
+        "b",
         "Int8.*",
     ),
     (

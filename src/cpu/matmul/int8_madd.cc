@@ -23,12 +23,13 @@ struct SignedMadd : Int8Defaults {
     const hn::Repartition<int8_t, FloatTag> bytes;
     const hn::RebindToSigned<FloatTag> words;
     const auto a = hn::BitCast(bytes, left), b = hn::BitCast(bytes, right);
+    const auto size = hn::Abs(b);
 #if HWY_TARGET == HWY_AVX3
     const auto signed_a = hn::IfThenElse(b < hn::Zero(bytes), hn::Neg(a), a);
-    const auto pairs = _mm512_maddubs_epi16(hn::Abs(b).raw, signed_a.raw);
+    const auto pairs = _mm512_maddubs_epi16(size.raw, signed_a.raw);
     hn::Vec<decltype(words)> quads = {_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))};
 #else
-    const auto pairs = _mm256_maddubs_epi16(hn::Abs(b).raw, _mm256_sign_epi8(a.raw, b.raw));
+    const auto pairs = _mm256_maddubs_epi16(size.raw, _mm256_sign_epi8(a.raw, b.raw));
     hn::Vec<decltype(words)> quads = {_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))};
 #endif
     // Named, or GCC regroups the additions of an unrolled loop and runs out of registers.
