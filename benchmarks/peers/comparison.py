@@ -171,7 +171,8 @@ def draw(results: list[Result], path: str) -> None:
     from matplotlib.figure import Figure
 
     colours = {"met": "#2a78b5", "short": "#d99a2b", "lost": "#c8442c"}
-    names = list(dict.fromkeys(f"{r.operator} {r.name}" for r in results))
+    measured = {(r.operator, r.name) for r in results}
+    names = [f"{op} {row['name']}" for op, row in cpu_rows() if (op, row["name"]) in measured]
     groups = list(dict.fromkeys((r.mode, r.caller) for r in results))
     figure = Figure(figsize=(2 + 2.4 * len(groups), 1.2 + 0.24 * len(names)), layout="constrained")
     panels = figure.subplots(1, len(groups), sharey=True, squeeze=False)[0]
