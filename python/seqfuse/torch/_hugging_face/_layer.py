@@ -1,7 +1,6 @@
 """A known family's layer as an operator for each of its blocks."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -156,16 +155,17 @@ def forward(layer: Any, family: Family, /, *arguments: Any, **keywords: Any) -> 
     if not isinstance(parts, str):
         inputs = dict(zip(parts.positional_names, arguments, strict=False)) | keywords
         if len(inputs) == len(arguments) + len(keywords) and takes(parts, inputs):
-            # Stock takes more, such as mixed dtypes, and has its own errors.
-            with suppress(ArgumentError):
+            try:
                 checkpoint = checkpointer_of(layer)
                 result = (
                     _checkpointed(parts, inputs, checkpoint)
                     if checkpoint
                     else _fused(parts, inputs)
                 )
-                if result is not None:
-                    return result
+            except ArgumentError:  # Stock takes more, such as mixed dtypes, and has its own errors.
+                result = None
+            if result is not None:
+                return result
     if SHORTCUT in keywords:
         raise ShortcutError
     return type(layer).forward(layer, *arguments, **keywords)

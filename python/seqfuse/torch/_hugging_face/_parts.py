@@ -204,7 +204,9 @@ def _expected_children(layer: Any, layout: Layout) -> Iterator[tuple[str, tuple[
     leaves: dict[str, tuple[tuple[type, ...], bool]] = {}
     paths = [layout.feed_forward.activation]
     for block in (layout.attention, layout.cross_attention, layout.feed_forward):
-        for field, path in vars(block).items() if block else ():
+        # PyTorch 2.10 cannot trace vars() of a dataclass.
+        for field in type(block).__annotations__ if block else ():
+            path = getattr(block, field)
             if not isinstance(path, str) or field == "activation":
                 continue
             paths.append(path)
