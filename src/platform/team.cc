@@ -104,9 +104,7 @@ class Pool {
     if (held_ > 0) return RunOnHeld(std::min(threads, held_), body);
     const Caller caller(threads);
     if (caller.threads() == 1) return Run(1, body);
-    // OpenMP may grant fewer threads than we ask for: one, inside another region.
-#pragma omp parallel num_threads(caller.threads())
-    RunMember(Team(omp_get_thread_num(), omp_get_num_threads(), rendezvous_.data()), body);
+    RunInRegion(caller.threads(), body);
   }
 
   void Hold(int threads, FunctionRef<void()> work) {
@@ -134,6 +132,14 @@ class Pool {
     int size;
     FunctionRef<void(const Team&)> body;
   };
+
+  // Clang registers the thread with OpenMP at the start of any function that has a region, which
+  // locks and allocates. A call on one thread must do neither, so this is a function apart.
+  [[gnu::noinline]] void RunInRegion(int threads, FunctionRef<void(const Team&)> body) {
+    // OpenMP may grant fewer threads than we ask for: one, inside another region.
+#pragma omp parallel num_threads(threads)
+    RunMember(Team(omp_get_thread_num(), omp_get_num_threads(), rendezvous_.data()), body);
+  }
 
   void Tell(int size, Order order, FunctionRef<void(const Team&)> body = {}) {
     for (Mailbox& mailbox : std::span(mailboxes_).subspan(1, size - 1)) {
