@@ -123,7 +123,8 @@ class ForwardPass {
         }
         if (last && team.size() == 1 && columns.end == slice.size()) Narrow(hidden, rows);
       };
-      const Matrix& left = weight.format == t_.weight1.format ? input.narrowed : input.floats;
+      const bool is_alike = weight.format.layout == t_.weight1.format.layout;
+      const Matrix& left = is_alike ? input.narrowed : input.floats;
       multiply_(team, {left, Matrix::OfWeight(weight).Columns(slice), out}, finish);
     };
     product(t_.weight1, t_.bias1, t_.saved_hidden, t_.gate_weight ? ungated : hidden.floats,

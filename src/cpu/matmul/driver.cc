@@ -140,8 +140,7 @@ int ChooseRowBands(int members, int64_t rows, int64_t columns, bool quantizes) {
 }  // namespace
 
 Multiplier::Multiplier(Context& context, bool may_round)
-    : float32_kernel_(&kFloat32Fma),
-      kernel_(may_round ? Preferred(Precision::kBFloat16) : float32_kernel_),
+    : kernel_(may_round ? Preferred(Precision::kBFloat16) : &kFloat32Fma),
       int8_kernel_(context.precision() == Precision::kInt8 ? Preferred(Precision::kInt8) : nullptr),
       weights_cached_(context.weights_cached),
       column_block_(RoundDown(
@@ -204,7 +203,7 @@ void Multiplier::NarrowingFirst(int thread, const Microkernel& kernel, const Pro
 
 void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue) const {
   const Product product = Upright(given);
-  const Microkernel& kernel = given.exact ? *float32_kernel_ : KernelFor(product.right);
+  const Microkernel& kernel = given.exact ? kFloat32Fma : KernelFor(product.right);
   const bool is_short = product.out.rows <= kShortRows;
   if (HoldsWords(kernel.layout) && (product.right.holds_words() || is_short) &&
       !product.left.narrowed() && product.left.column_stride == 1 && product.right.rows > 0) {
@@ -262,14 +261,14 @@ void Multiplier::Pack(const Matrix& right, const Matrix& packed) const {
 
 void Multiplier::InCache(int thread, const Product& product) const {
   const bool pairs = product.right.holds_words();
-  if (!pairs && product.right.rows <= kDepthBlock) return float32_kernel_->multiply(product, {});
+  if (!pairs && product.right.rows <= kDepthBlock) return kFloat32Fma.multiply(product, {});
   if (product.right.rows <= kDepthBlock && product.left.rows <= kGroupRows) {
     const Matrix left = PackedLeft(*kernel_, product.left, left_[thread]);
     return kernel_->multiply({left, product.right, product.out, product.add}, {});
   }
   for (int64_t depth = 0; depth < product.right.rows; depth += kDepthBlock) {
-    MultiplyRun(pairs ? *kernel_ : *float32_kernel_, DepthBlock(product, depth), pairs,
-                left_[thread], {});
+    MultiplyRun(pairs ? *kernel_ : kFloat32Fma, DepthBlock(product, depth), pairs, left_[thread],
+                {});
   }
 }
 

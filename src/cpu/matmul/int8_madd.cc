@@ -14,11 +14,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 
-struct SignedMadd : Int8Defaults {
-  // Half of the registers hold sums, since each weight takes two and the products need some.
-  static constexpr int kSums = kRegisters / 2;
-  static constexpr int kRows = 4;
-
+struct SignedMadd : Int8WithoutDot {
   static HWY_INLINE Vec MulAdd(Vec left, Vec right, Vec sums) {
     const hn::Repartition<int8_t, FloatTag> bytes;
     const hn::RebindToSigned<FloatTag> words;

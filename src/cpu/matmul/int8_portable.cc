@@ -11,11 +11,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 
-struct WideningMultiply : Int8Defaults {
-  // Half of the registers hold sums, since each operand takes two.
-  static constexpr int kSums = kRegisters / 2;
-  static constexpr int kRows = 4;
-
+struct WideningMultiply : Int8WithoutDot {
   // Two products of at most 127^2 fit in 16 bits.
   static HWY_INLINE Vec MulAdd(Vec left, Vec right, Vec sums) {
     const hn::Repartition<int16_t, FloatTag> halves;

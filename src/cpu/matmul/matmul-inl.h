@@ -84,6 +84,7 @@ constexpr int64_t NarrowWidth(int64_t depth) {
 void SumRows(const Team& team, const Matrix& matrix, float* sums, bool add = false);
 
 struct Microkernel;
+extern const Microkernel kFloat32Fma;
 
 // The driver. It chooses each product's microkernel, and holds the scratch in which that packs its
 // operands. A weight that is packed in int8 is multiplied in int8. Any other product is in bfloat16
@@ -93,7 +94,7 @@ class Multiplier {
   explicit Multiplier(Context& context) : Multiplier(context, context.allows_bfloat16()) {}
   Multiplier(Context& context, bool may_round);
 
-  bool rounds() const { return kernel_ != float32_kernel_; }
+  bool rounds() const { return kernel_ != &kFloat32Fma; }
 
   // Whether each member should keep to its own rows however few they are. Reading all of a cached
   // weight then costs less than handing the results to another core.
@@ -130,7 +131,7 @@ class Multiplier {
   void NarrowingFirst(int thread, const Microkernel& kernel, const Product& product,
                       Epilogue epilogue) const;
 
-  const Microkernel *float32_kernel_, *kernel_, *int8_kernel_;
+  const Microkernel *kernel_, *int8_kernel_;
   bool weights_cached_;
   int64_t column_block_;
   PerThread<float> right_;

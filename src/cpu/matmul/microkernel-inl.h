@@ -35,7 +35,7 @@ struct Microkernel {
   void (*multiply_short)(const Product& product, float* scratch);
 };
 
-extern const Microkernel kFloat32Fma, kBFloat16Pairs, kInt8Dot, kInt8Madd, kInt8Portable;
+extern const Microkernel kBFloat16Pairs, kInt8Dot, kInt8Madd, kInt8Portable;
 
 // Each precision's, in order of preference. Without one, bfloat16 is multiplied in float32.
 inline constexpr std::array kMicrokernels = {

@@ -123,6 +123,12 @@ struct Int8Defaults : DotDefaults {
   static constexpr bool kScaled = true;
 };
 
+// With no dot product, operands and products need more registers, so only half hold sums.
+struct Int8WithoutDot : Int8Defaults {
+  static constexpr int kSums = kRegisters / 2;
+  static constexpr int kRows = 4;
+};
+
 template <class Instruction>
 constexpr Microkernel Int8Microkernel(DotProducts needs = kNoDots) noexcept {
   return {.precision = Precision::kInt8,
