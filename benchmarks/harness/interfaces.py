@@ -17,6 +17,13 @@ from seqfuse._arguments import DTYPE_NAMES, flatten, slot_of
 FORWARD_TRAINING, FORWARD_INFERENCE, BACKWARD = range(3)
 
 
+def _statistics(problem: Problem, mode: str) -> dict[str, Tensor]:
+    """A norm that trains keeps them for its backward pass, as our module and every peer do."""
+    if (problem.operator, mode) != ("layer_norm", "train"):
+        return {}
+    return {name: torch.empty(problem.row["rows"]) for name in ("mean", "variance")}
+
+
 def _is_packed(problem: Problem, mode: str, name: str) -> bool:
     """As a frozen module packs its weights."""
     return mode == "infer" and "weight" in name and problem.operator != "embedding"
@@ -44,6 +51,7 @@ def from_numpy(problem: Problem, mode: str) -> Call:
     incoming = incoming_gradient(torch.from_numpy(operator(**arguments).y)).numpy()
     wanted = dict.fromkeys(map(slot_of, _differentiable(problem.arguments)), True)
     first = next(iter(wanted))
+    arguments |= dict.fromkeys(_statistics(problem, mode), True)
 
     def step() -> tuple[Any, Any]:
         result = operator(**arguments, save_for_backward=True)
@@ -106,10 +114,11 @@ class _Program:
         self._program = ctypes.c_void_p(_function("program_new", ctypes.c_void_p)())
         weakref.finalize(self, _function("program_delete", None), self._program)
         self._buffers: dict[str, Tensor] = {}
+        arguments = flatten(problem.arguments) | _statistics(problem, mode)
         for kind in [FORWARD_INFERENCE] if mode == "infer" else [FORWARD_TRAINING, BACKWARD]:
             desc = ctypes.c_void_p()
             _checked("op_desc_create", ctypes.byref(desc), problem.operator.encode(), kind)
-            for name, value in flatten(problem.arguments).items():
+            for name, value in arguments.items():
                 self._describe(desc, name, value, _is_packed(problem, mode, name))
             self._add_pass(desc)
             _function("op_desc_destroy", None)(desc)

@@ -48,10 +48,16 @@ HWY_INLINE auto Fetching(Rows<T>... rows) {
   return [=](auto at, int row) { (__builtin_prefetch(rows[row] + at.index), ...); };
 }
 
-// The group after the next, if rows are short: one group's work would not hide the wait.
+// The next group, or 4 KB on if rows are short: one group's work would not hide the wait.
 template <size_t kRows, class T>
 HWY_INLINE Rows<const T> Upcoming(const Tensor& tensor, int64_t first) {
-  return RowsOf<const T>(tensor, first + (tensor.shape[1] <= 128 ? 2 : 1) * int64_t{kRows});
+  const int64_t stride = tensor.strides[0];
+  return {tensor.pointer<T>(first) + std::max<int64_t>(kRows * stride, 4096 / sizeof(T)), stride};
+}
+
+// A group's rows are streamed side by side, so they must start at the same place in a cache line.
+bool MayGroup(const Tensor& output, bool streams) {
+  return !streams || output.strides[0] % 16 == 0;
 }
 
 // Zero if the statistic is left out.
@@ -98,10 +104,7 @@ HWY_NOINLINE HWY_FLATTEN void ForwardGroup(const LayerNormTensors& t, const RowN
   StoreStatistic<kRows>(t.mean, first, moments.pivot + moments.offset);
   StoreStatistic<kRows>(t.variance, first, moments.variance);
   if (std::is_same_v<T, float> && streams) {
-    // A row at a time, so that whole lines leave the write-combining buffers.
-    const auto each = moments.OfEach<kRows>();
-    for (size_t i = 0; i < kRows; ++i)
-      norm.Forward(x[i], each[i], t.y.pointer<Streamed>(first + i));
+    norm.Forward<kRows>(x, moments, RowsOf<Streamed>(t.y, first));
   } else {
     norm.Forward<kRows>(x, moments, RowsOf<T>(t.y, first));
   }
@@ -129,7 +132,7 @@ HWY_NOINLINE HWY_FLATTEN void BackwardGroup(const Backward<LayerNormTensors>& t,
         Fetching(Upcoming<kRows, T>(forward.x, first), Upcoming<kRows, T>(grad.y, first),
                  Upcoming<kRows, T>(grad_x && !streams ? grad_x : grad.y, first)));
   };
-  if constexpr (std::is_same_v<T, float> && kRows == 1) {
+  if constexpr (std::is_same_v<T, float>) {
     if (streams) return into(RowsOf<Streamed>(grad_x, first));
   }
   into(RowsOf<T>(grad_x, first));
@@ -151,8 +154,8 @@ void LayerNormKernel(Context& context, const LayerNormTensors& t, const LayerNor
   const bool streams = Streams(t.y) && t.y.data != t.x.data && t.y.data != t.residual.data;
   Parallel(ThreadsFor(context.threads(), 0.5 * double(t.x.size())), [&](const Team& team) {
     WithFloatType(t.x.dtype, [&]<class T>(T) {
-      ForEachGroup<T>(t, team.Share(t.x.shape[0], kGroupRows), true, sums[team.thread()],
-                      [&](int64_t first, auto x, auto count) {
+      ForEachGroup<T>(t, team.Share(t.x.shape[0], kGroupRows), MayGroup(t.y, streams),
+                      sums[team.thread()], [&](int64_t first, auto x, auto count) {
                         ForwardGroup<count.value, T>(t, norm, first, x, streams);
                       });
     });
@@ -173,8 +176,9 @@ void LayerNormBackwardKernel(Context& context, const Backward<LayerNormTensors>&
   if (context.planning()) return;
   const RowNorm norm = NormOf(t.forward, options);
   const void* grad_x = t.grad.x.data;
-  const bool streams = width > kWidestInBackwardGroups && Streams(t.grad.x) && !t.grad.residual &&
-                       grad_x != t.grad.y.data && grad_x != t.grad.sum.data && grad_x != x.data;
+  const bool streams = Streams(t.grad.x) && !t.grad.residual && grad_x != t.grad.y.data &&
+                       grad_x != t.grad.sum.data && grad_x != x.data;
+  const bool grouped = width <= kWidestInBackwardGroups && MayGroup(t.grad.x, streams);
   Parallel(ThreadsFor(context.threads(), double(x.size())), [&](const Team& team) {
     const Range mine = team.Share(bands);
     for (int64_t band = mine.begin; band < mine.end; ++band) {
@@ -185,11 +189,11 @@ void LayerNormBackwardKernel(Context& context, const Backward<LayerNormTensors>&
       };
       WithFloatType(x.dtype, [&]<class T>(T) {
         float *grad_scale = cleared(scale_sums), *grad_shift = cleared(shift_sums);
-        ForEachGroup<T>(
-            t.forward, rows.Part(band, bands, kGroupRows), width <= kWidestInBackwardGroups,
-            sums[team.thread()], [&](int64_t first, auto group, auto count) {
-              BackwardGroup<count.value, T>(t, norm, first, group, grad_scale, grad_shift, streams);
-            });
+        ForEachGroup<T>(t.forward, rows.Part(band, bands, kGroupRows), grouped, sums[team.thread()],
+                        [&](int64_t first, auto group, auto count) {
+                          BackwardGroup<count.value, T>(t, norm, first, group, grad_scale,
+                                                        grad_shift, streams);
+                        });
       });
     }
     team.Barrier();

@@ -37,22 +37,12 @@ struct Moments {
   PerRow variance;
   PerRow inverse_deviation;
 
-  template <size_t kRows>
-  HWY_INLINE std::array<Moments, kRows> OfEach() const {
-    std::array<Moments, kRows> each = {};
-    for (const auto number : kNumbers) {
-      const auto spread = Spread<kRows>(this->*number);
-      for (size_t row = 0; row < kRows; ++row) each[row].*number = spread[row];
-    }
-    return each;
-  }
   HWY_INLINE void Replace(hn::Mask<FloatTag> rows, const Moments& others) {
-    for (const auto number : kNumbers)
-      this->*number = hn::IfThenElse(rows, others.*number, this->*number);
+    pivot = hn::IfThenElse(rows, others.pivot, pivot);
+    offset = hn::IfThenElse(rows, others.offset, offset);
+    variance = hn::IfThenElse(rows, others.variance, variance);
+    inverse_deviation = hn::IfThenElse(rows, others.inverse_deviation, inverse_deviation);
   }
-
-  static constexpr std::array kNumbers = {&Moments::pivot, &Moments::offset, &Moments::variance,
-                                          &Moments::inverse_deviation};
 };
 
 // Rows that lie `stride` apart. They are null if the first is.

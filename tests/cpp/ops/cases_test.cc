@@ -350,28 +350,36 @@ class StreamedOutput : public Cases {
 
   // Rows of 1041 start at every place in a line, and 900 of them are too few to be streamed.
   static constexpr int64_t kRows = 4099, kWidth = 1041;
-  static void ExpectSameInPieces(Writer write) {
-    const std::vector<uint32_t> whole = Written({kRows, kWidth}, 0, kRows, write);
-    EXPECT_TRUE(whole == Written({kRows, kWidth}, 0, 900, write));
+  static void ExpectSameInPieces(Writer write, const Shape& shape = {kRows, kWidth},
+                                 int64_t offset = 0) {
+    const std::vector<uint32_t> whole = Written(shape, offset, shape[0], write);
+    EXPECT_TRUE(whole == Written(shape, offset, 900, write));
     EXPECT_EQ(whole.back(), ~0U);
   }
 };
 
+// Rows of whole lines go four at a time, whether or not the first starts at a line's edge.
 TEST_P(StreamedOutput, OfALayerNorm) {
-  const Tensor rows = Dense(random.Normal({kRows + kWidth})), scale = random.Normal({kWidth});
-  const auto input = [&](const Tensor& like, int64_t first) {
-    return Tensor(rows.pointer<float>(first), like.shape, {1, 1});
-  };
-  for (const bool adds : {false, true}) {
-    ExpectSameInPieces([&](const Tensor& y, int64_t first) {
-      const Tensor x = input(y, first);
-      Forward<LayerNorm>({.x = x, .residual = adds ? x : Tensor(), .scale = scale, .y = y});
-    });
+  for (const auto& [shape, offset] : std::initializer_list<std::pair<Shape, int64_t>>{
+           {{kRows, kWidth}, 0}, {{87383, 48}, 0}, {{16387, 256}, 5}}) {
+    const Tensor rows = Dense(random.Normal({shape[0] + shape[1]}));
+    const Tensor scale = random.Normal({shape[1]});
+    const auto input = [&](const Tensor& like, int64_t first) {
+      return Tensor(rows.pointer<float>(first), like.shape, {1, 1});
+    };
+    for (const bool adds : {false, true}) {
+      const auto forward = [&](const Tensor& y, int64_t first) {
+        const Tensor x = input(y, first);
+        Forward<LayerNorm>({.x = x, .residual = adds ? x : Tensor(), .scale = scale, .y = y});
+      };
+      ExpectSameInPieces(forward, shape, offset);
+    }
+    const auto backward = [&](const Tensor& grad_x, int64_t first) {
+      const Tensor x = input(grad_x, first);
+      Gradients<LayerNorm>({.x = x, .scale = scale}, {.x = grad_x, .y = x});
+    };
+    ExpectSameInPieces(backward, shape, offset);
   }
-  ExpectSameInPieces([&](const Tensor& grad_x, int64_t first) {
-    const Tensor x = input(grad_x, first);
-    Gradients<LayerNorm>({.x = x, .scale = scale}, {.x = grad_x, .y = x});
-  });
 }
 
 TEST_P(StreamedOutput, OfAnEmbedding) {
