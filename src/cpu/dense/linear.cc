@@ -11,13 +11,34 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+// A dense row is converted inline. The call's arguments would wait for the tile's stores to drain.
+HWY_INLINE void Deliver(float* sums, const Tensor& y, int64_t row, Range columns) {
+  void* to = y.pointer(row, columns.begin);
+  if (y.strides[1] != 1 || y.accumulate) {
+    return CopyFloats({sums, DType::kFloat32}, {to, y.dtype, y.strides[1]}, columns.size(),
+                      y.accumulate);
+  }
+  WithFloatType(y.dtype, [&]<class T>(T) { CopyRow(sums, static_cast<T*>(to), columns.size()); });
+}
+
+}  // namespace
 
 void LinearKernel(Context& context, const LinearTensors& t, const LinearOptions& options) {
   const Multiplier multiply(context);
+  const Matrix weight = Matrix::OfWeight(t.weight);
+  const Tensor x =
+      multiply.Reads(t.x.dtype, weight) ? t.x : context.Scratch(DType::kFloat32, t.x.shape);
   const SumOverRanks sum(context, t.y);
+  // Unless the sums can lie in y, each strip of them is copied there while it is still in cache.
+  const Tensor& part = sum.part();
+  const bool copies = part.dtype != DType::kFloat32 || part.strides[1] != 1 || part.accumulate;
+  const Tensor sums = copies ? context.Scratch(DType::kFloat32, part.shape) : part;
   if (context.planning()) return;
-  const Product product = {
-      .left = Matrix::Of(t.x), .right = Matrix::OfWeight(t.weight), .out = Matrix::Of(sum.part())};
+
+  if (x.dtype != t.x.dtype) CopyView(t.x, x, context.threads(), CopyFloats);
+  const Product product = {.left = Matrix::Of(x), .right = weight, .out = Matrix::Of(sums)};
   const Dropout dropout = OutputDropout(t, options);
   const auto finish = [&](Range rows, Range columns) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -31,6 +52,7 @@ void LinearKernel(Context& context, const LinearTensors& t, const LinearOptions&
       if (t.output_scale)
         MultiplyRows(y, t.output_scale.pointer<float>(columns.begin), y, columns.size());
       if (t.residual) AddRow(t.residual.pointer<float>(row, columns.begin), y, columns.size());
+      if (copies) Deliver(y, part, row, columns);
     }
   };
   const double cycles = ProductCycles(t.x.shape[0], t.x.shape[1], t.y.shape[1]);
@@ -89,7 +111,8 @@ void LinearBackwardKernel(Context& context, const Backward<LinearTensors>& t,
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-SEQFUSE_EXPORT(seqfuse::Linear, LinearKernel)
+SEQFUSE_EXPORT(seqfuse::Linear, LinearKernel, .any_dtype = "x y", .any_strides = "y",
+               .adds_to = "y")
 SEQFUSE_EXPORT(seqfuse::LinearBackward, LinearBackwardKernel,
                .adds_to = "grad.x grad.weight grad.residual")
 #endif

@@ -121,16 +121,21 @@ void PackRight(const Matrix& right, const Matrix& packed) {
   }
 }
 
-HWY_FLATTEN void PackLeft(const Matrix& given, const Matrix& packed) {
-  const Matrix left = given, pairs = packed;  // Copies, which no store can change.
-  if (left.column_stride != 1) return PairRows<float>(left.Transposed(), pairs.Transposed());
+// The matrices are copies, which no store can change.
+template <class T>
+HWY_FLATTEN void PairAlongRows(const Matrix left, const Matrix pairs) {
   const int64_t depth = left.columns, whole = RoundDown(depth, 2 * kLanes);
   for (int64_t row = 0; row < left.rows; ++row) {
-    const float* from = left.At(row);
+    const T* from = left.At<T>(row);
     float* to = pairs.At(row);
-    if (row + 4 < left.rows && left.rows > 2 * kTileRows) PrefetchRow(left.At(row + 4), depth);
-    for (int64_t index = 0; index < whole; index += 2 * kLanes)
-      Store(to + index / 2, PairedAlong(Load(from + index), Load(from + index + kLanes)));
+    if (row + 4 < left.rows && left.rows > 2 * kTileRows) PrefetchRow(left.At<T>(row + 4), depth);
+    for (int64_t index = 0; index < whole; index += 2 * kLanes) {
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        Store(to + index / 2, PairedAlong(_mm512_loadu_si512(from + index)));
+      } else {
+        Store(to + index / 2, PairedAlong(Load(from + index), Load(from + index + kLanes)));
+      }
+    }
     if (whole == depth) continue;
     const int64_t rest = depth - whole;
     Store(to + whole / 2,
@@ -138,6 +143,12 @@ HWY_FLATTEN void PackLeft(const Matrix& given, const Matrix& packed) {
               ? PairedAlong(Tail{whole, rest}.Load(from), Zero())
               : PairedAlong(Load(from + whole), Tail{whole + kLanes, rest - kLanes}.Load(from)));
   }
+}
+
+void PackLeft(const Matrix& left, const Matrix& pairs) {
+  if (left.dtype == DType::kBFloat16) return PairAlongRows<BFloat16>(left, pairs);
+  if (left.column_stride == 1) return PairAlongRows<float>(left, pairs);
+  PairRows<float>(left.Transposed(), pairs.Transposed());
 }
 
 }  // namespace

@@ -155,6 +155,11 @@ HWY_INLINE const Microkernel& Multiplier::KernelFor(const Matrix& right) const {
   return right.format.layout == Layout::kQuads ? *int8_kernel_ : *kernel_;
 }
 
+bool Multiplier::Reads(DType dtype, const Matrix& right) const {
+  return dtype == DType::kFloat32 ||
+         (dtype == DType::kBFloat16 && KernelFor(right).layout == Layout::kPairs);
+}
+
 void Multiplier::InBlocks(int thread, const Microkernel& kernel, const Product& product,
                           Epilogue epilogue) const {
   const Range all_rows = {0, product.out.rows};

@@ -96,6 +96,9 @@ class Multiplier {
 
   bool rounds() const { return kernel_ != &kFloat32Fma; }
 
+  // Whether a left operand of this dtype, stored by rows, may meet `right`.
+  bool Reads(DType dtype, const Matrix& right) const;
+
   // Whether each member should keep to its own rows however few they are. Reading all of a cached
   // weight then costs less than handing the results to another core.
   bool KeepsRows(const Team& team, int64_t rows) const {

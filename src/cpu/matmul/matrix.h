@@ -76,7 +76,7 @@ struct Matrix {
 
 // out = left · right, or out += left · right.
 struct Product {
-  Matrix left;   // float32, with either stride 1, or narrowed.
+  Matrix left;   // float32, with either stride 1, or narrowed. See Multiplier::Reads() for others.
   Matrix right;  // Any float dtype, with either stride 1, or packed.
   Matrix out;    // float32, with either stride 1; transposed, it needs a plain float32 `right`.
   bool add = false;
