@@ -24,12 +24,22 @@ namespace {
 constexpr std::array kWeightLists = {WeightList::Input, WeightList::Recurrent,
                                      WeightList::Projection};
 
+int64_t CountWeights(const Recurrence& r) {
+  return r.cell.gates() * (r.widest_input() + r.cell.h_size);
+}
+
 // It depends on the shapes alone, since each band's sums are rounded by themselves.
 int64_t CountBands(const Recurrence& r) {
   constexpr int64_t kMostWeights = 32 << 10, kMostRows = 64;
-  const int64_t weights = r.cell.gates() * (r.widest_input() + r.cell.h_size);
-  if (weights > kMostWeights || r.batch < 2 * kMostRows) return 1;
+  if (CountWeights(r) > kMostWeights || r.batch < 2 * kMostRows) return 1;
   return RoundUp(DivideUp(r.batch, kMostRows), 4);
+}
+
+// Each chunk packs weight_ih anew and makes a pass over the weights' gradients. Where those outgrow
+// the caches, longer chunks repay their scratch.
+int64_t TokensInChunk(const Recurrence& r, int64_t bands) {
+  constexpr int64_t kMostCachedWeights = 2 << 20;
+  return (bands > 1 ? 1 : CountWeights(r) > kMostCachedWeights ? 4 : 2) * kDepthBlock;
 }
 
 struct Token {
@@ -397,7 +407,7 @@ class BackwardPass {
         make_cell_(make_cell),
         bands_(CountBands(r)),
         places_(DivideUp(r.batch, bands_)),
-        capacity_(std::max(places_, std::min(r.positions, (bands_ > 1 ? 1 : 2) * kDepthBlock))),
+        capacity_(std::max(places_, std::min(r.positions, TokensInChunk(r, bands_)))),
         sorted_(context, r),
         multiply_(context, MayRoundSteps(context, r)),
         weight_hh_(context, multiply_, WeightList::Recurrent(r.cell, t), LayerWeights::kBackward,
