@@ -18,7 +18,13 @@ Row NormalCdf(const Row& x) {
 Row GeluTanhArgument(const Row& x) { return kSqrtTwoOverPi * (x + kCubicCoefficient * x * x * x); }
 
 double Statistic(double exact) {
-  return perturb_norm_statistic ? perturb_norm_statistic(exact) : exact;
+  return perturb_norms.statistic ? perturb_norms.statistic(exact) : exact;
+}
+
+Row HandedOn(Row exact) {
+  if (!perturb_norms.element) return exact;
+  for (double& element : exact) element = perturb_norms.element(element);
+  return exact;
 }
 
 }  // namespace
@@ -140,14 +146,16 @@ Normalization::Normalization(const Row& row, double epsilon, bool rms)
   variance = Statistic(Sum((x - mean) * (x - mean)) / width);
 }
 
+Row Normalization::Normalized() const { return (x - mean) / std::sqrt(variance + epsilon); }
+
 Row Normalization::Forward(const Tensor& scale, const Tensor& shift) const {
-  return (x - mean) / std::sqrt(variance + epsilon) * Read(scale, {}, std::ssize(x), 1) +
-         Read(shift, {}, std::ssize(x));
+  return HandedOn(Normalized() * Read(scale, {}, std::ssize(x), 1) +
+                  Read(shift, {}, std::ssize(x)));
 }
 
 Row Normalization::Backward(const Tensor& scale, const Row& grad_y, const Tensor& grad_scale,
                             const Tensor& grad_shift) const {
-  const Row normalized = Forward({}, {});
+  const Row normalized = Normalized();
   Add(grad_scale, {}, grad_y * normalized);
   Add(grad_shift, {}, grad_y);
   const Row scaled = grad_y * Read(scale, {}, std::ssize(x), 1);
@@ -157,7 +165,7 @@ Row Normalization::Backward(const Tensor& scale, const Row& grad_y, const Tensor
     grad_x -= normalized * Statistic(Sum(scaled * normalized) / width) +
               (rms ? 0 : Statistic(Sum(scaled) / width));
   }
-  return grad_x / std::sqrt(variance + epsilon);
+  return HandedOn(grad_x / std::sqrt(variance + epsilon));
 }
 
 }  // namespace seqfuse::reference

@@ -52,14 +52,21 @@ Row ActivationSlope(Activation activation, const Row& x);
 
 Row DropoutFactors(const Dropout& dropout, MaskRow at, int64_t size);
 
-// Kernels hold a row's variance, and the two means that a norm's backward pass takes over it, in
-// float32. No tensor shows them, so a test that measures the effect of that rounding sets this.
-inline thread_local FunctionRef<double(double)> perturb_norm_statistic;
+// Kernels round what a norm computes, and no tensor of the operator shows it. A test that measures
+// the effect of that rounding sets these.
+struct NormPerturbation {
+  // A row's variance, and the two means that the backward pass takes over it.
+  FunctionRef<double(double)> statistic;
+  // An element of the result or of its gradient, which the next stage reads.
+  FunctionRef<double(double)> element;
+};
+inline thread_local NormPerturbation perturb_norms;
 
 // The layer norm or RMS norm of one row.
 struct Normalization {
   Normalization(const Row& row, double epsilon, bool rms = false);
 
+  Row Normalized() const;
   Row Forward(const Tensor& scale, const Tensor& shift) const;
   // Returns the gradient of x, and adds to those of the parameters.
   Row Backward(const Tensor& scale, const Row& grad_y, const Tensor& grad_scale,

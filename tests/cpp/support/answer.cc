@@ -11,6 +11,8 @@ namespace {
 constexpr double kSensitivitiesAllowed = 4;  // On top of the tolerance.
 constexpr int64_t kProblemsPerAllowance = 1000;
 constexpr int kNudges = 32;
+// Only one nudge in hundreds may take a value across a kink, so a long run looks for longer.
+constexpr int kMostNudges = 1024;
 
 // Counts the run's problems and those that needed an allowance, and judges their share at its end.
 class Tally : public testing::Environment {
@@ -107,18 +109,20 @@ void Answer::ExpectPart(const Results& actual) {
     const double tolerance = Tolerance(name);
     std::optional<size_t> miss = FirstMiss(name, values, tolerance);
     if (!miss) continue;
-    const double sensitivity = Sensitivity(name);
+    const double& sensitivity = sensitivities_[name];
+    const auto fault = [&]() -> std::optional<size_t> {
+      if (std::isinf(sensitivity)) return std::nullopt;
+      return FirstMiss(name, values, tolerance + kSensitivitiesAllowed * sensitivity);
+    };
+    while (nudges_ < (Rounds() > 1 ? kMostNudges : kNudges) && fault()) MeasureSensitivities();
     const auto describe = [&](size_t i) {
       return Concat(name, " at ", i, " is ", values[i], ", not ", results_.at(name)[i],
                     ", which is off by ", std::abs(values[i] - results_.at(name)[i]),
                     ". The tolerance is ", tolerance, " and the sensitivity ", sensitivity);
     };
-    const bool unanswerable = std::isinf(sensitivity);
-    if (!unanswerable) {
-      const auto fault = FirstMiss(name, values, tolerance + kSensitivitiesAllowed * sensitivity);
-      ASSERT_FALSE(fault) << describe(*fault);
-    }
-    tally.Allow(number_, unanswerable,
+    miss = fault().value_or(*miss);
+    ASSERT_FALSE(fault()) << describe(*miss);
+    tally.Allow(number_, std::isinf(sensitivity),
                 Concat(testing::UnitTest::GetInstance()->current_test_info()->name(), ", seed ",
                        seed_, problem_.hostility, ": ", describe(*miss)));
   }
@@ -162,8 +166,7 @@ std::optional<size_t> Answer::FirstMiss(const std::string& result,
   return std::nullopt;
 }
 
-double Answer::Sensitivity(const std::string& result) {
-  if (!sensitivities_.empty()) return sensitivities_.at(result);
+void Answer::MeasureSensitivities() {
   // A kernel of one stage rounds nothing to 16 bits but its results.
   const double rounding =
       std::max({kFloat32Rounding,
@@ -171,8 +174,8 @@ double Answer::Sensitivity(const std::string& result) {
                     ? RoundingOf(problem_.conditioning.rounded_to.value_or(data_))
                     : 0,
                 RoundingOf(precision_)});
-  for (int draw = 0; draw < kNudges; ++draw) {
-    for (const auto& [name, moved] : RunReference(Nudge{rounding, draw})) {
+  for (const int end = nudges_ + kNudges; nudges_ < end; ++nudges_) {
+    for (const auto& [name, moved] : RunReference(Nudge{rounding, nudges_})) {
       const std::vector<double>& centre = results_.at(name);
       double& farthest = sensitivities_[name];
       for (size_t i = 0; i < centre.size(); ++i) {
@@ -184,7 +187,6 @@ double Answer::Sensitivity(const std::string& result) {
       }
     }
   }
-  return sensitivities_.at(result);
 }
 
 }  // namespace seqfuse::test

@@ -25,9 +25,8 @@ class Answer {
   // The first element that is further off than `tolerance`, if there is one.
   std::optional<size_t> FirstMiss(const std::string& result, const std::vector<double>& actual,
                                   double tolerance) const;
-  // How far a result moves when the inputs and the saved state are off by one rounding. It is
-  // infinite if that decides whether an element is finite.
-  double Sensitivity(const std::string& result);
+  // Makes some more runs in which the inputs and the intermediates are off by one rounding.
+  void MeasureSensitivities();
 
   const ErasedProblem& problem_;
   DType data_;
@@ -35,8 +34,10 @@ class Answer {
   bool every_gradient_;
   Precision precision_ = Precision::kExact;
   Results results_;
-  std::map<std::string, double> sensitivities_;  // Empty until one is needed.
-  int64_t number_;                               // Among the run's problems.
+  // The farthest that each result has moved in those runs; infinite if an element's finiteness has.
+  std::map<std::string, double> sensitivities_;
+  int nudges_ = 0;
+  int64_t number_;  // Among the run's problems.
 };
 
 }  // namespace seqfuse::test

@@ -99,7 +99,8 @@ Tensor Pass::CopyOf(const Tensor& source, DType dtype, int64_t skew) {
 // instead of cancelling. Odd draws do so too. Even ones break ties instead.
 double Pass::Nudged(double value, double share) {
   const int draw = setup_.nudge.draw;
-  const bool up = draw % 2 == 1 ? (std::hash<double>()(value) >> draw) % 2 == 1 : nudges_.Chance();
+  const bool up =
+      draw % 2 == 1 ? (std::hash<double>()(value) >> (draw % 64)) % 2 == 1 : nudges_.Chance();
   return value * (up ? 1 + share : 1 - share);
 }
 
@@ -172,14 +173,15 @@ void Pass::RunInGuardedWorkspace(const detail::Plan& plan) {
   const Array workspace(DType::kBool, {static_cast<int64_t>(bytes + 2 * kGuard)});
   auto* start = workspace.pointer<uint8_t>();
   std::memset(start, 0xFF, workspace.size());
-  const auto nudge = [&](double value) { return Nudged(value, kFloat32Rounding); };
-  if (setup_.nudge) reference::perturb_norm_statistic = nudge;
+  const auto statistic = [&](double value) { return Nudged(value, kFloat32Rounding); };
+  const auto element = [&](double value) { return Nudged(value, setup_.nudge.of_inputs); };
+  if (setup_.nudge) reference::perturb_norms = {statistic, element};
   ResumeLockstep();
   detail::RunPlan(
       plan,
       {.threads = setup_.threads, .workspace = start + kGuard, .workspace_size_in_bytes = bytes},
       tensors_.get());
-  reference::perturb_norm_statistic = {};
+  reference::perturb_norms = {};
   EXPECT_EQ(std::count(start, start + kGuard, 0xFF), kGuard);
   EXPECT_EQ(std::count(start + kGuard + bytes, start + 2 * kGuard + bytes, 0xFF), kGuard);
 }

@@ -23,8 +23,8 @@ inline constexpr double kFloat32Rounding = 0x1p-24;
 struct Nudge {
   explicit operator bool() const { return of_inputs > 0; }
 
-  double of_inputs = 0;  // As a share, of what has a gradient or is one.
-  int draw = 0;          // Below 64.
+  double of_inputs = 0;  // As a share: of what has a gradient or is one, and of a norm's results.
+  int draw = 0;
 };
 
 struct Setup {
