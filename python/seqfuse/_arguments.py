@@ -7,13 +7,14 @@ from seqfuse import _native
 
 # In the order of the C++ DType, whose 0 stands for a tensor that is left out.
 DTYPE_NAMES = ("", "bool", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+LISTS = (list, tuple)
 
 
 def flatten(tensors: dict[str, Any]) -> dict[str, Any]:
     """Gives each entry of a list a name of its own, as in ``weight_ih[1]``."""
     entries = {}
     for name, value in tensors.items():
-        if isinstance(value, list | tuple):
+        if isinstance(value, LISTS):
             for index, entry in enumerate(value):
                 entries[f"{name}[{index}]"] = entry
         else:

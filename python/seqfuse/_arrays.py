@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from seqfuse import _native
-from seqfuse._arguments import DTYPE_NAMES, flatten, slot_of
+from seqfuse._arguments import DTYPE_NAMES, LISTS, flatten, slot_of
 from seqfuse._help import describe
 
 
@@ -20,21 +20,25 @@ def _allocate(shape: tuple[int, ...], dtype: int, model: Any, _first: Any) -> ND
 _ALLOCATOR = _native.Allocator(np.empty_like, _allocate)
 
 
+# A call's options, threads and implementation, which its backward pass gets too.
+_Settings = tuple[dict[str, Any], int, int | None]
+
+
 class Result:
     """The tensors of a finished call, as attributes: ``result.y``."""
 
-    def __init__(
-        self, operator: "Operator", tensors: dict[str, Any], options: dict[str, Any]
-    ) -> None:
+    __slots__ = ("__dict__", "__weakref__", "_operator", "_settings")
+
+    def __init__(self, operator: "Operator", tensors: dict[str, Any], settings: _Settings) -> None:
+        self.__dict__ = tensors
         self._operator = operator
-        self._options = options
-        self.__dict__.update(tensors)
+        self._settings = settings
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"the call has no tensor named {name}")
 
     def __repr__(self) -> str:
-        return f"Result({', '.join(name for name in vars(self) if not name.startswith('_'))})"
+        return f"Result({', '.join(vars(self))})"
 
     def backward(self, **gradients: Any) -> "Result":
         """Runs the backward operator, and returns the gradients under their tensors' names.
@@ -42,39 +46,41 @@ class Result:
         Give the gradient of one output or more as arrays; the others count as zero. For an input's,
         give ``True`` to have it allocated, an array to write it to, or ``AddTo(array)``.
         """
-        operator = self._operator._backward
-        tensors = {name: value for name, value in vars(self).items() if name in operator.slots}
-        tensors = {name: getattr(value, "array", value) for name, value in tensors.items()}
-        self._check_not_overwritten(tensors)
+        forward, own = self._operator, vars(self)
+        operator = forward._backward
+        tensors = {name: value for name, value in own.items() if name in operator.slots}
+        for name in forward._outputs:
+            if name in tensors:
+                tensors[name] = _array_of(own[name])
+            elif isinstance(own.get(name), np.ndarray):
+                self._check_overwrites_none(name, tensors)
         for name, gradient in gradients.items():
-            given = vars(self).get(name)
-            many = gradient is True and isinstance(given, list | tuple)
-            tensors["grad." + name] = [True] * len(given or ()) if many else gradient
-        self._fill_in_zero_gradients(tensors)
-        done = vars(operator(**tensors, **self._options))
-        return Result(operator, {name: done.get("grad." + name) for name in gradients}, {})
+            many = gradient is True and isinstance(own.get(name), list)
+            tensors["grad." + name] = [True] * len(own[name]) if many else gradient
+        # The kernels always read y's gradient, even if the loss takes only a final state.
+        for name in forward._required_outputs:
+            if gradients.get(name) is None and any(
+                gradients.get(other) is not None for other in forward._outputs
+            ):
+                tensors["grad." + name] = np.zeros_like(_array_of(own[name]))
+        done = operator._run(tensors, False, *self._settings)
+        found = {name: done.get("grad." + name) for name in gradients}
+        return Result(operator, found, self._settings)
 
-    def _fill_in_zero_gradients(self, tensors: dict[str, Any]) -> None:
-        """The kernels always read y's gradient, even if the loss takes only a final state."""
-        operator = self._operator
-        if all(tensors.get("grad." + name) is None for name in operator._outputs):
-            return
-        for name in operator._required_outputs:
-            if tensors.get("grad." + name) is None:
-                output = vars(self)[name]
-                tensors["grad." + name] = np.zeros_like(getattr(output, "array", output))
-
-    def _check_not_overwritten(self, needed: dict[str, Any]) -> None:
+    def _check_overwrites_none(self, output: str, needed: dict[str, Any]) -> None:
         """A norm saves nothing, so its forward call may not have known that this would follow."""
-        arrays = {name: one for name, one in vars(self).items() if isinstance(one, np.ndarray)}
-        for output in arrays.keys() - needed.keys():
-            for name in arrays.keys() & needed.keys():
-                both = self._operator.slots[output].role, self._operator.slots[name].role
-                if both == ("output", "input") and np.shares_memory(arrays[output], arrays[name]):
-                    raise _native.ArgumentError(
-                        f"{self._operator.backward_name}: {output} overwrites {name}, which "
-                        f"backward reads; to train, give {output} memory of its own"
-                    )
+        written, operator = vars(self)[output], self._operator
+        for name, array in needed.items():
+            is_input = isinstance(array, np.ndarray) and name in operator._inputs
+            if is_input and np.shares_memory(written, array):
+                raise _native.ArgumentError(
+                    f"{operator.backward_name}: {output} overwrites {name}, which "
+                    f"backward reads; to train, give {output} memory of its own"
+                )
+
+
+def _array_of(output: Any) -> Any:
+    return output.array if isinstance(output, _native.AddTo) else output
 
 
 class Operator:
@@ -92,9 +98,11 @@ class Operator:
         self.__signature__, self.__doc__ = describe(self._native, summary, Result)
 
         slots = self.slots.values()
+        self._inputs = {slot.name for slot in slots if slot.role == "input"}
         self._outputs = [slot.name for slot in slots if slot.role == "output"]
         self._required_outputs = [name for name in self._outputs if not self.slots[name].optional]
         self._saved = [slot.name for slot in slots if slot.role == "saved"]
+        self._has_lists = any(slot.is_list for slot in slots)
         self._indices = [
             slot.name
             for slot in slots
@@ -123,34 +131,53 @@ class Operator:
         implementation_index: int | None = None,
         **arguments: Any,
     ) -> Result:
-        options = {name: arguments.pop(name) for name in self.option_names & arguments.keys()}
-        if isinstance(arguments.get("seed"), int | np.integer):
-            arguments["seed"] = np.array(int(arguments["seed"]) % 2**64, np.uint64).view(np.int64)
+        options = {}
+        for name in self.option_names.intersection(arguments):
+            options[name] = arguments.pop(name)
+        if "seed" in arguments and isinstance(seed := arguments["seed"], int | np.integer):
+            arguments["seed"] = np.array(int(seed) % 2**64, np.uint64).view(np.int64)
         for name in self._indices:
-            if isinstance(arguments.get(name), (list, tuple)):
+            if isinstance(arguments.get(name), LISTS):
                 arguments[name] = self._as_indices(name, arguments[name])
-        for name in self._required_outputs:
-            if arguments.get(name) is None:
-                arguments[name] = True
-        entries = {name: value for name, value in flatten(arguments).items() if value is not False}
-        wanted = tuple(name for name, value in entries.items() if value is True)
-        given = {name: value for name, value in entries.items() if value is not True}
-        outputs = self._native.call(
-            given, options, wanted, save_for_backward, _ALLOCATOR, threads, implementation_index
-        )
+        tensors = self._run(arguments, save_for_backward, options, threads, implementation_index)
+        if self.name == "embedding":  # Its backward pass is not given the table.
+            options["num_embeddings"] = len(tensors["weight"]) * options.get("nranks", 1)
+        return Result(self, tensors, (options, threads, implementation_index))
 
-        names = [*wanted, *(name for name in self._saved if given.get(name) is None)]
-        entries.update(zip(names, outputs, strict=False))
-        tensors: dict[str, Any] = {}
+    def _run(
+        self,
+        tensors: dict[str, Any],
+        save: bool,
+        options: dict[str, Any],
+        threads: int,
+        implementation: int | None,
+    ) -> dict[str, Any]:
+        """Returns the tensors with the outputs among them. Each line shows in a small call."""
+        for name in self._required_outputs:
+            if tensors.get(name) is None:
+                tensors[name] = True
+        entries = flatten(tensors) if self._has_lists else tensors
+        given, wanted = {}, []
         for name, value in entries.items():
+            if value is True:
+                wanted.append(name)
+            elif value is not False:
+                given[name] = value
+        outputs = self._native.call(
+            given, options, tuple(wanted), save, _ALLOCATOR, threads, implementation
+        )
+        if save:
+            wanted += [name for name in self._saved if given.get(name) is None]
+        entries.update(zip(wanted, outputs))  # noqa: B905 (strict is slow)
+        tensors = {}
+        for name, value in entries.items():
+            if value is False:
+                continue
             if name in self.slots:
                 tensors[name] = value
             else:
                 tensors.setdefault(slot_of(name), []).append(value)
-        options.update(threads=threads, implementation_index=implementation_index)
-        if self.name == "embedding":  # Its backward pass is not given the table.
-            options["num_embeddings"] = len(tensors["weight"]) * options.get("nranks", 1)
-        return Result(self, tensors, options)
+        return tensors
 
     def _as_indices(self, name: str, values: Any) -> NDArray[Any]:
         """Converts no value, so that the operator refuses 2.5 and True."""
