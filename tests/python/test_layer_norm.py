@@ -48,3 +48,13 @@ def test_a_mean_far_from_zero_costs_no_accuracy():
     x = (2.0**24 + 2 * torch.randint(3, (5, 1000))).float().requires_grad_()
     stock = nn.LayerNorm(1000)
     assert_same(accelerated(stock), stock, x)
+
+
+@pytest.mark.parametrize("norm", [sf.functional.layer_norm, sf.functional.rms_norm])
+def test_the_decomposition_is_right_where_a_rows_squares_overflow(norm):
+    scales = torch.tensor([[1.0], [1e30]])
+    x, tangent = torch.randn(2, 2, 5) * scales
+    expected = torch.func.jvp(lambda v: norm(v, [5], eps=1e-5), (x.double(),), (tangent.double(),))
+    actual = torch.func.jvp(lambda v: norm(v, [5], eps=1e-5), (x,), (tangent,))
+    assert_close(actual, [t.float() for t in expected])
+    assert_close(actual[0], norm(x, [5], eps=1e-5))

@@ -13,6 +13,15 @@ def _statistics(x: Tensor, rms: bool) -> tuple[Tensor, Tensor]:
     return mean, (centred * centred).sum(-1) / width
 
 
+def _normalized(x: Tensor, rms: bool, epsilon: float) -> Tensor:
+    """A row whose squares overflow is scaled down first, which does not change its result."""
+    overflows = _statistics(x.detach(), rms)[1].isinf()[..., None]
+    factor = torch.where(overflows, torch.finfo(x.dtype).max ** -0.625, x.new_ones(()))
+    x = x * factor
+    mean, variance = _statistics(x, rms)
+    return (x - mean[..., None]) * torch.rsqrt(variance[..., None] + epsilon * factor * factor)
+
+
 def layer_norm(
     call: Call,
     *,
@@ -33,11 +42,11 @@ def layer_norm(
     if call.elementary or given_variance is not None or (rms and shift is not None):
         total = widened(total)
         if given_variance is None:
-            mean, variance = _statistics(total, rms)
+            y = _normalized(total, rms, epsilon)
         else:
             variance = given_variance.detach()
             mean = torch.zeros_like(variance) if rms or given_mean is None else given_mean.detach()
-        y = (total - mean[..., None]) * torch.rsqrt(variance[..., None] + epsilon)
+            y = (total - mean[..., None]) * torch.rsqrt(variance[..., None] + epsilon)
         y = y if scale is None else y * scale
         y = y if shift is None else y + shift
     else:
