@@ -182,19 +182,22 @@ def _measure(title: str, row: Row) -> str:
     if row.generates and not torch.equal(results["float32"], results["PyTorch"]):
         raise SystemExit(f"{title}: the greedy tokens are not PyTorch's")
     check_against_pytorch(title, {name: results[name] for name in ("float32", "PyTorch")})
-    times = alternate(calls, seconds=0.3)
+    if row.has_openvino:
+        calls["OpenVINO"] = peer = _openvino(stock, inputs)
+        check_against_pytorch(title, {"OpenVINO": peer(), "PyTorch": results["PyTorch"]})
+    times = race(calls, 6, own_threads=calls.keys() & {"OpenVINO"})
     cells = [title, milliseconds(times["PyTorch"]), milliseconds(times["float32"])]
-    cells += [*(f"{times['PyTorch'] / times[name]:.2f}x" for name in PRECISIONS), row.targets]
+    cells += [*(str(times.ratio("PyTorch", name)) for name in PRECISIONS), row.targets]
     cells.append(
         "-"
         if row.generates
         else f"{_flops(calls['PyTorch']) / times['float32'] / peak_flops():.0%}"
     )
-    if row.has_openvino:
-        peer = _openvino(stock, inputs)
-        check_against_pytorch(title, {"OpenVINO": peer(), "PyTorch": results["PyTorch"]})
-        times |= race({"OpenVINO": peer})
-    cells.append(milliseconds(times.get("OpenVINO")))
+    cells.append(
+        f"{milliseconds(times['OpenVINO'])}: {times.ratio('OpenVINO', 'float32')}"
+        if row.has_openvino
+        else "-"
+    )
     cells += [_error(row, results[name], results["PyTorch"]) for name in ("bfloat16", "int8")]
     return f"| {' | '.join(cells)} |"
 
@@ -206,12 +209,6 @@ def families(pattern: str) -> Iterator[str]:
         *("OpenVINO, ms", "bfloat16's error", "int8's error"),
     )
     yield from (_measure(title, row) for title, row in ROWS.items() if pattern in title)
-    yield (
-        "\nA star marks random weights. An image is one of 224 x 224, and generation is "
-        f"{NEW_TOKENS} greedy tokens at batch 1. The targets are for float32 and int8; the share "
-        "of peak and OpenVINO's time are float32's. An error is 1 - cosine, averaged over the "
-        "tokens, or how many tokens are generated before the first that is not stock's."
-    )
 
 
 def adapters(_pattern: str) -> Iterator[str]:
@@ -232,11 +229,9 @@ def adapters(_pattern: str) -> Iterator[str]:
         for narrows in (False, True):
             loss = torch.autocast("cpu", enabled=narrows)(lambda m: m(**batch).loss)
             both = {"seqfuse": sf.accelerate(copy.deepcopy(model)), "PyTorch": model}
-            ours, theirs = alternate(
-                {who: training_step(m, loss) for who, m in both.items()}
-            ).values()
-            cells = "bfloat16" if narrows else "-", milliseconds(ours), milliseconds(theirs)
-            yield f"| {title} | {' | '.join(cells)} | {theirs / ours:.2f}x |"
+            times = alternate({who: training_step(m, loss) for who, m in both.items()}, 2)
+            cells = ["bfloat16" if narrows else "-", *map(milliseconds, times.values())]
+            yield f"| {title} | {' | '.join(cells)} | {times.ratio('PyTorch', 'seqfuse')} |"
 
 
 COMPILED = {

@@ -43,7 +43,7 @@ def _rows(dots: str) -> Iterator[str]:
             ids = np.arange(shape[0] * shape[1]).reshape(shape)
             encode = partial(seqfuse.encoder, ids=[ids], implementation_index=index)
             times = alternate({p: partial(encode, **model) for p, model in models.items()}, 0.3)
-            cells += [f"{times['exact'] / times[p]:.2f}x" for p in ("bfloat16", "int8")]
+            cells += [str(times.ratio("exact", p)) for p in ("bfloat16", "int8")]
         yield f"| {name}, {dots} dot products | {' | '.join(cells)} |"
 
 

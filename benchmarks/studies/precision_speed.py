@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from harness.timing import Call, alternate, race
+from harness.timing import Call, Times, alternate, race
 from peers import encoders
 from peers.comparison import milliseconds
 from peers.libraries import onnx_session
@@ -32,7 +32,15 @@ class Measured(NamedTuple):
     who: str
     precision: str
     error: float
-    seconds: dict[str, float]  # For each batch.
+    races: dict[str, Times]  # For each batch, with every contender in it.
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.who, self.precision
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        return {batch: times[self.key] for batch, times in self.races.items()}
 
     @property
     def ours(self) -> bool:
@@ -71,7 +79,7 @@ def _measure(checkpoint: str) -> list[Measured]:
     stock = AutoModel.from_pretrained(checkpoint, add_pooling_layer=False)
     contenders = _contenders(checkpoint, stock, tokenizer)
     errors: dict[Any, list[Tensor]] = {key: [] for key in contenders}
-    seconds = {}
+    races = {}
     for title, lengths in BATCHES.items():
         batch = english.batch_of(tokenizer, lengths)
         given = batch, {name: tensor.numpy() for name, tensor in batch.items()}
@@ -79,17 +87,18 @@ def _measure(checkpoint: str) -> list[Measured]:
         pooled = {key: english.pooled(f(), batch["attention_mask"]) for key, f in calls.items()}
         for key, embeddings in pooled.items():
             errors[key].append(english.error(embeddings, pooled["PyTorch", "float32"]))
-        seconds[title] = race(calls)
-    return [
-        Measured(*key, torch.cat(errors[key]).mean().item(), {b: seconds[b][key] for b in BATCHES})
-        for key in contenders
-    ]
+        races[title] = race(calls, 10 if title == "query" else 3)
+    return [Measured(*key, torch.cat(errors[key]).mean().item(), races) for key in contenders]
 
 
 def _ratios(title: str, ours: Measured, peers: list[Measured]) -> str:
-    ratios = [min(peer.seconds[b] for peer in peers) / ours.seconds[b] for b in BATCHES]
-    cells = (f"{r:.2f}x" if r >= 1 else f"**{r:.2f}x, lost**" for r in ratios)
-    return f"| {title} | {' | '.join(cells)} | {statistics.geometric_mean(ratios):.2f}x |"
+    ratios = [
+        times.ratio(min((peer.key for peer in peers), key=times.__getitem__), ours.key)
+        for times in ours.races.values()
+    ]
+    cells = (str(ratio) if ratio.median >= 1 else f"**{ratio}, lost**" for ratio in ratios)
+    mean = statistics.geometric_mean(ratio.median for ratio in ratios)
+    return f"| {title} | {' | '.join(cells)} | {mean:.2f}x |"
 
 
 def _encoder_tables(name: str, results: list[Measured]) -> Iterator[str]:
@@ -163,7 +172,7 @@ def _lstms() -> Iterator[str]:
         times = race(calls | {"peer": _onnx_lstm_in_int8(stock, x)})
         yield (
             f"| {steps} x {batch} x {hidden} | {' | '.join(map(milliseconds, times.values()))} "
-            f"| {times[None] / times['int8']:.2f}x | {times['peer'] / times['int8']:.2f}x |"
+            f"| {times.ratio(None, 'int8')} | {times.ratio('peer', 'int8')} |"
         )
 
 
@@ -184,7 +193,8 @@ def _fine_tuning() -> Iterator[str]:
     yield "| | seqfuse | PyTorch | Over seqfuse's float32 |\n|---|---|---|---|"
     for kind in ("float32", "autocast", "bfloat16"):
         both = " | ".join(milliseconds(times[who, kind]) for who in ("seqfuse", "PyTorch"))
-        yield f"| {kind} | {both} | {times['seqfuse', 'float32'] / times['seqfuse', kind]:.2f}x |"
+        gain = times.ratio(("seqfuse", "float32"), ("seqfuse", kind))
+        yield f"| {kind} | {both} | {'-' if kind == 'float32' else gain} |"
 
 
 def precision_speed(pattern: str, chart: str | None = None) -> Iterator[str]:
