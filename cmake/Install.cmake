@@ -27,7 +27,7 @@ endfunction()
 write_pkgconfig(seqfuse -lseqfuse)
 write_pkgconfig(seqfuse-static "-l:libseqfuse.a -l${static_libs}")
 
-write_basic_package_version_file(seqfuse-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(seqfuse-config-version.cmake COMPATIBILITY SameMajorVersion)
 
 # Installing the Python package takes only the component named python.
 install(TARGETS seqfuse seqfuse_archive EXPORT seqfuse INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
