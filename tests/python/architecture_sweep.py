@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 import transformers
-from support import TOLERANCES
+from support import TOLERANCES, kernels_at_any_size
 from tiny_models import MODEL_CLASSES, accepts, padded, tiny_inputs, tiny_model
 
 import seqfuse.torch as sf
@@ -241,6 +241,7 @@ def _compare(architecture, implementation, conversions, outcome):
                 outcome.failed.append(f"{stage}, {name}: {fault}")
 
 
+@kernels_at_any_size()
 def compare(architecture, conversions=("accelerate", "freeze", "restore")):
     """Every scenario, under each attention implementation that the architecture has."""
     outcome = Outcome()

@@ -24,6 +24,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: what it checks is promised only on the CPU")
+    config.addinivalue_line("markers", "default_routing: calls go to stock where that is quicker")
     if config.getoption("device") == "cuda":
         os.environ.setdefault("SEQFUSE_FORCE_CUDA", "1")  # Before seqfuse is imported.
         import seqfuse.torch as sf
@@ -48,6 +49,18 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _kernels_at_any_size(request):
+    """Most tests are tiny, and would otherwise compare stock with itself."""
+    if request.node.get_closest_marker("default_routing"):
+        yield
+    else:
+        from support import kernels_at_any_size
+
+        with kernels_at_any_size():
+            yield
 
 
 @pytest.fixture(params=["float64", "float32", "bfloat16", "float16"])

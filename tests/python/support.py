@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import seqfuse.torch as sf
 from seqfuse.torch._operators import Operator
+from seqfuse.torch._routing import BREAK_EVEN
 
 # Relative to the largest value of a tensor. The tests' sums have at most a few hundred terms, and
 # their modules round to the dtype a handful of times in a row.
@@ -107,6 +109,11 @@ def first(result):
 def assert_same_state(actual, expected):
     assert list(actual) == list(expected)
     assert all(torch.equal(actual[name], expected[name]) for name in expected)
+
+
+def kernels_at_any_size():
+    """Inside, converted layers take small training calls and large float64 ones themselves."""
+    return mock.patch.dict(BREAK_EVEN, dict.fromkeys(BREAK_EVEN, 0) | {"float64": math.inf})
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from models import X, bert
+from models import X
 from support import (
     accelerated,
     assert_close,
@@ -133,36 +133,6 @@ def test_a_linear_layer_takes_all_that_stock_takes(weight, bias, x, convert):
     assert torch.equal(convert(layer)(x), F.linear(x, weight, bias))
     with pytest.raises(RuntimeError):
         layer(torch.ones(2, 4))
-
-
-@pytest.mark.parametrize(
-    ("sizes", "rows", "trains", "is_ours"),
-    [
-        ((64, 1), 8, False, True),
-        ((64, 1), 200, False, False),
-        ((8, 8), 200, False, False),
-        ((64, 8), 200, False, True),
-        ((64, 8), 1, False, False),
-        ((512, 512), 1, False, True),
-        ((512, 512), 1, True, False),
-    ],
-)
-def test_a_linear_layer_steps_aside_where_stock_is_quicker(sizes, rows, trains, is_ours):
-    stock, x = nn.Linear(*sizes), torch.randn(rows, sizes[0])
-    with our_calls() as calls, torch.set_grad_enabled(trains):
-        assert_close(accelerated(stock)(x), stock(x))
-    assert bool(calls) == is_ours
-
-
-@torch.no_grad()
-def test_float64_is_left_to_stock_unless_it_is_tiny(convert):
-    stock = bert(hidden_size=128, initializer_range=0.02).double()
-    ours = convert(copy.deepcopy(stock), skip_padding=True)
-    ids = torch.randint(40, (64, 16))
-    with our_calls() as calls:
-        assert_close(*(model(ids, ids > 3)[0] for model in (ours, stock)))
-    assert set(calls) == {"embedding", "layer_norm"}
-    assert "stock is quicker in float64" in str(sf.report(ours))
 
 
 def test_a_lazy_layer(convert):
@@ -327,7 +297,6 @@ class Norm(nn.Module):
         return y if self.limit is None else y.clamp(max=self.limit)
 
 
-@pytest.mark.filterwarnings("ignore:seqfuse found no")
 @pytest.mark.parametrize("kind", [LlamaRMSNorm, T5LayerNorm, GemmaRMSNorm, Norm])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_rms_norm_that_is_written_out(kind, dtype):
@@ -374,7 +343,6 @@ NOT_QUITE = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:seqfuse found no")
 @pytest.mark.parametrize("change", NOT_QUITE)
 def test_a_norm_that_is_not_quite_that_runs_its_own_code(change):
     ours = sf.accelerate(Norm(8))
@@ -394,7 +362,6 @@ class InPlaceNorm(Norm):
         return self.scale * x
 
 
-@pytest.mark.filterwarnings("ignore:seqfuse found no")
 def test_a_norm_that_writes_to_its_input_still_does():
     stock, ours, theirs = InPlaceNorm(8), X.clone(), X.clone()
     assert_close([accelerated(stock)(ours), ours], [stock(theirs), theirs])

@@ -42,9 +42,10 @@ def test_freeze_packs_and_keeps_results_and_state(dtype):
     stock = Everything().to(dtype).eval()
     frozen, x = sf.freeze(copy.deepcopy(stock)), tokens()
     assert torch.equal(frozen(x), accelerated(stock)(x))
-    assert packed(frozen) == matrices(stock)
+    expected = [] if dtype == torch.float64 else matrices(stock)  # Stock computes in float64.
+    assert packed(frozen) == expected
     assert_same_state(frozen.state_dict(), stock.state_dict())
-    assert packed(sf.freeze(frozen)) == matrices(stock)
+    assert packed(sf.freeze(frozen)) == expected
 
 
 READS = {

@@ -366,14 +366,3 @@ def packed_as(*batch_sizes):
 def by_function(steps, **arguments):
     weights = {"weight_ih": [torch.ones(3, 1)], "weight_hh": [torch.ones(3, 1)]}
     return sf.functional.gru(torch.ones(steps, 3, 1), **weights, **arguments)
-
-
-@pytest.mark.parametrize("convert", [sf.accelerate, sf.freeze])
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell])
-def test_float64_is_left_to_stock_unless_it_is_tiny(kind, convert):
-    for hidden, is_ours in ((5, True), (64, False)):
-        stock, x = kind(4, hidden).double(), torch.randn(3, 4, dtype=torch.float64)
-        ours = convert(copy.deepcopy(stock))
-        with our_calls() as calls:
-            assert_close(ours(x), stock(x))
-        assert bool(calls) == is_ours

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import seqfuse.torch as sf
 from seqfuse.torch._operators import Operator
 
-pytestmark = pytest.mark.filterwarnings("ignore:seqfuse found no", "ignore:LSTM with projections")
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 randn = torch.randn
 LAYERS = {

@@ -75,7 +75,7 @@ def freeze(model: Model, *, precision: str | None = None, skip_padding: bool = F
     check_precision(precision)
     modules, theirs, rounds = list(root.modules()), hugging_face(), precision != EXACT
     for weight, _ in (found for module in modules for found in packable_weights(module, rounds)):
-        if can_freeze(weight) and precision_for(weight.dtype, precision) != precision:
+        if weight is not None and precision_for(weight.dtype, precision) != precision:
             raise ArgumentError(
                 f"freeze: a float64 weight is always exact; for {precision}, call .float() first"
             )

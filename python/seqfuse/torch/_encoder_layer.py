@@ -10,7 +10,15 @@ from seqfuse.torch._attention import MultiheadAttention, is_packed
 from seqfuse.torch._frozen import FrozenWeight
 from seqfuse.torch._internals import stand_in, unnest
 from seqfuse.torch._layers import LayerNorm
-from seqfuse.torch._sublayers import Attending, blocks_of, given, is_left_to_stock, run_blocks
+from seqfuse.torch._routing import is_slow_float64
+from seqfuse.torch._sublayers import (
+    Attending,
+    blocks_of,
+    given,
+    has_extra_attention,
+    is_left_to_stock,
+    run_blocks,
+)
 from seqfuse.torch.functional._attention import Integers, KeyValueCache
 
 
@@ -61,6 +69,8 @@ def _forward_nested(layer: Any, src: Tensor, is_causal: bool) -> Tensor:
         call = Attending(None, None, is_causal, {})
         samples = [run_blocks(layer, blocks, x[None], call)[0] for x in src.unbind()]
         return torch.nested.as_nested_tensor(samples)
+    if is_slow_float64(src) and not (is_causal or has_extra_attention(layer)):
+        return nn.TransformerEncoderLayer.forward(layer, src)
     tokens, offsets, nest = unnest(src)
     call = Attending(None, None, is_causal, {"offsets": offsets})
     return nest(run_blocks(layer, blocks, tokens, call))

@@ -35,7 +35,8 @@ from seqfuse.torch._rounding import EXACT, Rounding, geometry_of, rounding_behin
 
 Result = TypeVar("Result")
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+TUNED_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (*TUNED_FLOATS, torch.float64)  # Only the reference code takes the last.
 
 # Stock functions that seqfuse can compute, each returning NotImplemented for a call that it cannot.
 # _interception.py fills this in.
@@ -304,7 +305,7 @@ def why_plain(weight: FrozenWeight) -> str:
     if weight.packed:
         return ""
     if not can_freeze(weight):
-        return "it is not a contiguous floating-point matrix"
+        return "it is not a contiguous matrix of 16-bit or 32-bit floats"
     if _internals.count_owners(weight) > _SOLE_OWNER:
         return "a state_dict, view or array shares its memory"
     if weight.data.is_shared():
@@ -333,7 +334,7 @@ def can_freeze(weight: Any) -> bool:
         type(weight) in (nn.Parameter, FrozenWeight)
         and weight.is_cpu
         and weight.layout == torch.strided
-        and weight.dtype in FLOATS
+        and weight.dtype in TUNED_FLOATS
         and weight.dim() >= 2
         and weight.numel() > 0
         and weight.is_contiguous()

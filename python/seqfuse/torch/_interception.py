@@ -21,7 +21,7 @@ from seqfuse.torch._internals import autograd_region, is_tracing
 from seqfuse.torch._operators import GRU, LSTM, RNN
 from seqfuse.torch._products import addmm_like_stock, linear_like_stock
 from seqfuse.torch._recurrent import cell_like_stock, layers_like_stock
-from seqfuse.torch._routing import ORDINARY_TENSORS, is_slow_float64, why_no_kernel
+from seqfuse.torch._routing import ORDINARY_TENSORS, is_slow_float64, why_left_to_stock
 
 _FEW_SAMPLES = 16
 
@@ -30,7 +30,11 @@ def _replacing(
     function: Callable[..., Any], operator: str, by_keyword: bool = True
 ) -> Callable[..., Any]:
     def replacement(*arguments: Any, **keywords: Any) -> Any:
-        if not arguments or (keywords and not by_keyword) or why_no_kernel(arguments[0], operator):
+        if (
+            not arguments
+            or (keywords and not by_keyword)
+            or why_left_to_stock(arguments[0], operator)
+        ):
             return NotImplemented
         for value in (*arguments, *keywords.values()):
             if isinstance(value, Tensor) and type(value) not in ORDINARY_TENSORS:
@@ -40,14 +44,8 @@ def _replacing(
     return replacement
 
 
-def _attention(query: Tensor, *arguments: Any, **keywords: Any) -> Any:
-    if is_slow_float64(query):
-        return NotImplemented
-    return functional.scaled_dot_product_attention(query, *arguments, **keywords)
-
-
 def _embedding(input: Tensor, weight: Tensor, *arguments: Any, **keywords: Any) -> Any:
-    is_known = weight.dtype in FLOATS
+    is_known = weight.dtype in FLOATS and not is_slow_float64(weight)
     return (
         functional.embedding(input, weight, *arguments, **keywords) if is_known else NotImplemented
     )
@@ -69,7 +67,9 @@ _INTERCEPTED: dict[Any, Callable[..., Any]] = {
     stock.linear: linear_like_stock,
     stock.rms_norm: _replacing(functional.rms_norm, "layer_norm"),
     stock.multi_head_attention_forward: _replacing(attention_like_stock, "multi_head_attention"),
-    stock.scaled_dot_product_attention: _replacing(_attention, "attention"),
+    stock.scaled_dot_product_attention: _replacing(
+        functional.scaled_dot_product_attention, "attention"
+    ),
     **_RECURRENT,
 }
 # A frozen weight brings its products here from anywhere, and so stays packed.
@@ -115,7 +115,7 @@ def intercepting(
         data: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
         if isinstance(data, tuple) and data:  # A PackedSequence, say.
             data = data[0]
-        is_elsewhere = hasattr(data, "device") and why_no_kernel(data, operator)
+        is_elsewhere = hasattr(data, "device") and why_left_to_stock(data, operator)
         if (
             is_elsewhere
             or (operator == "attention" and _is_decoding_step(data))

@@ -12,7 +12,13 @@ from seqfuse.torch import functional
 from seqfuse.torch._frozen import FLOATS, values_of
 from seqfuse.torch._internals import is_tracing, weight_of
 from seqfuse.torch._products import linear_like_stock, stock_is_quicker
-from seqfuse.torch._routing import ORDINARY_TENSORS, SURVEYED, lacks_kernel
+from seqfuse.torch._routing import (
+    BREAK_EVEN,
+    ORDINARY_TENSORS,
+    SURVEYED,
+    is_eager_training,
+    lacks_kernel,
+)
 from seqfuse.torch._sharding import Shardable, Split
 from seqfuse.torch._stored import Stored
 from seqfuse.torch.functional._norms import normalize
@@ -26,6 +32,18 @@ _LEAST_DROPPED_WIDTH = 16
 def _weight_for(input: Tensor, weight: Tensor) -> Tensor:
     """A subclass, as a jagged batch, may read a frozen weight without letting it unpack itself."""
     return weight if type(input) in ORDINARY_TENSORS else values_of(weight)
+
+
+def _is_small_lookup(input: Tensor, weight: Tensor) -> bool:
+    """Its backward pass writes the whole table, and reads a row for each index."""
+    if not (is_eager_training() and type(weight) is nn.Parameter and weight.dim() == 2):
+        return False
+    rows, width = weight.shape
+    return (rows + input.numel()) * width < BREAK_EVEN["embedding"]
+
+
+def _is_small_norm(input: Tensor) -> bool:
+    return is_eager_training() and input.numel() < BREAK_EVEN["layer_norm"]
 
 
 class Embedding(Stored, Shardable, nn.Embedding):
@@ -59,6 +77,7 @@ class Embedding(Stored, Shardable, nn.Embedding):
             or type(input) not in ORDINARY_TENSORS
             or input.is_nested
             or weight.dtype not in FLOATS
+            or (_is_small_lookup(input, weight) and not isinstance(self, Embedding))
         ):
             embedding, weight = nn.functional.embedding, _weight_for(input, weight)
         return embedding(
@@ -86,7 +105,10 @@ class LayerNorm(Stored, nn.LayerNorm):
     """``torch.nn.LayerNorm``, of ``input + residual`` if that is given."""
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
-        if residual is None and lacks_kernel(input, "layer_norm"):
+        if residual is None and (
+            lacks_kernel(input, "layer_norm")
+            or (_is_small_norm(input) and not isinstance(self, LayerNorm))
+        ):
             return nn.LayerNorm.forward(self, input)
         scale, shift = weight_of(self), weight_of(self, "bias")
         return normalize(input, self.normalized_shape, scale, shift, self.eps, False, residual)

@@ -21,10 +21,10 @@ from seqfuse.torch._internals import (
 from seqfuse.torch._known_code import KnownCode, stock_code
 from seqfuse.torch._operators import LINEAR, Options
 from seqfuse.torch._routing import (
+    BREAK_EVEN,
     ORDINARY_OR_NONE,
     ORDINARY_TENSORS,
     is_exporting_onnx,
-    is_slow_float64,
     lacks_kernel,
 )
 from seqfuse.torch._support import run_with_products
@@ -49,7 +49,6 @@ def linear_like_stock(input: Tensor, weight: Tensor, bias: Tensor | None = None)
     """``torch.nn.functional.linear``, or NotImplemented for a call that is left to it."""
     if (
         lacks_kernel(input, "linear")
-        or is_slow_float64(input)
         or type(weight) not in ORDINARY_OR_NONE
         or type(bias) not in ORDINARY_OR_NONE
     ):
@@ -82,6 +81,8 @@ def stock_is_quicker(x: Tensor, weight: Tensor) -> bool:
     rows = math.prod(shape[:-1])
     # One row's gradient is an outer product, which a tile of the matrix product is bad at.
     if rows == 1 and (size <= _SMALL_FOR_ONE_ROW or (is_grad_enabled() and weight.requires_grad)):
+        return True
+    if rows * size < BREAK_EVEN["linear"] and is_grad_enabled():
         return True
     if rows > _FEW_ROWS and size <= max(_SMALL_WEIGHT, _FEW_OUTPUTS * shape[-1]):
         return True

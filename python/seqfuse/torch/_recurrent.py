@@ -75,10 +75,6 @@ def _add_parameters(tensors: Tensors, module: Any, shape: tuple[Any, ...]) -> Te
     return tensors
 
 
-def _stock_is_quicker(x: Tensor, weight_hh: Tensor) -> bool:
-    return is_slow_float64(x) or is_slow_float64(weight_hh)
-
-
 def _each_state(operator: Operator, state: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if state is None:
         return None
@@ -175,7 +171,7 @@ def run_layers(
         options.update(extras)
     elif lengths is None and resets is None and not return_cells:
         if lacks_kernel(data, operator.name) or (
-            data.dtype is float64 and _stock_is_quicker(data, module.weight_hh_l0)
+            data.dtype is float64 and is_slow_float64(module.weight_hh_l0)
         ):
             return stock.forward(module, input, hx)
         if data is input and data.dim() == 3:  # The usual call needs nothing of what follows.
@@ -218,7 +214,7 @@ def run_cell(
     extras = module._extra_options() if isinstance(module, WithExtras) else None
     if not extras and (
         lacks_kernel(input, operator.name)
-        or (input.dtype is float64 and _stock_is_quicker(input, module.weight_hh))
+        or (input.dtype is float64 and is_slow_float64(module.weight_hh))
     ):
         return stock.forward(module, input, hx)
     if input.dim() != 2:
@@ -253,7 +249,7 @@ def layers_like_stock(operator: Operator, own: Options, data: Tensor, *arguments
         batch_first = False
     else:
         state, weights, bias, layers, dropout, training, bidirectional, batch_first = arguments
-    if _stock_is_quicker(data, weights[1]):
+    if is_slow_float64(weights[1]):
         return NotImplemented
     tensors = _data(operator, data.transpose(0, 1) if batch_first else data, state)
     output_size, state_size = (t.shape[-1] for t in (state if operator is LSTM else (state, state)))
@@ -281,7 +277,7 @@ def cell_like_stock(
     bias_hh: Tensor | None = None,
 ) -> Any:
     """``torch.lstm_cell`` or its like."""
-    if _stock_is_quicker(x, weight_hh):
+    if is_slow_float64(weight_hh):
         return NotImplemented
     tensors = _data(operator, x, state) | {"weight_ih[0]": weight_ih, "weight_hh[0]": weight_hh}
     tensors |= {"bias_ih[0]": bias_ih, "bias_hh[0]": bias_hh}

@@ -23,7 +23,7 @@ from seqfuse.torch._roles import (
     role_for,
 )
 from seqfuse.torch._rounding import EXACT, precision_for
-from seqfuse.torch._routing import is_slow_float64, why_no_kernel
+from seqfuse.torch._routing import why_left_to_stock
 from seqfuse.torch._sublayers import TRANSFORMER_LAYERS, children_of_blocks
 
 BLOCK, LAYER, STOCK = "block", "layer", "stock"
@@ -198,11 +198,7 @@ def _why_none_of_it(module: nn.Module, role: Role, operator: str) -> str:
         return "not accelerated"
     held = module.parameters(recurse=operator != "attention")
     weights = [weight for weight in held if not nn.parameter.is_lazy(weight)]
-    if (operator in ("linear", "lstm", "gru", "rnn") or role is Role.TRANSFORMERS_LAYER) and any(
-        map(is_slow_float64, weights)
-    ):
-        return "stock is quicker in float64"
-    return next(filter(None, (why_no_kernel(p, operator) for p in weights)), "")
+    return next(filter(None, (why_left_to_stock(p, operator) for p in weights)), "")
 
 
 def _matrices(modules: list[nn.Module]) -> list[Any]:

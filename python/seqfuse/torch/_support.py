@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from seqfuse._arguments import slot_of
-from seqfuse.torch._frozen import FLOATS
+from seqfuse.torch._frozen import TUNED_FLOATS
 from seqfuse.torch._internals import is_autocast_on
 from seqfuse.torch._operators import Operator, Options, Tensors
 from seqfuse.torch.cuda import OPERATORS as ON_GPU
@@ -47,7 +47,7 @@ def split_arguments(operator: Operator, arguments: dict[str, Any]) -> tuple[Tens
 
 
 def _narrowable(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.dtype in FLOATS[:3]
+    return tensor is not None and tensor.dtype in TUNED_FLOATS
 
 
 def _has_autocast(device: str) -> bool:

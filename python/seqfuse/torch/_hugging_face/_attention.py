@@ -16,7 +16,7 @@ from transformers import AttentionInterface
 from seqfuse.torch._attachment import attachment_of
 from seqfuse.torch._forward import has_foreign_mode
 from seqfuse.torch._interception import Interception
-from seqfuse.torch._routing import why_no_kernel
+from seqfuse.torch._routing import why_left_to_stock
 
 # For one query, in multiply-adds of the scores. Stock's kernel is at most 15% slower than ours
 # there, so below this it is quicker than the 25 microseconds that interception takes.
@@ -35,7 +35,7 @@ def is_wrapped() -> bool:
 
 
 def _repays(query: Tensor, key: Tensor) -> bool:
-    if why_no_kernel(query, "attention") or has_foreign_mode():
+    if why_left_to_stock(query, "attention") or has_foreign_mode():
         return False
     return is_compiling() or query.shape[-2] > 1 or query.numel() * key.shape[-2] >= _LEAST_DECODING
 

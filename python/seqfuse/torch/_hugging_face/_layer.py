@@ -17,7 +17,7 @@ from seqfuse.torch._hugging_face._parts import Block, Parts, assemble, find_part
 from seqfuse.torch._internals import is_autocast_on, is_tracing
 from seqfuse.torch._known_code import has_hooks
 from seqfuse.torch._operators import FEED_FORWARD, MULTI_HEAD_ATTENTION, Options, Tensors
-from seqfuse.torch._routing import is_slow_float64, lacks_kernel
+from seqfuse.torch._routing import lacks_kernel
 from seqfuse.torch._support import draw_seed, run_with_products
 from seqfuse.torch.functional._attention import as_bias
 
@@ -184,12 +184,7 @@ def _checkpointed(parts: Parts, inputs: Inputs, checkpoint: Any) -> Any:
 def _operands(parts: Parts, inputs: Inputs) -> list[Any] | None:
     """Each block's parameters, or None if the kernels are not for these tensors."""
     x, memory = inputs.get("hidden_states"), inputs.get("encoder_hidden_states")
-    if (
-        not isinstance(x, Tensor)
-        or lacks_kernel(x, "multi_head_attention")
-        or x.dim() != 3
-        or is_slow_float64(x)
-    ):
+    if not isinstance(x, Tensor) or lacks_kernel(x, "multi_head_attention") or x.dim() != 3:
         return None
     if parts.layout.clamps_float16 and x.dtype == torch.float16:
         return None

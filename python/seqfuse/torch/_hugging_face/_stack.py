@@ -18,7 +18,7 @@ from seqfuse.torch._hugging_face._padding import (
 )
 from seqfuse.torch._internals import is_tracing
 from seqfuse.torch._operators import Options, Tensors
-from seqfuse.torch._routing import is_slow_float64, why_no_kernel
+from seqfuse.torch._routing import why_left_to_stock
 
 Shortcut = Callable[[Any, Tensor], tuple[Tensors, Options]]
 
@@ -60,10 +60,9 @@ def _has_position_bias(family: Family) -> bool:
 def _may_shorten(stack: Any, x: Tensor) -> bool:
     if (
         is_tracing()
-        or why_no_kernel(x, "multi_head_attention")
+        or why_left_to_stock(x, "multi_head_attention")
         or x.dim() != 3
         or not x.numel()
-        or is_slow_float64(x)
     ):
         return False
     # On a GPU, counting the tokens would wait for the device.
