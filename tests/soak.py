@@ -46,6 +46,7 @@ def make_step():
     layer = sf.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, batch_first=True)
     norm = sf.RMSNorm(WIDTH)
     frozen = sf.freeze(torch.nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, batch_first=True))
+    rounded = sf.freeze(torch.nn.GRU(WIDTH, WIDTH, batch_first=True), precision="int8")
 
     def step():
         batch, length = random.randint(1, 8), random.randint(1, 100)
@@ -55,7 +56,9 @@ def make_step():
         x = lstm(embedding(tokens), lengths=lengths)[0]
         norm(layer(x, src_key_padding_mask=padding)).sum().backward()
         with torch.inference_mode():
-            frozen(x.detach(), src_key_padding_mask=padding)
+            y = frozen(x.detach(), src_key_padding_mask=padding)
+            for _ in range(2):  # The second call may be replayed.
+                rounded(y)
         # An option that never comes again, and an error.
         rows = np.ones((length, random.randint(1, 300)), np.float32)
         result = seqfuse.layer_norm(x=rows, epsilon=random.random(), save_for_backward=True)
