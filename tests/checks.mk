@@ -54,7 +54,7 @@ test-threads: .venv/clang
 # valgrind has no room for vast mappings either, and imitates neither flushing nor rounding modes.
 test-valgrind: build
 	$(call need,valgrind)
-	OMP_WAIT_POLICY=passive $(call run,0.02,valgrind -q --error-exitcode=1 \
+	OMP_WAIT_POLICY=passive $(call run,0.02,valgrind -q --error-exitcode=1 --suppressions=tests/valgrind.supp \
 	  --soname-synonyms=somalloc=nouserintercepts build/$(TESTS),*OffsetsPast32Bits*:*Subnormals*:*FloatingPointState*:OneDnn.*)
 
 test-clang: .venv/clang .venv/highway

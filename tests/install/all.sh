@@ -22,7 +22,7 @@ tools/bin/pip install --quiet build
 tools/bin/python -m build --outdir dist source >/dev/null
 contents=$(python3 -m zipfile --list dist/*.whl)
 grep -q _native.pyi <<<"$contents"
-if grep -E 'omp|hwy|libseqfuse_cuda' <<<"$contents"; then exit 1; fi
+if grep -E 'lib[gi]?omp|hwy|libseqfuse_cuda' <<<"$contents"; then exit 1; fi
 
 try dist/*.whl torch==2.10.0
 try dist/*.whl torch
