@@ -52,10 +52,11 @@ test-threads: .venv/clang
 	  $(call run,0.2,build-threads/$(TESTS),*OffsetsPast32Bits*:*Fork*:OneDnn.*)
 
 # valgrind has no room for vast mappings either, and imitates neither flushing nor rounding modes.
+# It makes system calls of its own, in the process that it watches.
 test-valgrind: build
 	$(call need,valgrind)
 	OMP_WAIT_POLICY=passive $(call run,0.02,valgrind -q --error-exitcode=1 --suppressions=tests/valgrind.supp \
-	  --soname-synonyms=somalloc=nouserintercepts build/$(TESTS),*OffsetsPast32Bits*:*Subnormals*:*FloatingPointState*:OneDnn.*)
+	  --soname-synonyms=somalloc=nouserintercepts build/$(TESTS),*OffsetsPast32Bits*:*Subnormals*:*FloatingPointState*:*NoSystemCall*:OneDnn.*)
 
 test-clang: .venv/clang .venv/highway
 	$(call preset,clang,seqfuse_tests,-Dhwy_DIR=$(HIGHWAY)/lib/cmake/hwy)
