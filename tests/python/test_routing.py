@@ -39,7 +39,7 @@ def test_a_linear_layer_steps_aside_where_stock_is_quicker(sizes, rows, trains, 
     ("name", "sizes", "make_input"),
     [
         ("LayerNorm", [64], lambda rows: torch.randn(rows, 64, requires_grad=True)),
-        ("Embedding", [100, 64], lambda rows: torch.randint(100, (rows,))),
+        ("Embedding", [100, 128], lambda rows: torch.randint(100, (rows,))),
     ],
 )
 def test_a_small_norm_or_lookup_trains_in_stock(name, sizes, make_input):

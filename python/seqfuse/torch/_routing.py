@@ -23,7 +23,7 @@ BREAK_EVEN: dict[str, float] = {
     "float64": 1 << 12,
     # In elements, and for "linear" in multiply-adds. Below them, a layer that trains does not win
     # back the 10 microseconds that autograd spends on a function written in Python.
-    "embedding": 1 << 17,
+    "embedding": 1 << 18,
     "layer_norm": 1 << 17,
     "linear": 1 << 16,
 }
