@@ -18,14 +18,15 @@ Row NormalCdf(const Row& x) {
 Row GeluTanhArgument(const Row& x) { return kSqrtTwoOverPi * (x + kCubicCoefficient * x * x * x); }
 
 double Statistic(double exact) {
-  return perturb_norms.statistic ? perturb_norms.statistic(exact) : exact;
+  return perturbation.in_float32 ? perturbation.in_float32(exact) : exact;
 }
 
-Row HandedOn(Row exact) {
-  if (!perturb_norms.element) return exact;
-  for (double& element : exact) element = perturb_norms.element(element);
+Row Perturbed(Row exact, FunctionRef<double(double)> perturb) {
+  if (!perturb) return exact;
+  for (double& element : exact) element = perturb(element);
   return exact;
 }
+Row HandedOn(const Row& exact) { return Perturbed(exact, perturbation.between_stages); }
 
 }  // namespace
 
@@ -92,7 +93,7 @@ Row AffineBackward(const Row& x, const Tensor& weight, const Row& grad_y, const 
   return grad_x;
 }
 
-Row Sigmoid(const Row& x) { return 1.0 / (1.0 + std::exp(-x)); }
+Row Sigmoid(const Row& x) { return Perturbed(1.0 / (1.0 + std::exp(-x)), perturbation.in_float32); }
 
 Row Activate(Activation activation, const Row& x) {
   switch (activation) {

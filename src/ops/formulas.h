@@ -52,15 +52,15 @@ Row ActivationSlope(Activation activation, const Row& x);
 
 Row DropoutFactors(const Dropout& dropout, MaskRow at, int64_t size);
 
-// Kernels round what a norm computes, and no tensor of the operator shows it. A test that measures
-// the effect of that rounding sets these.
-struct NormPerturbation {
-  // A row's variance, and the two means that the backward pass takes over it.
-  FunctionRef<double(double)> statistic;
-  // An element of the result or of its gradient, which the next stage reads.
-  FunctionRef<double(double)> element;
+// Kernels round values that the reference keeps exact, or computes again. A test that measures the
+// effect of that rounding sets these.
+struct Perturbation {
+  // A gate; a row's variance; the two means that a norm's backward pass takes over a row.
+  FunctionRef<double(double)> in_float32;
+  // An element of a norm's result or of its gradient, which the next stage reads.
+  FunctionRef<double(double)> between_stages;
 };
-inline thread_local NormPerturbation perturb_norms;
+inline thread_local Perturbation perturbation;
 
 // The layer norm or RMS norm of one row.
 struct Normalization {

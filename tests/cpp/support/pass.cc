@@ -173,15 +173,15 @@ void Pass::RunInGuardedWorkspace(const detail::Plan& plan) {
   const Array workspace(DType::kBool, {static_cast<int64_t>(bytes + 2 * kGuard)});
   auto* start = workspace.pointer<uint8_t>();
   std::memset(start, 0xFF, workspace.size());
-  const auto statistic = [&](double value) { return Nudged(value, kFloat32Rounding); };
-  const auto element = [&](double value) { return Nudged(value, setup_.nudge.of_inputs); };
-  if (setup_.nudge) reference::perturb_norms = {statistic, element};
+  const auto in_float32 = [&](double value) { return Nudged(value, kFloat32Rounding); };
+  const auto between_stages = [&](double value) { return Nudged(value, setup_.nudge.of_inputs); };
+  if (setup_.nudge) reference::perturbation = {in_float32, between_stages};
   ResumeLockstep();
   detail::RunPlan(
       plan,
       {.threads = setup_.threads, .workspace = start + kGuard, .workspace_size_in_bytes = bytes},
       tensors_.get());
-  reference::perturb_norms = {};
+  reference::perturbation = {};
   EXPECT_EQ(std::count(start, start + kGuard, 0xFF), kGuard);
   EXPECT_EQ(std::count(start + kGuard + bytes, start + 2 * kGuard + bytes, 0xFF), kGuard);
 }

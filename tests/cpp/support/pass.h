@@ -18,8 +18,8 @@ void Replace(Random& owner, const detail::Slot& slot, size_t entry, void* tensor
 
 inline constexpr double kFloat32Rounding = 0x1p-24;
 
-// Puts each number off by one rounding, up or down. That of saved state and of a norm's statistics
-// is float32's.
+// Puts each number off by one rounding, up or down. That of saved state, of gates and of a norm's
+// statistics is float32's.
 struct Nudge {
   explicit operator bool() const { return of_inputs > 0; }
 
