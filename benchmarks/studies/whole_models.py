@@ -120,16 +120,6 @@ def training_step(model: nn.Module, loss: Any) -> Call:
     return step
 
 
-def _fine_tuning() -> Iterator[str]:
-    from transformers import BertForSequenceClassification
-
-    stock = BertForSequenceClassification.from_pretrained(MINILM)
-    batch = _batch([128] * 16) | {"labels": torch.arange(16) % 2}
-    models = {"seqfuse": sf.accelerate(copy.deepcopy(stock)), "PyTorch": stock}
-    steps = {who: training_step(model, lambda m: m(**batch).loss) for who, model in models.items()}
-    yield _line("MiniLM, a fine-tuning step on 16 texts of 128 tokens", race(steps))
-
-
 def _lstm_models() -> Iterator[str]:
     for title, kind in (("OCR CRNN", Crnn), ("Dual-path separator", DualPathSeparator)):
         stock, x = kind().eval(), torch.randn(kind.input_shape)
@@ -153,5 +143,4 @@ def whole_models(pattern: str) -> Iterator[str]:
     yield f"| Row | {' | '.join(COLUMNS)} | Ratio |\n{'|---' * (len(COLUMNS) + 2)}|"
     yield from _minilm_inference(pattern)
     if not pattern:
-        yield from _fine_tuning()
         yield from _lstm_models()
