@@ -194,7 +194,7 @@ def _measure(title: str, row: Row) -> str:
         else f"{_flops(calls['PyTorch']) / times['float32'] / peak_flops():.0%}"
     )
     cells.append(
-        f"{milliseconds(times['OpenVINO'])}: {times.ratio('OpenVINO', 'float32')}"
+        f"{milliseconds(times['OpenVINO'])} ms, {times.ratio('OpenVINO', 'float32')}"
         if row.has_openvino
         else "-"
     )
@@ -206,7 +206,7 @@ def families(pattern: str) -> Iterator[str]:
     yield header(
         "Frozen models against stock float32",
         *("Row", "PyTorch, ms", "float32, ms", *PRECISIONS, "Targets", "Share of peak"),
-        *("OpenVINO, ms", "bfloat16's error", "int8's error"),
+        *("OpenVINO, and our ratio to it", "bfloat16's error", "int8's error"),
     )
     yield from (_measure(title, row) for title, row in ROWS.items() if pattern in title)
 

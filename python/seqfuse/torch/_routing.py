@@ -55,7 +55,7 @@ def why_left_to_stock(data: Tensor, operator: str) -> str:
 
 
 def lacks_kernel(data: Tensor, operator: str) -> bool:
-    """For a module that then calls its stock forward, which is stock's result by definition."""
+    """Whether there is no fast one. The module then calls its stock forward, and so matches it."""
     if not is_dynamo_compiling() and is_dense_on_cpu(data, SURVEYED):
         return False
     reason = why_left_to_stock(data, operator)
