@@ -8,16 +8,17 @@
 #include "cpu/kernels.h"
 
 // The one list of them, the widest first: Highway's target, `function` as it is compiled for that
-// target, the back end's name, and whether this CPU can run it. A sanitizer's build defines
-// SEQFUSE_ONE_TARGET, to compile only for the CPU that -march names.
+// target, the back end's name, and whether this CPU has the very features that Highway names to
+// the compiler. A sanitizer's build defines SEQFUSE_ONE_TARGET, to compile only for the CPU that
+// -march names.
 #if defined(SEQFUSE_ONE_TARGET)
 #define SEQFUSE_TARGETS(ROW, function) \
   ROW(HWY_STATIC_TARGET, HWY_STATIC_DISPATCH(function), "native", true)
 #elif defined(__x86_64__)
-#define SEQFUSE_TARGETS(ROW, function)                   \
-  ROW(HWY_AVX3, N_AVX3::function, "avx512", HasAvx512()) \
-  ROW(HWY_AVX2, N_AVX2::function, "avx2", HasAvx2())     \
-  ROW(HWY_SSE4, N_SSE4::function, "sse4", HasSse4())
+#define SEQFUSE_TARGETS(ROW, function)                                           \
+  ROW(HWY_AVX3, N_AVX3::function, "avx512", ThisCpu().Runs(HWY_TARGET_STR_AVX3)) \
+  ROW(HWY_AVX2, N_AVX2::function, "avx2", ThisCpu().Runs(HWY_TARGET_STR_AVX2))   \
+  ROW(HWY_SSE4, N_SSE4::function, "sse4", ThisCpu().Runs(HWY_TARGET_STR_SSE4))
 #else
 #define SEQFUSE_TARGETS(ROW, function) \
   ROW(HWY_STATIC_TARGET, HWY_STATIC_DISPATCH(function), "neon", true)
@@ -25,6 +26,7 @@
 
 #if defined(__x86_64__) && !defined(SEQFUSE_ONE_TARGET)
 #define HWY_WANT_SSE4 1
+#define HWY_DISABLE_PCLMUL_AES  // No kernel uses them.
 #define HWY_COMPILE_ALL_ATTAINABLE
 #define SEQFUSE_TARGET_BIT(target, ...) | (target)
 #define HWY_DISABLED_TARGETS (~(0 SEQFUSE_TARGETS(SEQFUSE_TARGET_BIT, )))

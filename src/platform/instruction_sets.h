@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace seqfuse::cpu {
 
@@ -18,24 +19,23 @@ enum DotProducts : uint8_t {
 DotProducts& UsableDotProducts();
 inline bool Has(DotProducts wanted) { return (UsableDotProducts() & wanted) == wanted; }
 
-// Whether it has all that Highway compiles a target with. Asking Highway itself would mean linking
-// its library.
 #if defined(__x86_64__)
-inline bool HasSse4() {
-  __builtin_cpu_init();
-  return __builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul") &&
-         __builtin_cpu_supports("aes");
-}
+// What an x86 CPU says of itself. Asking Highway would mean linking its library.
+struct Cpu {
+  // CPUID's words, by leaf and register, and XCR0: the registers that Linux saves.
+  enum Word : uint8_t { kLeaf1Ecx, kLeaf1Edx, kLeaf7Ebx, kLeaf7Ecx, kLeaf7Sub1Eax, kXcr0, kWords };
 
-inline bool HasAvx2() {
-  return HasSse4() && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-         __builtin_cpu_supports("bmi2");
-}
+  // Whether it runs all that a compiler may emit under `target(features)`, such as "avx2,fma".
+  // False for a name that we do not know.
+  bool Runs(std::string_view features) const;
+  DotProducts dot_products() const;
 
-inline bool HasAvx512() {
-  return HasAvx2() && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-         __builtin_cpu_supports("avx512bw");
-}
+  uint32_t words[kWords] = {};
+  bool amd = false;
+};
+
+// Tests take features away from it, as a hypervisor may.
+Cpu& ThisCpu();
 #endif
 
 }  // namespace seqfuse::cpu
