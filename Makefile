@@ -5,7 +5,7 @@ ONEDNN := $(CURDIR)/.venv/onednn
 export PATH := $(BIN):$(PATH)
 
 CPP_FILES = $(shell git ls-files --cached --others --exclude-standard '*.h' '*.c' '*.cc' '*.cu' '*.cuh')
-BUILD_PACKAGES := g++ libhwy-dev nlohmann-json3-dev python3-dev python3-venv
+BUILD_PACKAGES := g++ libhwy-dev libxxhash-dev nlohmann-json3-dev python3-dev python3-venv
 TEST_PACKAGES := libdnnl-dev libgtest-dev libopenmpi-dev pkg-config
 CLANG_PACKAGES := clang-19 libclang-rt-19-dev libomp-19-dev llvm-19
 

@@ -1,5 +1,6 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+include(${PROJECT_SOURCE_DIR}/cmake/XxHash.cmake)
 
 # Of apache-tvm-ffi we use only DLPack's header.
 execute_process(
@@ -15,6 +16,6 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cc)
 nanobind_add_module(_native ${sources} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${split_mode})
-target_include_directories(_native SYSTEM PRIVATE ${dlpack_headers})
+target_include_directories(_native SYSTEM PRIVATE ${dlpack_headers} ${xxhash_headers})
 target_link_libraries(_native PRIVATE seqfuse_static)
 install(TARGETS _native LIBRARY DESTINATION seqfuse COMPONENT python)
