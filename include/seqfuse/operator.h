@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <list>
 #include <memory>
 #include <optional>
 #include <span>
@@ -23,6 +22,10 @@ struct SEQFUSE_API Handle {
   void* workspace = nullptr;
   size_t workspace_size_in_bytes = 0;
   bool allow_tf32 = false;  // A GPU may round the operands of float32 products to 11 bits.
+  // If set, the calling thread runs poll(poll_state) between the blocks of a whole model. It ends
+  // the call by throwing, which leaves the outputs partly written. It may itself call the library.
+  void (*poll)(void* state) = nullptr;
+  void* poll_state = nullptr;
 
   void set_stream(void* value) { stream = value; }
   void set_workspace(void* value) { workspace = value; }
@@ -64,12 +67,6 @@ class Plan;
 template <class Tensors>
 SEQFUSE_API const Description& Describe();
 
-// What Call() allocated.
-struct Storage {
-  std::vector<Array> arrays;
-  std::list<std::vector<Tensor>> lists;
-};
-
 SEQFUSE_API std::shared_ptr<const Plan> MakePlan(const Description& description,
                                                  const Config& config, const void* tensors,
                                                  const void* options);
@@ -78,28 +75,16 @@ SEQFUSE_API size_t WorkspaceSize(const Plan& plan, int threads);
 SEQFUSE_API int ImplementationIndex(const Plan& plan);
 SEQFUSE_API void ForgetPlans(const Description& description);
 // These fill in the outputs that are left out: with layouts alone, with memory, or with results.
-SEQFUSE_API void LayOutOutputs(const Description& description, void* tensors, const void* options,
-                               Storage& storage);
+SEQFUSE_API void LayOutOutputs(const Description& description, void* tensors, const void* options);
 SEQFUSE_API void AllocateOutputs(const Description& description, const Config& config,
-                                 void* tensors, const void* options, Storage& storage);
+                                 void* tensors, const void* options);
 SEQFUSE_API void AllocateAndCall(const Description& description, const Handle& handle,
-                                 const Config& config, void* tensors, const void* options,
-                                 Storage& storage);
+                                 const Config& config, void* tensors, const void* options);
 SEQFUSE_API std::vector<int> ActiveImplementations(const Description& description,
                                                    DeviceType device);
 SEQFUSE_API std::string_view ImplementationName(const Description& description, int index);
 
 }  // namespace detail
-
-// The tensors of a call. It owns those that were allocated for it, so keep it while they are used.
-template <class Tensors>
-struct Result : Tensors {
-  explicit Result(const Tensors& tensors) : Tensors(tensors) {}
-  Result(Result&&) noexcept = default;
-  Result& operator=(Result&&) noexcept = default;
-
-  detail::Storage storage;
-};
 
 // An immutable plan for one set of shapes, strides, dtypes and options. Any thread may run it.
 template <class TensorsType, class OptionsType>
@@ -123,36 +108,33 @@ class Operator {
   void operator()(const Tensors& tensors) const { (*this)(Handle{}, tensors); }
 
   // Finds or makes a plan in the cache and runs it. Allocates the required outputs that are left
-  // out, and the optional ones that are set to kAllocate.
-  static Result<Tensors> Call(const Handle& handle, const Config& config, const Tensors& tensors,
-                              const Options& options = {}) {
-    Result<Tensors> result(tensors);
-    detail::AllocateAndCall(description(), handle, config, static_cast<Tensors*>(&result), &options,
-                            result.storage);
+  // out, and the optional ones that are set to kAllocate. Each of those owns its memory.
+  static Tensors Call(const Handle& handle, const Config& config, const Tensors& tensors,
+                      const Options& options = {}) {
+    Tensors result = tensors;
+    detail::AllocateAndCall(description(), handle, config, &result, &options);
     return result;
   }
-  static Result<Tensors> Call(const Tensors& tensors, const Options& options = {}) {
+  static Tensors Call(const Tensors& tensors, const Options& options = {}) {
     return Call(Handle{}, Config{}, tensors, options);
   }
 
   // Checks the arguments and allocates what Call() would, uninitialised. Runs nothing.
-  static Result<Tensors> MakeReturnValue(const Config& config, const Tensors& tensors,
-                                         const Options& options = {}) {
-    Result<Tensors> result(tensors);
-    detail::AllocateOutputs(description(), config, static_cast<Tensors*>(&result), &options,
-                            result.storage);
+  static Tensors MakeReturnValue(const Config& config, const Tensors& tensors,
+                                 const Options& options = {}) {
+    Tensors result = tensors;
+    detail::AllocateOutputs(description(), config, &result, &options);
     return result;
   }
-  static Result<Tensors> MakeReturnValue(const Tensors& tensors, const Options& options = {}) {
+  static Tensors MakeReturnValue(const Tensors& tensors, const Options& options = {}) {
     return MakeReturnValue(Config{}, tensors, options);
   }
   // Likewise y alone, as an array of the caller's own type.
   template <class TensorLike>
     requires requires(Tensors call) { call.y; }
   static auto MakeReturnValue(const Tensors& tensors, const Options& options = {}) {
-    Result<Tensors> layouts(tensors);
-    detail::LayOutOutputs(description(), static_cast<Tensors*>(&layouts), &options,
-                          layouts.storage);
+    Tensors layouts = tensors;
+    detail::LayOutOutputs(description(), &layouts, &options);
     return TensorLike::Empty(layouts.y.shape, layouts.y.dtype, layouts.y.device);
   }
 

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "seqfuse/export.h"
+#include "seqfuse/ownership.h"
 
 namespace seqfuse {
 
@@ -95,7 +96,6 @@ struct Device {
 class SEQFUSE_API Shape {
  public:
   static constexpr int kMaxDims = 8;
-  static constexpr int kMaxRank = kMaxDims;  // The same.
 
   constexpr Shape() = default;
   Shape(std::initializer_list<int64_t> values) {
@@ -128,7 +128,7 @@ class SEQFUSE_API Shape {
   int size_ = 0;
 };
 
-// A view of memory that someone else owns. A default-constructed Tensor means "left out".
+// A view of memory. A default-constructed Tensor means "left out".
 struct SEQFUSE_API Tensor {
   void* data = nullptr;
   Shape shape;
@@ -139,6 +139,8 @@ struct SEQFUSE_API Tensor {
   bool accumulate = false;  // See AddTo().
   bool allocate = false;    // See kAllocate.
   WeightFormat format;
+  // Of memory that Call() allocated: copies and views keep it alive. Any other is the caller's.
+  Ownership ownership;
 
   constexpr Tensor() = default;
   // Empty `strides` mean dense and row-major.
@@ -154,7 +156,6 @@ struct SEQFUSE_API Tensor {
 
   explicit operator bool() const { return dtype != DType::kNone; }
   int ndim() const { return shape.size(); }
-  int rank() const { return ndim(); }  // The same. Everywhere else a rank is a process.
   int64_t size() const {
     int64_t count = 1;
     for (const int64_t extent : shape) count *= extent;
@@ -229,7 +230,6 @@ class SEQFUSE_API Array {
 
   explicit operator bool() const { return bool(view_); }
   int ndim() const { return view_.ndim(); }
-  int rank() const { return ndim(); }
   int64_t size() const { return view_.size(); }
   template <class T = void>
   T* pointer(auto... index) const {
@@ -280,6 +280,8 @@ class TensorList {
     size_t stride = 0;  // An owner is larger than its Tensor.
   };
 
+  Ownership ownership;  // Of a list that Call() allocated.
+
   constexpr TensorList() = default;
   template <TensorOrOwner Entry>
   TensorList(const Entry* entries, size_t count) : size_(count) {
@@ -292,6 +294,14 @@ class TensorList {
              TensorOrOwner<std::ranges::range_value_t<Entries>>
   TensorList(Entries&& entries)
       : TensorList(std::ranges::data(entries), std::ranges::size(entries)) {}
+
+  // The same entries, with no share in them.
+  TensorList borrowed() const {
+    TensorList view;
+    view.first_ = first_;
+    view.size_ = size_;
+    return view;
+  }
 
   size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "gpu_call.h"
+#include "interrupts.h"
 #include "items.h"
 #include "packed_weight.h"
 #include "plan/plan_cache.h"
@@ -143,8 +144,7 @@ nb::list BoundOperator::Call(const nb::dict& tensors, const nb::dict& options,
     if (!form.arguments.BindOutputs(outputs, keep_alive) || form.plan == nullptr)
       form.plan = detail::CachedPlan(description_, implementation, bound, form.parsed.get());
     if (form.plan->device().type == DeviceType::kCpu) {
-      const nb::gil_scoped_release unlocked;
-      form.plan->Run({.threads = threads}, bound, save);
+      form.plan->Run(Interruptible(threads).handle(), bound, save);
     } else {
       RunOnGpu(*form.plan, bound, allocator.gpu_resources);
     }

@@ -24,6 +24,14 @@ Tensor ViewOf(const Tensor& tensor) {
 
 }  // namespace
 
+void Ownership::Retain(Shared* shared) noexcept {
+  shared->shares.fetch_add(1, std::memory_order_relaxed);
+}
+
+void Ownership::Release(Shared* shared) noexcept {
+  if (shared->shares.fetch_sub(1, std::memory_order_acq_rel) == 1) delete shared;
+}
+
 void Shape::FailTooManyAxes() { Fail("a tensor has at most ", kMaxDims, " axes"); }
 
 Tensor::Tensor(void* data, DType dtype, const Shape& shape, const Shape& strides, Device device)

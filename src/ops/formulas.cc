@@ -69,7 +69,7 @@ void Add(const Tensor& tensor, std::initializer_list<int64_t> at, const Row& row
 }
 
 void Zero(std::initializer_list<TensorList> lists) {
-  for (const TensorList list : lists) {
+  for (const TensorList& list : lists) {
     for (const Tensor& tensor : list) ZeroView(tensor);
   }
 }

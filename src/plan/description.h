@@ -85,14 +85,15 @@ struct Slot {
   // The slot's entries within a Tensors struct; a plain slot has one, perhaps left out.
   TensorList In(const void* tensors) const {
     const void* field = static_cast<const std::byte*>(tensors) + offset;
-    return is_list ? *static_cast<const TensorList*>(field)
+    return is_list ? static_cast<const TensorList*>(field)->borrowed()
                    : TensorList(static_cast<const Tensor*>(field), 1);
   }
   // Points a list slot at `storage`, which then holds the entries. Returns them, writable.
-  std::span<Tensor> Writable(void* tensors, std::span<Tensor> storage) const {
+  std::span<Tensor> Writable(void* tensors, std::span<Tensor> storage,
+                             Ownership of_storage = {}) const {
     void* field = static_cast<std::byte*>(tensors) + offset;
     if (!is_list) return {static_cast<Tensor*>(field), 1};
-    *static_cast<TensorList*>(field) = storage;
+    (*static_cast<TensorList*>(field) = storage).ownership = std::move(of_storage);
     return storage;
   }
   std::string EntryName(size_t entry) const;

@@ -80,7 +80,13 @@ class Context {
   // Runs another operator, with the same kind of implementation, in the scratch not yet taken.
   template <class Op>
   void Run(const typename Op::Tensors& tensors, const typename Op::Options& options = {}) {
-    RunPart(Op::description(), &tensors, &options);
+    Run(Op::description(), &tensors, &options);
+  }
+  void Run(const detail::Description& description, const void* tensors, const void* options);
+
+  // Lets the caller end the call, by an exception. Not within Parallel(). See Handle::poll.
+  void Poll() const {
+    if (poll_ != nullptr) poll_(poll_state_);
   }
 
  private:
@@ -94,7 +100,6 @@ class Context {
     used = CheckedProduct({used + RoundUp(bytes, kWorkspaceAlignment)});
     return offset;
   }
-  void RunPart(const detail::Description& description, const void* tensors, const void* options);
 
   int threads_ = 1;
   DType data_ = DType::kNone;
@@ -113,6 +118,8 @@ class Context {
   // While running.
   void* stream_ = nullptr;
   bool allow_tf32_ = false;
+  void (*poll_)(void* state) = nullptr;
+  void* poll_state_ = nullptr;
   const Ring* ring_ = nullptr;
   int64_t* agreed_seed_ = nullptr;  // Takes the place of the caller's.
   const std::shared_ptr<const detail::Plan>* next_part_ = nullptr;

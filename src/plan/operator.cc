@@ -12,14 +12,16 @@ namespace {
 
 // Gives each missing output its layout, and then hands it to `finish`.
 void FillInOutputs(const Description& description, void* tensors, const void* options, bool save,
-                   Storage& storage, auto finish) {
+                   auto finish) {
   const Slot* open_slot = nullptr;
   std::span<Tensor> entries;
   for (const Allocation& wanted : MissingOutputs(description, tensors, options, save)) {
     if (std::exchange(open_slot, wanted.slot) != wanted.slot) {
       const TensorList given = open_slot->In(tensors);
-      if (open_slot->is_list) entries = storage.lists.emplace_back(given.begin(), given.end());
-      entries = open_slot->Writable(tensors, entries);
+      Ownership list;
+      if (open_slot->is_list)
+        entries = list.emplace<std::vector<Tensor>>(given.begin(), given.end());
+      entries = open_slot->Writable(tensors, entries, std::move(list));
     }
     Tensor& output = entries[wanted.entry] = LayoutAfter(*wanted.model, wanted.dtype, wanted.shape);
     output.device = description.slots[0].In(tensors)[0].device;
@@ -27,13 +29,17 @@ void FillInOutputs(const Description& description, void* tensors, const void* op
   }
 }
 
+void GiveMemory(Tensor& layout) {
+  layout.data = layout.ownership.emplace<Array>(layout.dtype, layout.shape, layout.device).data;
+}
+
 void Allocate(const Description& description, const Config& config, void* tensors,
-              const void* options, Storage& storage) {
+              const void* options) {
   const bool save = config.save_for_backward;
-  if (save) AllocateStamp(description, tensors, storage);
-  FillInOutputs(description, tensors, options, save, storage, [&](Tensor& output) {
-    output.data = storage.arrays.emplace_back(output.dtype, output.shape, output.device).data;
-  });
+  // To train, an operator that takes a stamp gets one.
+  if (const Slot& last = description.slots.back(); save && last.has(kStamp) && !last.In(tensors)[0])
+    GiveMemory(last.Writable(tensors, {})[0] = Tensor(nullptr, DType::kInt64, {}));
+  FillInOutputs(description, tensors, options, save, GiveMemory);
 }
 
 }  // namespace
@@ -55,26 +61,25 @@ void RunPlan(const Plan& plan, const Handle& handle, const void* tensors) {
 size_t WorkspaceSize(const Plan& plan, int threads) { return plan.WorkspaceSize(threads); }
 int ImplementationIndex(const Plan& plan) { return plan.implementation_index(); }
 
-void LayOutOutputs(const Description& description, void* tensors, const void* options,
-                   Storage& storage) {
+void LayOutOutputs(const Description& description, void* tensors, const void* options) {
   NamingErrors(description.name, [&] {
-    FillInOutputs(description, tensors, options, false, storage, [](Tensor&) {});
+    FillInOutputs(description, tensors, options, false, [](Tensor&) {});
     Signature(description, tensors, options).Check();
   });
 }
 
 void AllocateOutputs(const Description& description, const Config& config, void* tensors,
-                     const void* options, Storage& storage) {
+                     const void* options) {
   NamingErrors(description.name, [&] {
-    Allocate(description, config, tensors, options, storage);
+    Allocate(description, config, tensors, options);
     Signature(description, tensors, options).Check();
   });
 }
 
 void AllocateAndCall(const Description& description, const Handle& handle, const Config& config,
-                     void* tensors, const void* options, Storage& storage) {
+                     void* tensors, const void* options) {
   NamingErrors(description.name, [&] {
-    Allocate(description, config, tensors, options, storage);
+    Allocate(description, config, tensors, options);
     CachedPlan(description, config.implementation_index, tensors, options)
         ->Run(handle, tensors, config.save_for_backward);
   });

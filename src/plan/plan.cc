@@ -65,9 +65,22 @@ void CheckInputsSurvive(const Description& description, const void* tensors) {
   }
 }
 
+// The layout at another address. So a plan never keeps a call's memory alive.
 Tensor At(Tensor view, void* data) {
   view.data = data;
+  view.ownership = {};
   return view;
+}
+
+// A call that a Handle's poll makes finds the threads held already, and runs on them.
+void OnHeldThreads(int threads, FunctionRef<void()> work) {
+  constinit thread_local bool held = false;
+  if (held) return work();
+  struct Holding {
+    Holding() { held = true; }
+    ~Holding() { held = false; }
+  } const holding;
+  HoldThreads(threads, work);
 }
 
 }  // namespace
@@ -265,6 +278,8 @@ void Plan::Run(const Handle& handle, const void* tensors, bool trains) const {
   context.shared_ = context.per_thread_ + context.threads_ * scratch_.per_thread;
   context.stream_ = handle.stream;
   context.allow_tf32_ = handle.allow_tf32;
+  context.poll_ = handle.poll;
+  context.poll_state_ = handle.poll_state;
   context.ring_ = &ring;
   int64_t seed = 0;
   if (ring && seed_ != nullptr) {
@@ -272,7 +287,7 @@ void Plan::Run(const Handle& handle, const void* tensors, bool trains) const {
     ring.AgreeOnSeed(seed_->In(tensors), context.agreed_seed_);
   }
   if (holds_threads_ && context.threads_ > 1) {
-    HoldThreads(context.threads_, [&] { Execute(context, tensors); });
+    OnHeldThreads(context.threads_, [&] { Execute(context, tensors); });
   } else {
     Execute(context, tensors);
   }
@@ -356,8 +371,8 @@ void Plan::Trace(double seconds) const {
 
 namespace seqfuse {
 
-void Context::RunPart(const detail::Description& description, const void* tensors,
-                      const void* options) {
+void Context::Run(const detail::Description& description, const void* tensors,
+                  const void* options) {
   if (planning()) {
     const auto& part = planned_parts_->emplace_back(std::make_shared<detail::Plan>(
         description, implementation_index_, tensors, options, rounding_));

@@ -102,7 +102,8 @@ std::shared_ptr<void> BorrowScratch(int64_t bytes, int threads) {
   ScratchPool& pool = ScratchPool::Instance();
   const ScratchPool::Time now = Now();
   const int64_t own_limit = std::min(threads * kMaxThreadScratch, ScratchPool::kMaxIdleBytes);
-  if (bytes > own_limit) {
+  // A call that a Handle's poll makes finds the thread's own block in use.
+  if (bytes > own_limit || thread_scratch.use_count() > 1) {
     std::shared_ptr<void> lent = pool.Lend(bytes, now);
     pool.Shrink(now);  // Second, so that it spares the block that this call needs.
     return lent;

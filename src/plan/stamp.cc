@@ -76,10 +76,4 @@ void Stamp::Check(const void* tensors) const {
           " has changed since the forward call; to train, give each call its own");
 }
 
-void AllocateStamp(const Description& description, void* tensors, Storage& storage) {
-  const Slot& last = description.slots.back();
-  if (!last.has(kStamp) || last.In(tensors)[0]) return;
-  last.Writable(tensors, {})[0] = storage.arrays.emplace_back(DType::kInt64, Shape());
-}
-
 }  // namespace seqfuse::detail

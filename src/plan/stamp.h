@@ -32,7 +32,4 @@ class Stamp {
   int64_t value_ = 0;
 };
 
-// Gives a forward call a stamp, if its operator takes one and it has none.
-void AllocateStamp(const Description& description, void* tensors, Storage& storage);
-
 }  // namespace seqfuse::detail

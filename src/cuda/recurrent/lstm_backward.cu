@@ -196,7 +196,7 @@ void SumVectors(Context& context, const Tensor& of_samples, const LstmTensors& g
     const Tensor& total = Entry(list, unit);
     if (total) SumPartials(context, of_samples.Slice(1, which * hidden, total.size()), total);
   };
-  for (const TensorList list :
+  for (const TensorList& list :
        {grad.bias_ih, grad.bias_hh, grad.gate_norm_shift, grad.recurrent_norm_shift})
     sum(list, kOffset);
   sum(grad.gate_norm_scale, kGateScale);

@@ -158,6 +158,7 @@ void Compose(Context& context, const EncoderTensors& t, const EncoderOptions& op
                             .y = i == 0 ? input_of(0) : AddTo(input_of(0))});
   }
   for (int64_t index = 0; index < StageCount(options); ++index) {
+    context.Poll();
     const auto [kind, layer] = StageAt(options, index);
     const Tensor x = input_of(index), y = input_of(index + 1);
     if (kind == Stage::kAttention) {
@@ -176,6 +177,7 @@ void Compose(Context& context, const Backward<EncoderTensors>& t, const EncoderO
   const std::array<Tensor, 2> spare = TwoLike(context, grad.y);
   Tensor grad_y = grad.y, grad_position_bias = grad.position_bias;
   for (int64_t index = StageCount(options) - 1; index >= 0; --index) {
+    context.Poll();
     const auto [kind, layer] = StageAt(options, index);
     const Tensor& grad_x = spare[index % 2];
     // A batch with no tokens saves nothing.

@@ -27,8 +27,8 @@ void Fill(const Tensor& tensor, double value) { Assign(tensor, Numbers(tensor.si
 class Cases : public testing::TestWithParam<int> {
  protected:
   template <class Op>
-  Result<typename Op::Tensors> Forward(const typename Op::Tensors& tensors,
-                                       const typename Op::Options& options = {}) const {
+  Op::Tensors Forward(const typename Op::Tensors& tensors,
+                      const typename Op::Options& options = {}) const {
     return Op::Call({.threads = 2}, {.implementation_index = GetParam(), .save_for_backward = true},
                     tensors, options);
   }
@@ -299,7 +299,7 @@ TEST_P(Cases, WeightsAreNotCached) {
   const LstmOptions options = {.state_size = 4};
   const LstmTensors t = WithWeights({.x = random.Normal({5, 2, 1})}, options);
   EXPECT_EQ(std::ranges::count(Values(Forward<Lstm>(t, options).y), 0), 0);
-  for (const TensorList list : {t.weight_ih, t.weight_hh, t.bias_ih, t.bias_hh}) Fill(list[0], 0);
+  for (const TensorList& list : {t.weight_ih, t.weight_hh, t.bias_ih, t.bias_hh}) Fill(list[0], 0);
   ExpectZero(Forward<Lstm>(t, options).y);
 }
 

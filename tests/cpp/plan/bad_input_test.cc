@@ -36,9 +36,8 @@ struct RightCall {
     return detail::MakePlan(description, {}, tensors, options);
   }
   void Run(const void* other_tensors, const void* other_options) const {
-    detail::Storage storage;
     detail::AllocateAndCall(description, {}, {}, description.new_tensors(other_tensors).get(),
-                            other_options, storage);
+                            other_options);
   }
   void Run(const Argument& argument, const Tensor& replacement) const {
     Run(With(argument, replacement).get(), options);
@@ -246,11 +245,9 @@ TEST_P(BadInput, AFailedAllocation) {
     const std::shared_ptr<void> tensors = call.description.new_tensors(call.tensors);
     for (int64_t failures = 0;; ++failures) {
       clear_cache();
-      detail::Storage storage;
       try {
         FailAllocationAfter(failures);
-        detail::AllocateAndCall(call.description, {.threads = 2}, {}, tensors.get(), call.options,
-                                storage);
+        detail::AllocateAndCall(call.description, {.threads = 2}, {}, tensors.get(), call.options);
         FailAllocationAfter(-1);
         EXPECT_GT(failures, 0);
         return;

@@ -8,6 +8,7 @@
 
 #include "plan/scratch.h"
 #include "seqfuse/c_api.h"
+#include "support/allocations.h"
 #include "support/expect_error.h"
 #include "support/random_tensors.h"
 
@@ -88,6 +89,65 @@ TEST(Owners, AListOfPackedWeightsIsATensorList) {
                       .y);
   };
   EXPECT_EQ(run(packed), run(plain));
+}
+
+class Outputs : public testing::Test {
+ protected:
+  // Whether what `keep` returns holds `bytes` until it goes, and nothing after that.
+  static void ExpectHolds(int64_t bytes, const auto& keep) {
+    keep();  // Makes the plan, and the scratch.
+    const int64_t before = AllocatedBytes();
+    {
+      const auto kept = keep();
+      EXPECT_GE(AllocatedBytes() - before, bytes);
+      EXPECT_LT(AllocatedBytes() - before, bytes + kBytes);
+    }
+    EXPECT_EQ(AllocatedBytes(), before);
+  }
+
+  static constexpr int64_t kBytes = int64_t{64} * 64 * 4;
+  Random random{0, DType::kFloat32};
+  Tensor x = random.Normal({64, 64});
+  LinearTensors square = {.x = x, .weight = x};
+};
+
+TEST_F(Outputs, EachOutlivesItsResultAndOnlyKeepsItself) {
+  const Config saving = {.save_for_backward = true};
+  const LinearOptions gelu = {.activation = Activation::kGelu};
+  ExpectHolds(kBytes, [&] { return Linear::Call({}, saving, square, gelu).y; });
+  ExpectHolds(2 * kBytes, [&] { return LinearTensors(Linear::Call({}, saving, square, gelu)); });
+  ExpectHolds(kBytes, [&] { return Linear::MakeReturnValue(square).y; });
+  ExpectHolds(1, [&] { return Linear::Call({}, saving, square, gelu).saved_plan; });
+  ExpectHolds(kBytes,
+              [&] { return LinearBackward::Call({square, {.x = kAllocate, .y = x}}).grad.x; });
+  ExpectHolds(kBytes, [&] {
+    const Tensor view = Linear::Call(square).y.Slice(0, 1, 4).Unflattened(0, 2, 2).Select(0, 1);
+    return AddTo(view.Unsqueezed(0).Transposed());
+  });
+}
+
+TEST_F(Outputs, AListAndItsEntriesOutliveTheirResult) {
+  const TensorList weights = random.List(2, [&](int64_t) { return random.Weight(64, 64); });
+  const RnnOptions options = {.state_size = 64, .num_layers = 2};
+  const std::array wanted = {kAllocate, kAllocate};
+  const auto forward = Rnn::Call(
+      {}, {.save_for_backward = true},
+      {.x = random.Normal({2, 1, 64}), .weight_ih = weights, .weight_hh = weights}, options);
+  const auto backward = [&] {
+    return RnnBackward::Call({forward, {.weight_ih = wanted, .weight_hh = wanted, .y = forward.y}},
+                             options);
+  };
+  ExpectHolds(2 * kBytes, [&] { return backward().grad.weight_ih; });
+  ExpectHolds(kBytes, [&] { return backward().grad.weight_hh[1]; });
+}
+
+TEST_F(Outputs, NeitherAPlanNorALaterOutputKeepsThem) {
+  ExpectHolds(1, [&] { return Linear::Make(Linear::MakeReturnValue(square)); });
+  ExpectHolds(kBytes, [&] {
+    Tensor h = x;
+    for (int step = 0; step < 4; ++step) h = Linear::Call({.x = h, .weight = x}).y;
+    return h;
+  });
 }
 
 class InPlace : public testing::Test {
