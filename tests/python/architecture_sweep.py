@@ -1,6 +1,8 @@
 """Comparing one architecture with its stock self, after accelerate, freeze and restore."""
 
+import contextlib
 import copy
+import faulthandler
 import functools
 import math
 import random
@@ -10,7 +12,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 import transformers
-from support import TOLERANCES, kernels_at_any_size
+from float64_answer import CHAOTIC, MASKED, TOLERANCE, Float64Answer, distance, form
+from support import kernels_at_any_size
 from tiny_models import MODEL_CLASSES, accepts, padded, tiny_inputs, tiny_model
 
 import seqfuse.torch as sf
@@ -18,10 +21,10 @@ import seqfuse.torch as sf
 # A deep model can amplify rounding past support's tolerance. How far is measured on stock alone, by
 # moving every weight by one rounding. Another order of summation may cost this many of those.
 ROUNDINGS = 16
-# Stock that moves this far for one rounding, relative to its largest value, can judge nothing.
-CHAOTIC = 2**-10
-# A score this large stands for "masked", and sets no scale.
-MASKED = 1e30
+# A run of the model that takes longer ends the process.
+MOST_SECONDS = 120
+# Whether the kernels take calls of any size, or stock gets those at which it is quicker.
+ROUTINGS = {"any_size": kernels_at_any_size, "default": contextlib.nullcontext}
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Outcome:
     compared: int = 0
     skipped: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
+    excused: list[str] = field(default_factory=list)
     fused: bool = False
 
 
@@ -106,28 +110,11 @@ def _scenarios(model, inputs):
 
 def _run(function, model, inputs):
     """Seeded, since some models mask or sample at random even in eval mode."""
+    faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
     random.seed(0)
     np.random.seed(0)
     torch.default_generator.manual_seed(0)
     return function(model, {name: value.clone() for name, value in inputs.items()})
-
-
-def _form(tensor):
-    return None if tensor is None else (tensor.dtype, tuple(tensor.shape))
-
-
-@torch.no_grad()
-def _distance(actual, expected):
-    """The largest difference, relative to the largest value or to 1."""
-    if _form(actual) != _form(expected):
-        return math.inf
-    if expected is None or torch.equal(actual, expected):
-        return 0.0
-    if not expected.is_floating_point():
-        return math.inf
-    actual, expected = actual.clamp(-MASKED, MASKED), expected.clamp(-MASKED, MASKED)
-    scale = max(1.0, float(expected.where(expected.abs() < MASKED, 0).abs().max()))
-    return float((actual - expected).abs().max().nan_to_num(math.inf)) / scale
 
 
 def _run_nudged(function, stock, inputs):
@@ -144,24 +131,27 @@ class Unsteady(Exception):
     """Stock disagrees with itself."""
 
 
-def _mismatch(actual, expected, run_nudged):
-    """How the results differ beyond rounding, or an empty string."""
+def _judge(actual, expected, run_nudged, answer):
+    """How the results differ beyond rounding, if they do, and those that `answer` excuses."""
     if actual.keys() != expected.keys():
-        return f"only one side has {sorted(actual.keys() ^ expected.keys())[:3]}"
-    distances = {path: _distance(actual[path], expected[path]) for path in expected}
-    distances = {path: d for path, d in distances.items() if d > TOLERANCES[torch.float32]}
-    nudged, unsteady = run_nudged() if distances else {}, None
-    for path, distance in distances.items():
-        spread = _distance(nudged.get(path), expected[path])
+        return f"only one side has {sorted(actual.keys() ^ expected.keys())[:3]}", []
+    misses = {path: distance(actual[path], expected[path]) for path in expected}
+    misses = {path: miss for path, miss in misses.items() if miss > TOLERANCE}
+    nudged, unsteady, excused = run_nudged() if misses else {}, None, []
+    for path, miss in misses.items():
+        spread = distance(nudged.get(path), expected[path])
         if spread > CHAOTIC:
             unsteady = f"one rounding of the weights moves stock's {path} by {spread:.1e}"
-        elif _form(actual[path]) != _form(expected[path]):
-            return f"{path} is {_form(actual[path])}, not {_form(expected[path])}"
-        elif distance > (allowed := TOLERANCES[torch.float32] + ROUNDINGS * spread):
-            return f"{path} is off by {distance:.1e}, where rounding explains {allowed:.1e}"
-    if unsteady:
+        elif form(actual[path]) != form(expected[path]):
+            return f"{path} is {form(actual[path])}, not {form(expected[path])}", []
+        elif miss > (allowed := TOLERANCE + ROUNDINGS * spread):
+            fault = f"{path} is off by {miss:.1e}, where rounding explains {allowed:.1e}"
+            if not (excuse := answer and answer.excuse(path, actual[path], expected[path])):
+                return fault, []
+            excused.append(f"{fault}, but {excuse}")
+    if unsteady and not excused:
         raise Unsteady(unsteady)
-    return ""
+    return "", excused
 
 
 def _bytes(tensor):
@@ -183,7 +173,7 @@ def _identity(model):
             (name, id(c), repr(vars(c)), c._attn_implementation) for name, c in configs.items()
         ],
         "Parameter objects": [(name, id(p), p.requires_grad) for name, p in parameters.items()],
-        "state_dict": [(name, _form(t), _bytes(t)) for name, t in model.state_dict().items()],
+        "state_dict": [(name, form(t), _bytes(t)) for name, t in model.state_dict().items()],
     }, parameters
 
 
@@ -191,7 +181,7 @@ def _describe(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def _compare(architecture, implementation, conversions, outcome):
+def _compare(architecture, implementation, conversions, may_excuse, outcome):
     try:
         stock = tiny_model(architecture, implementation)
         pristine = copy.deepcopy(stock)
@@ -214,6 +204,10 @@ def _compare(architecture, implementation, conversions, outcome):
             expected[name] = result
     if "inference" not in expected:
         return  # Tokens chosen among NaNs would be arbitrary.
+    answers = {
+        name: Float64Answer(functools.partial(_run, function), pristine, arguments)
+        for name, (function, arguments, _) in scenarios.items()
+    }
 
     for conversion in conversions:
         stage = f"{implementation}, after {conversion}"
@@ -229,24 +223,33 @@ def _compare(architecture, implementation, conversions, outcome):
             if conversion not in asked_after:
                 continue
             run_nudged = functools.partial(_run_nudged, function, pristine, arguments)
+            # Refusing a result takes a thousand runs, and one refusal decides the outcome.
+            answer = answers[name] if may_excuse and not outcome.failed else None
             try:
-                fault = _mismatch(_run(function, ours, arguments), expected[name], run_nudged)
+                actual = _run(function, ours, arguments)
+                fault, excused = _judge(actual, expected[name], run_nudged, answer)
             except Unsteady as reason:
                 outcome.skipped.append(f"{stage}, {name}: {reason}")
                 continue
             except Exception as error:
-                fault = _describe(error)
+                fault, excused = _describe(error), []
             outcome.compared += 1
             if fault:
                 outcome.failed.append(f"{stage}, {name}: {fault}")
+            if excused:
+                outcome.excused.append("\n  ".join([f"{stage}, {name}:", *excused]))
 
 
-@kernels_at_any_size()
-def compare(architecture, conversions=("accelerate", "freeze", "restore")):
+def compare(architecture, routing, may_excuse, conversions=("accelerate", "freeze", "restore")):
     """Every scenario, under each attention implementation that the architecture has."""
     outcome = Outcome()
-    model_class = getattr(transformers, MODEL_CLASSES[architecture], None)
-    has_sdpa = getattr(model_class, "_supports_sdpa", False)
-    for implementation in ["eager", "sdpa"] if has_sdpa else ["eager"]:
-        _compare(architecture, implementation, conversions, outcome)
+    faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
+    try:
+        model_class = getattr(transformers, MODEL_CLASSES[architecture], None)
+        has_sdpa = getattr(model_class, "_supports_sdpa", False)
+        with ROUTINGS[routing]():
+            for implementation in ["eager", "sdpa"] if has_sdpa else ["eager"]:
+                _compare(architecture, implementation, conversions, may_excuse, outcome)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
     return outcome

@@ -1,7 +1,8 @@
 """Tiny models of transformers' architectures match stock through accelerate, freeze and restore.
 
 SEQFUSE_TEST_ARCHITECTURES=all takes every architecture in the auto mappings. A list, such as
-"llama,t5", takes those.
+"llama,t5", takes those. Either runs under both routings, and `-k default` or `-k any_size`
+picks one.
 """
 
 import faulthandler
@@ -14,10 +15,10 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 import pytest
-from architecture_sweep import Outcome, compare
+from architecture_sweep import ROUTINGS, Outcome, compare
 from tiny_models import MODEL_CLASSES
 
-# These run by default, and may skip nothing.
+# These run by default, and may skip nothing and have nothing excused.
 CORE = [
     *("bert", "roberta", "xlm-roberta", "electra", "distilbert"),
     *("modernbert", "deberta-v2", "mpnet"),
@@ -28,10 +29,10 @@ CORE = [
     "siglip_vision_model",  # nn.MultiheadAttention.
     "encodec",  # nn.LSTM.
 ]
-CHOSEN = os.environ.get("SEQFUSE_TEST_ARCHITECTURES") or ",".join(CORE)
-ARCHITECTURES = list(MODEL_CLASSES) if CHOSEN == "all" else CHOSEN.split(",")
+CHOSEN = os.environ.get("SEQFUSE_TEST_ARCHITECTURES")
+ARCHITECTURES = list(MODEL_CLASSES) if CHOSEN == "all" else CHOSEN.split(",") if CHOSEN else CORE
 
-MOST_SECONDS = 120
+SCENARIOS_PER_EXCUSE = 100
 MOST_BYTES = 6 << 30
 
 
@@ -40,14 +41,6 @@ def _prepare_process():
     faulthandler.enable()
     warnings.simplefilter("ignore")
     gc.freeze()  # Collections would otherwise walk all of PyTorch and transformers.
-
-
-def _compare_in_time(*arguments):
-    faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
-    try:
-        return compare(*arguments)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
 
 
 class Worker:
@@ -71,7 +64,7 @@ class Worker:
             spawn = multiprocessing.get_context("spawn")
             self.pool = self.pool or ProcessPoolExecutor(1, spawn, _prepare_process)
             try:
-                return self.pool.submit(_compare_in_time, *arguments).result()
+                return self.pool.submit(compare, *arguments).result()
             except BrokenProcessPool:
                 self.close()
                 return None
@@ -89,27 +82,34 @@ def worker(tmp_path_factory):
     worker.close()
 
 
+@pytest.fixture(scope="module", params=ROUTINGS if CHOSEN else ["any_size"])
+def routing(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def outcomes(request):
-    """Each architecture's outcome. At the end it prints the totals, and the scenarios skipped."""
+def outcomes(request, routing):
+    """Each architecture's outcome. At the end it prints the totals, and what was let pass."""
     outcomes = {}
     yield outcomes
     compared = {name: outcome for name, outcome in outcomes.items() if outcome.compared}
     skips = [f"{name}, {why}" for name, outcome in compared.items() for why in outcome.skipped]
+    excuses = [f"{name}, {why}" for name, outcome in compared.items() for why in outcome.excused]
     skipped = sum(not (outcome.compared or outcome.failed) for outcome in outcomes.values())
     scenarios = sum(outcome.compared for outcome in compared.values())
     with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
         print("", *(f"Skipped {skip}" for skip in skips), sep="\n")
+        print(*(f"Excused {excuse}" for excuse in excuses), sep="\n")
         print(
-            f"Architectures: {len(compared)} compared, {skipped} skipped.",
-            f"Their scenarios: {scenarios} compared, {len(skips)} skipped.",
+            f"With routing {routing}, architectures: {len(compared)} compared, {skipped} skipped.",
+            f"Their scenarios: {scenarios} compared, {len(skips)} skipped, {len(excuses)} excused.",
         )
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_a_converted_model_matches_stock(architecture, worker, outcomes):
-    outcome = worker.compare(architecture)
-    if outcome is None and worker.compare(architecture, ()) is None:
+def test_a_converted_model_matches_stock(architecture, routing, worker, outcomes):
+    outcome = worker.compare(architecture, routing, architecture not in CORE)
+    if outcome is None and worker.compare(architecture, routing, False, ()) is None:
         outcome = Outcome(skipped=["stock crashes or hangs"])
     elif outcome is None:
         outcome = Outcome(failed=["it crashes or hangs, and stock does not"])
@@ -121,3 +121,9 @@ def test_a_converted_model_matches_stock(architecture, worker, outcomes):
         assert outcome.fused, "nothing ran in seqfuse"
     elif not outcome.compared:
         pytest.skip(f"{architecture}, {outcome.skipped[0]}")
+
+
+def test_few_scenarios_are_excused(outcomes):
+    excused = sum(len(outcome.excused) for outcome in outcomes.values())
+    compared = sum(outcome.compared for outcome in outcomes.values())
+    assert excused * SCENARIOS_PER_EXCUSE <= compared, f"{excused} of {compared} were excused"
