@@ -19,6 +19,8 @@ MODULES = {
     ),
 }
 TRANSFORMERS = ("bert-sdpa", "gpt2-sdpa", "gpt2-eager")
+ACCELERATED = ("bert-eager", "distilbert-sdpa", "llama-eager", "t5-sdpa")
+OWN_SIZES = {"distilbert": {"hidden_dim": 8}, "t5": {"d_ff": 8, "d_kv": 4, "num_decoder_layers": 1}}
 
 
 def run(model):
@@ -42,16 +44,21 @@ def record_module(name):
     export(model, f"{name}.frozen.pt2")
 
 
-def record_transformer(name):
+def run_transformer(model):
+    decoder = {"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}
+    return model(IDS, attention_mask=IDS > 0, **decoder)[0]
+
+
+def record_transformer(name, convert, suffix):
     family, implementation = name.split("-")
     sizes = {"vocab_size": 12, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {"intermediate_size": 8, "max_position_embeddings": 8, "initializer_range": 0.3}
+    sizes |= OWN_SIZES.get(family, {})
     config = transformers.AutoConfig.for_model(family, **sizes)
     model = transformers.AutoModel.from_config(config, attn_implementation=implementation)
     state = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-    sf.freeze(model, skip_padding=True)
-    y = model(IDS, attention_mask=IDS > 0)[0].detach()
-    torch.save({"model": model, "state": state, "y": y}, HERE / f"{name}.pt")
+    y = run_transformer(convert(model.eval(), skip_padding=True)).detach()
+    torch.save({"model": model, "state": state, "y": y}, HERE / f"{name}.{suffix}")
 
 
 if __name__ == "__main__":
@@ -59,4 +66,6 @@ if __name__ == "__main__":
     for name in MODULES:
         record_module(name)
     for name in TRANSFORMERS:
-        record_transformer(name)
+        record_transformer(name, sf.freeze, "pt")
+    for name in ACCELERATED:
+        record_transformer(name, sf.accelerate, "accelerated.pt")
