@@ -15,6 +15,7 @@ from seqfuse._native import ArgumentError
 from seqfuse.torch._internals import let_compiler_trace_rnns, recurrent_weights, weight_of
 from seqfuse.torch._operators import GRU, LSTM, Operator, Options, Tensors
 from seqfuse.torch._packed_sequences import run_packed
+from seqfuse.torch._recorded_options import RecordsOptions
 from seqfuse.torch._routing import is_slow_float64, lacks_kernel
 from seqfuse.torch._stored import Stored
 from seqfuse.torch._support import as_tensor, run_with_products
@@ -81,7 +82,7 @@ def _each_state(operator: Operator, state: Any, change: Callable[[Tensor], Tenso
     return (change(state[0]), change(state[1])) if operator is LSTM else change(state)
 
 
-class WithExtras(Stored):
+class WithExtras(RecordsOptions, Stored):
     """A base of all six modules, for the options that PyTorch lacks."""
 
     # For each value of layer_norm, the norms, and their sizes in multiples of hidden_size.
