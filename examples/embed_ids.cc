@@ -13,7 +13,8 @@ int main(int argc, char** argv) try {
   const seqfuse::EncoderModel model(argv[1]);
   const seqfuse::Array embedding = model.Embed({.input_ids = {ids.data(), {std::ssize(ids)}}});
 
-  for (int64_t i = 0; i < model.hidden_size(); ++i) std::cout << embedding.at<float>(0, i) << '\n';
+  for (int64_t i = 0; i < model.embedding_size(); ++i)
+    std::cout << embedding.at<float>(0, i) << '\n';
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

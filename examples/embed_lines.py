@@ -9,6 +9,7 @@ from transformers import AutoModel, AutoTokenizer
 import seqfuse.torch
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MAX_TOKENS = 256  # From its sentence_bert_config.json. Its tokenizer would allow 512.
 
 
 @torch.no_grad()
@@ -17,8 +18,9 @@ def embed(lines: list[str]) -> torch.Tensor:
     model = seqfuse.torch.freeze(AutoModel.from_pretrained(MODEL), skip_padding=True)
     sums = []
     for first in range(0, len(lines), 64):
+        texts = lines[first : first + 64]
         batch = tokenizer(
-            lines[first : first + 64], padding=True, truncation=True, return_tensors="pt"
+            texts, padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt"
         )
         sums.append((model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1))
     return torch.nn.functional.normalize(torch.cat(sums))
@@ -31,7 +33,8 @@ def main() -> None:
         "--save", metavar="FILE", help="writes the vectors of the non-empty lines, with torch.save"
     )
     arguments = parser.parse_args()
-    lines = [line.strip() for line in arguments.file.read_text().splitlines() if line.strip()]
+    text = arguments.file.read_text("utf-8-sig")
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     if len(lines) < 2:
         parser.error(f"{arguments.file} must have at least two lines of text")
 

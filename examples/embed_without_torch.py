@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 import seqfuse
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-FILES = ["config.json", "model.safetensors", "tokenizer.json", "modules.json", "1_Pooling/*"]
+FILES = ["*config*.json", "modules.json", "model.safetensors", "tokenizer.json"]
 
 
 def embed(lines: list[str], folder: Path, precision: str | None) -> np.ndarray:
@@ -33,7 +33,8 @@ def main() -> None:
     parser.add_argument("--precision", choices=["bfloat16", "int8"])
     parser.add_argument("--save", metavar="FILE", help="writes the non-empty lines' vectors (.npy)")
     arguments = parser.parse_args()
-    lines = [line.strip() for line in arguments.file.read_text().splitlines() if line.strip()]
+    text = arguments.file.read_text("utf-8-sig")
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     if len(lines) < 2:
         parser.error(f"{arguments.file} must have at least two lines of text")
 

@@ -155,11 +155,12 @@ typedef struct {
   const char* precision;
   /* "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken" or "pooler". */
   const char* pooling;
-  int32_t normalize; /* 1 for yes, and -1 for no. */
+  int32_t normalize;     /* 1 for yes, and -1 for no. */
+  int32_t prepared_text; /* 1 for yes. */
 } seqfuse_encoder_options_t;
 
 typedef struct {
-  int64_t hidden_size, vocabulary_size, max_tokens;
+  int64_t hidden_size, vocabulary_size, max_tokens, embedding_size;
 } seqfuse_encoder_sizes_t;
 
 typedef struct {
@@ -180,7 +181,7 @@ SEQFUSE_API seqfuse_status_t seqfuse_encoder_sizes(seqfuse_encoder_t model,
 SEQFUSE_API seqfuse_status_t seqfuse_encoder_run(seqfuse_encoder_t model,
                                                  const seqfuse_token_batch_t* batch, float* y,
                                                  int32_t threads);
-/* and here for each sample. */
+/* and here embedding_size floats for each sample. */
 SEQFUSE_API seqfuse_status_t seqfuse_encoder_embed(seqfuse_encoder_t model,
                                                    const seqfuse_token_batch_t* batch, float* y,
                                                    int32_t threads);
@@ -190,7 +191,7 @@ typedef struct seqfuse_recurrent* seqfuse_recurrent_t;
 typedef struct {
   const char* prefix;
   const char* precision;
-  const char* nonlinearity; /* "tanh" or "relu". */
+  const char* nonlinearity; /* "tanh" or "relu". An RNN has no default. */
 } seqfuse_recurrent_options_t;
 
 typedef struct {

@@ -1,7 +1,8 @@
 // Whole models, loaded from the files that transformers and PyTorch save. See docs/models.md.
 //
 // A model owns its weights, and does not need its files once it is made. It never changes, so any
-// threads may call it at once, and copies share it. `threads` is as in a Handle.
+// threads may call it at once, and copies share it. `threads` is as in a Handle. A whole Handle can
+// also end an encoder's call early, by its poll.
 #pragma once
 
 #include <filesystem>
@@ -33,14 +34,17 @@ enum class Pooling : uint8_t {
 
 struct EncoderModelOptions {
   Precision precision = Precision::kExact;
-  // Takes the place of all the sentence-transformers modules that the folder lists.
+  // Takes the place of all that the folder says about making an embedding.
   std::optional<Pooling> pooling;
-  // Whether embeddings have length 1. By default, if one of those modules says so.
+  // Whether embeddings have length 1. By default, they are as the folder says.
   std::optional<bool> normalize;
+  // The caller's ids are of texts that have the folder's default prompt, its lower-casing and its
+  // tokenizer's settings. A folder that has any of those gives no embeddings without this.
+  bool prepared_text = false;
 };
 
 // A batch is padded, as [samples, tokens]; or packed, as [tokens] with token_offsets; or a single
-// sample, as [tokens].
+// sample, as [tokens] that are not empty.
 struct TokenBatch {
   Tensor input_ids;       // int32 or int64
   Tensor attention_mask;  // Like input_ids, of any dtype, optional: 1 is a token, and 0 padding
@@ -58,14 +62,17 @@ class SEQFUSE_API EncoderModel {
   // computed, and gets zeros.
   Array operator()(const TokenBatch& batch, int threads = 0) const;
   void operator()(const TokenBatch& batch, const Tensor& y, int threads = 0) const;
+  void operator()(const TokenBatch& batch, const Tensor& y, const Handle& handle) const;
 
-  // The pooled embeddings, float32: [samples, hidden_size()]. A sample with no token gets zeros.
+  // The pooled embeddings, float32: [samples, embedding_size()]. A sample with no token gets zeros.
   Array Embed(const TokenBatch& batch, int threads = 0) const;
   void Embed(const TokenBatch& batch, const Tensor& y, int threads = 0) const;
+  void Embed(const TokenBatch& batch, const Tensor& y, const Handle& handle) const;
 
   int64_t hidden_size() const;
+  int64_t embedding_size() const;  // Less than that if the folder has a truncate_dim.
   int64_t vocabulary_size() const;
-  int64_t max_tokens() const;  // Of a sample.
+  int64_t max_tokens() const;  // Where to truncate a text: the folder's limit, or its positions'.
 
  private:
   std::shared_ptr<const models::TextEncoder> encoder_;
@@ -78,7 +85,7 @@ struct RecurrentModelOptions {
   // holds only one recurrent module.
   std::optional<std::string> prefix;
   Precision precision = Precision::kExact;
-  Nonlinearity nonlinearity = Nonlinearity::kTanh;  // An RNN's, which its file does not record.
+  std::optional<Nonlinearity> nonlinearity;  // An RNN needs it, since its file does not say.
 };
 
 struct RecurrentSizes {
@@ -138,9 +145,12 @@ class SEQFUSE_API RecurrentStream {
   void operator()(std::span<const float> x, std::span<float> y);
   void Reset();  // To a state of zeros, which it also starts with.
 
-  // The state, like hx and cx above. It may be read and written between calls.
-  const Tensor& h() const;
-  const Tensor& c() const;  // Left out, but for an LSTM.
+  // The state, like hx and cx above. It may be read and written between calls, and lasts
+  // as long as the stream.
+  const Tensor& h() const&;
+  const Tensor& c() const&;  // Left out, but for an LSTM.
+  void h() const&& = delete;
+  void c() const&& = delete;
 
  private:
   std::unique_ptr<models::Stream> stream_;

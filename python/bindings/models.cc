@@ -5,6 +5,7 @@
 
 #include "arrays.h"
 #include "base/weight_format.h"
+#include "interrupts.h"
 #include "models/pooling.h"
 #include "models/recurrent_network.h"
 
@@ -39,24 +40,27 @@ void BindEncoder(nb::module_& module) {
       .def(
           "__init__",
           [](EncoderModel* self, const nb::bytes& folder, const std::string& precision,
-             const std::optional<std::string>& pooling, std::optional<bool> normalize) {
-            EncoderModelOptions options = {PrecisionNamed(precision), std::nullopt, normalize};
+             const std::optional<std::string>& pooling, std::optional<bool> normalize,
+             bool prepared_text) {
+            EncoderModelOptions options = {PrecisionNamed(precision), std::nullopt, normalize,
+                                           prepared_text};
             if (pooling) options.pooling = models::PoolingNamed(*pooling);
             const std::filesystem::path path = PathOf(folder);
             const nb::gil_scoped_release released;
             new (self) EncoderModel(path, options);
           },
-          "folder"_a, "precision"_a, "pooling"_a.none(), "normalize"_a.none())
+          "folder"_a, "precision"_a, "pooling"_a.none(), "normalize"_a.none(), "prepared_text"_a)
       .def("run",
            [](const EncoderModel& self, nb::dict given, bool pooled, int threads) {
              NamedArrays arrays(std::move(given));
              const TokenBatch batch = {arrays["input_ids"], arrays["attention_mask"],
                                        arrays["token_type_ids"], arrays["token_offsets"]};
              const Tensor y = arrays["y"];
-             const nb::gil_scoped_release released;
-             pooled ? self.Embed(batch, y, threads) : self(batch, y, threads);
+             const Interruptible call(threads);
+             pooled ? self.Embed(batch, y, call.handle()) : self(batch, y, call.handle());
            })
       .def_prop_ro("hidden_size", &EncoderModel::hidden_size)
+      .def_prop_ro("embedding_size", &EncoderModel::embedding_size)
       .def_prop_ro("vocabulary_size", &EncoderModel::vocabulary_size)
       .def_prop_ro("max_tokens", &EncoderModel::max_tokens);
 }
@@ -69,13 +73,14 @@ void BindRecurrent(nb::module_& module) {
       .def(
           "__init__",
           [](RecurrentModel* self, const nb::bytes& file, const std::optional<std::string>& prefix,
-             const std::string& precision, const std::string& nonlinearity) {
+             const std::string& precision, const std::optional<std::string>& nonlinearity) {
+            RecurrentModelOptions options = {prefix, PrecisionNamed(precision)};
+            if (nonlinearity) options.nonlinearity = models::NonlinearityNamed(*nonlinearity);
             const std::filesystem::path path = PathOf(file);
             const nb::gil_scoped_release released;
-            new (self) RecurrentModel(
-                path, {prefix, PrecisionNamed(precision), models::NonlinearityNamed(nonlinearity)});
+            new (self) RecurrentModel(path, options);
           },
-          "file"_a, "prefix"_a.none(), "precision"_a, "nonlinearity"_a)
+          "file"_a, "prefix"_a.none(), "precision"_a, "nonlinearity"_a.none())
       .def("run",
            [](const RecurrentModel& self, nb::dict given, int threads) {
              NamedArrays arrays(std::move(given));

@@ -41,6 +41,7 @@ class EncoderModel:
     def __init__(self, native: _native.EncoderModel) -> None:
         self._native = native
         self.hidden_size = native.hidden_size
+        self.embedding_size = native.embedding_size
         self.vocabulary_size = native.vocabulary_size
         self.max_tokens = native.max_tokens
 
@@ -68,7 +69,7 @@ class EncoderModel:
         token_offsets: ArrayLike | None = None,
         threads: int = 0,
     ) -> Floats:
-        """The pooled embeddings, as ``[samples, hidden_size]``."""
+        """The pooled embeddings, as ``[samples, embedding_size]``."""
         return self._run(True, input_ids, attention_mask, token_type_ids, token_offsets, threads)
 
     def _run(
@@ -79,8 +80,8 @@ class EncoderModel:
         if pooled and offsets is not None:
             rows = (max(offsets.size - 1, 0),)
         elif pooled:
-            rows = rows[:-1] or (1,)
-        y = np.empty((*rows, self.hidden_size), np.float32)
+            rows = rows[:-1] or (min(np.size(ids), 1),)
+        y = np.empty((*rows, self.embedding_size if pooled else self.hidden_size), np.float32)
         arrays = {
             "input_ids": ids,
             "attention_mask": None if mask is None else _floats("attention_mask", mask),
@@ -98,17 +99,20 @@ def load_encoder(
     *,
     pooling: str | None = None,
     normalize: bool | None = None,
+    prepared_text: bool = False,
 ) -> EncoderModel:
     """Loads a text encoder from a Hugging Face folder, with config.json and safetensors.
 
     precision: of its products, ``"bfloat16"`` or ``"int8"``. By default they are float32.
-    pooling: for ``embed``, in the place of the sentence-transformers modules that the folder
-        lists: ``"cls"``, ``"max"``, ``"mean"``, ``"mean_sqrt_len_tokens"``, ``"weightedmean"``,
+    pooling: for ``embed``, in the place of all that the folder says about making an embedding:
+        ``"cls"``, ``"max"``, ``"mean"``, ``"mean_sqrt_len_tokens"``, ``"weightedmean"``,
         ``"lasttoken"`` or ``"pooler"``.
-    normalize: whether embeddings have length 1. By default, if one of those modules says so.
+    normalize: whether embeddings have length 1. By default, they are as the folder says.
+    prepared_text: your ids are of texts that have the folder's default prompt, its lower-casing and
+        its tokenizer's settings. If it has any of those, ``embed`` needs this.
     """
-    path = os.fsencode(folder)
-    return EncoderModel(_native.EncoderModel(path, precision or "exact", pooling, normalize))
+    options = precision or "exact", pooling, normalize, bool(prepared_text)
+    return EncoderModel(_native.EncoderModel(os.fsencode(folder), *options))
 
 
 class RecurrentModel:
@@ -238,14 +242,15 @@ def load_recurrent(
     prefix: str | None = None,
     precision: str | None = None,
     *,
-    nonlinearity: str = "tanh",
+    nonlinearity: str | None = None,
     batch_first: bool = False,
 ) -> RecurrentModel:
     """Loads a ``torch.nn`` LSTM, GRU or RNN, or its cell, from a state_dict in a safetensors file.
 
     prefix: the module's path in the state_dict. It may be left out if there is only one.
     precision: of its products, ``"bfloat16"`` or ``"int8"``. By default they are float32.
-    nonlinearity, batch_first: as they were given to the module. The file does not record them.
+    nonlinearity: ``"tanh"`` or ``"relu"``. An RNN needs it, since its file does not say.
+    batch_first: your inputs and outputs have the batch before the steps.
     """
     native = _native.RecurrentModel(os.fsencode(file), prefix, precision or "exact", nonlinearity)
     return RecurrentModel(native, batch_first)

@@ -45,8 +45,9 @@ seqfuse_status_t seqfuse_encoder_load(seqfuse_encoder_t* model, const char* fold
                                       const seqfuse_encoder_options_t* options) {
   return Guarded([&] {
     NotNull(model, "model");
-    const auto [precision, pooling, normalize] = OrDefaults(options);
-    EncoderModelOptions converted = {.precision = PrecisionOf(precision)};
+    const auto [precision, pooling, normalize, prepared_text] = OrDefaults(options);
+    EncoderModelOptions converted = {.precision = PrecisionOf(precision),
+                                     .prepared_text = prepared_text != 0};
     if (pooling != nullptr) converted.pooling = models::PoolingNamed(pooling);
     if (normalize != 0) converted.normalize = normalize > 0;
     *model = new seqfuse_encoder{EncoderModel(NotNull(folder, "folder"), converted)};
@@ -58,7 +59,7 @@ void seqfuse_encoder_destroy(seqfuse_encoder_t model) { delete model; }
 seqfuse_status_t seqfuse_encoder_sizes(seqfuse_encoder_t model, seqfuse_encoder_sizes_t* sizes) {
   return Guarded([&] {
     *NotNull(sizes, "sizes") = {NotNull(model, "model")->hidden_size(), model->vocabulary_size(),
-                                model->max_tokens()};
+                                model->max_tokens(), model->embedding_size()};
   });
 }
 
@@ -76,7 +77,7 @@ seqfuse_status_t seqfuse_encoder_embed(seqfuse_encoder_t model, const seqfuse_to
                                        float* y, int32_t threads) {
   return Guarded([&] {
     const TokenBatch tokens = TokensOf(batch);
-    const Tensor embeddings(y, {batch->samples, NotNull(model, "model")->hidden_size()});
+    const Tensor embeddings(y, {batch->samples, NotNull(model, "model")->embedding_size()});
     model->Embed(tokens, embeddings, threads);
   });
 }

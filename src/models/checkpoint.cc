@@ -62,10 +62,12 @@ Checkpoint Checkpoint::OfFolder(const std::filesystem::path& folder) {
   Require(Exists(index), folder.native(), " has no model.safetensors, nor an index of shards",
           Exists(folder / "pytorch_model.bin") ? "; save_pretrained() converts a .bin file" : "");
   std::set<std::filesystem::path> shards;
-  Json::Read(index)["weight_map"].ForEachMember(
+  const Json listing = Json::Read(index);
+  listing["weight_map"].ForEachMember(
       [&](const std::string&, const Json& shard) { shards.insert(Within(folder, shard)); });
   Checkpoint checkpoint(folder);
   for (const std::filesystem::path& shard : shards) checkpoint.Add(shard);
+  checkpoint.AddTies(listing["metadata"]);
   return checkpoint;
 }
 
@@ -92,11 +94,13 @@ void Checkpoint::Add(const std::filesystem::path& path) {
     const int64_t end = offsets.At(1).Integer({begin, kMaxElements});
     Require(end <= std::ssize(rest), name, " is truncated: ", key, " ends at byte ", end,
             " of the data, which has ", rest.size());
-    const Entry entry = {file, value["dtype"].Text(), ShapeOf(value["shape"]), rest.data() + begin};
+    const Stored entry = {file, value["dtype"].Text(), ShapeOf(value["shape"]),
+                          rest.data() + begin};
     const DType dtype = DTypeNamed(entry.dtype);
     Require(dtype == DType::kNone || end - begin == CheckedProduct(entry.shape) * SizeOf(dtype),
             value.name(), " is ", dtype, entry.shape, ", but has ", end - begin, " bytes");
-    Require(entries_.emplace(key, entry).second, value.name(), " is in another shard too");
+    Require(!Has(key) || entries_.at(key).is_tied, value.name(), " is in another shard too");
+    entries_[key] = {std::make_shared<Stored>(entry)};
     by_offsets.emplace(std::pair(begin, end), key);
   });
   int64_t covered = 0;
@@ -107,17 +111,16 @@ void Checkpoint::Add(const std::filesystem::path& path) {
   }
   Require(covered == std::ssize(rest), name, " has ", std::ssize(rest) - covered,
           " bytes after its last tensor");
-
-  // safetensors' save_model() keeps one of the tensors that are tied, and notes the others here.
-  if (const Json metadata = header["__metadata__"]) {
-    metadata.ForEachMember([&](const std::string& key, const Json& value) {
-      if (value.is_text() && Has(value.Text())) ties_.emplace(key, value.Text());
-    });
-  }
+  AddTies(header["__metadata__"]);
 }
 
-std::string Checkpoint::StoredAs(const std::string& tensor) const {
-  return Has(tensor) || !ties_.contains(tensor) ? tensor : ties_.at(tensor);
+// safetensors' save_model() stores one of the tensors that are tied, and notes the others' names.
+void Checkpoint::AddTies(const Json& metadata) {
+  if (!metadata) return;
+  metadata.ForEachMember([&](const std::string& key, const Json& value) {
+    if (value.is_text() && Has(value.Text()))
+      entries_.emplace(key, Entry{entries_.at(value.Text()).stored, true});
+  });
 }
 
 std::vector<std::string> Checkpoint::PrefixesOf(const std::string& path) const {
@@ -129,9 +132,9 @@ std::vector<std::string> Checkpoint::PrefixesOf(const std::string& path) const {
   return prefixes;
 }
 
-const Checkpoint::Entry& Checkpoint::Find(const std::string& tensor) const {
+Checkpoint::Stored& Checkpoint::Find(const std::string& tensor) const {
   Require(Has(tensor), name_, " has no tensor named ", tensor);
-  return entries_.at(tensor);
+  return *entries_.at(tensor).stored;
 }
 
 const Shape& Checkpoint::MatrixShape(const std::string& tensor) const {
@@ -142,7 +145,7 @@ const Shape& Checkpoint::MatrixShape(const std::string& tensor) const {
 }
 
 Tensor Checkpoint::View(const std::string& tensor, const Shape& shape) {
-  const Entry& entry = Find(tensor);
+  const Stored& entry = Find(tensor);
   const DType dtype = DTypeNamed(entry.dtype);
   if (!IsFloat(dtype) || dtype == DType::kFloat64) {
     Fail<ErrorCode::kUnimplemented>(name_, ": ", tensor, " must be F32, F16 or BF16, got ",
@@ -157,8 +160,9 @@ Tensor Checkpoint::View(const std::string& tensor, const Shape& shape) {
 Array Checkpoint::Dense(const std::string& tensor, const Shape& shape) {
   constexpr int64_t kPiece = 1 << 20;  // So that a large table is never resident twice.
   const Tensor stored = View(tensor, shape);
-  const Array copy =
-      Owned(Tensor(nullptr, DType::kFloat32, shape), AllocateOnSmallPages(4 * stored.size()));
+  Array& copy = Find(tensor).dense;
+  if (copy) return copy;
+  copy = Owned(Tensor(nullptr, DType::kFloat32, shape), AllocateOnSmallPages(4 * stored.size()));
   const Range all = {0, stored.size()};
   const Tensor from(stored.data, stored.dtype, {all.end}), to(copy.data, copy.dtype, {all.end});
   for (int64_t first = 0; first < all.end; first += kPiece) {
@@ -171,23 +175,27 @@ Array Checkpoint::Dense(const std::string& tensor, const Shape& shape) {
 
 Array Checkpoint::Packed(const std::string& tensor, const Shape& shape, Precision precision) {
   const Tensor stored = View(tensor, shape);
+  Array& packed = Find(tensor).packed[precision];
+  if (packed) return packed;
   const Tensor layout = PackedLike(Tensor(nullptr, DType::kFloat32, shape), precision);
-  const Array packed = Owned(layout, AllocateOnHugePages(PackedBytes(layout)));
+  packed = Owned(layout, AllocateOnHugePages(PackedBytes(layout)));
   PackWeight(stored, packed);
   Find(tensor).file.Evict();
   return packed;
 }
 
-void Checkpoint::CheckAllRead(FunctionRef<bool(std::string_view)> is_of_model) const {
+std::optional<std::string> Checkpoint::Unread(
+    FunctionRef<bool(std::string_view)> is_of_model) const {
   for (const auto& [key, entry] : entries_) {
-    if (entry.read || !is_of_model(key)) continue;
-    Fail<ErrorCode::kUnimplemented>(name_, " holds ", key, ", for which this model has no place");
+    if (!entry.read && is_of_model(key)) return key;
   }
+  return std::nullopt;
 }
 
 bool Exists(const std::filesystem::path& path) {
   std::error_code ignored;
-  return std::filesystem::exists(path, ignored);
+  return std::filesystem::symlink_status(path, ignored).type() !=
+         std::filesystem::file_type::not_found;
 }
 
 std::filesystem::path Within(const std::filesystem::path& folder, const Json& name) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,7 +13,8 @@
 namespace seqfuse::models {
 
 // It checks every header against its file when it is made, and a tensor's shape before it copies
-// it. So no size that a file merely claims is ever allocated.
+// it. So no size that a file merely claims is ever allocated. A tensor that was tied to others has
+// all their names, which share its copy.
 class Checkpoint {
  public:
   static Checkpoint OfFile(const std::filesystem::path& file);
@@ -21,8 +23,6 @@ class Checkpoint {
 
   const std::string& name() const { return name_; }
   bool Has(const std::string& tensor) const { return entries_.contains(tensor); }
-  // The name under which a tensor is stored, which is another one's if the two were tied.
-  std::string StoredAs(const std::string& tensor) const;
   // What comes before `path` in each name that ends with it: nothing, or something and a dot.
   std::vector<std::string> PrefixesOf(const std::string& path) const;
   // Of a matrix that is not empty.
@@ -32,28 +32,35 @@ class Checkpoint {
   Array Dense(const std::string& tensor, const Shape& shape);
   Array Packed(const std::string& tensor, const Shape& shape, Precision precision);
 
-  // A parameter that nothing has read belongs to some option that we lack.
-  void CheckAllRead(FunctionRef<bool(std::string_view tensor)> is_of_model) const;
+  // The first parameter that nothing has read. It belongs to some option that we lack.
+  std::optional<std::string> Unread(FunctionRef<bool(std::string_view tensor)> is_of_model) const;
 
  private:
-  struct Entry {
+  struct Stored {
     MappedFile file;
     std::string dtype;
     Shape shape;
     const char* data;
+    Array dense;
+    std::map<Precision, Array> packed;
+  };
+  struct Entry {
+    std::shared_ptr<Stored> stored;
+    bool is_tied = false;  // Only the metadata has this name.
     bool read = false;
   };
 
   explicit Checkpoint(std::string name) : name_(std::move(name)) {}
   void Add(const std::filesystem::path& path);
-  const Entry& Find(const std::string& tensor) const;
+  void AddTies(const Json& metadata);
+  Stored& Find(const std::string& tensor) const;
   Tensor View(const std::string& tensor, const Shape& shape);
 
   std::string name_;
   std::map<std::string, Entry> entries_;
-  std::map<std::string, std::string> ties_;
 };
 
+// A broken link exists, so that reading it fails and it is not passed over.
 bool Exists(const std::filesystem::path& path);
 // What a file of the folder names. It may not lead elsewhere.
 std::filesystem::path Within(const std::filesystem::path& folder, const Json& name);

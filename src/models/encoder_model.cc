@@ -2,7 +2,6 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
-#include "base/copy.h"
 #include "base/function_ref.h"
 #include "models/tokens.h"
 #include "seqfuse/embedding.h"
@@ -69,7 +68,7 @@ void RunStack(const TextEncoder& model, const Handle& handle, const Tokens& toke
   }
   if (const Array& biases = model.bias_by_distance) {
     t.position_bias =
-        Tensor(biases.pointer<const float>(0, model.max_tokens - 1),
+        Tensor(biases.pointer<const float>(0, model.max_positions - 1),
                {biases.shape[0], tokens.longest, tokens.longest}, {biases.strides[0], -1, 1});
   }
   Array global, local;
@@ -128,6 +127,35 @@ void Encode(const TextEncoder& model, const Handle& handle, const Tokens& tokens
   RunStack(model, handle, tokens, t);
 }
 
+// [samples, d_model], with zeros for a sample that has no token.
+Array Pooled(const TextEncoder& model, const Handle& handle, const Tokens& tokens) {
+  const int64_t width = model.options.d_model;
+  const Array states(DType::kFloat32, {tokens.size(), width});
+  Encode(model, handle, tokens, states.pointer<float>());
+
+  const auto each_sample = [&](const Array& rows, FunctionRef<void(Range, std::span<float>)> body) {
+    for (int64_t sample = 0; sample < tokens.samples(); ++sample) {
+      const Range own = {tokens.offsets[sample], tokens.offsets[sample + 1]};
+      const std::span row(rows.pointer<float>(sample), width);
+      own.empty() ? void(std::ranges::fill(row, 0)) : body(own, row);
+    }
+    return rows;
+  };
+  const Shape shape = {tokens.samples(), width};
+  Array pooled = each_sample(Array(DType::kFloat32, shape), [&](Range own, std::span<float> row) {
+    Pool(model.pooling.mode, states.pointer<float>(own.begin),
+         std::span(tokens.places).subspan(own.begin, own.size()), row);
+  });
+  if (model.pooling.mode != Pooling::kPooler) return pooled;
+
+  const auto& [weight, bias] = model.pooler;
+  const Array dense(DType::kFloat32, shape);
+  Linear::Call(handle, {}, {.x = pooled, .weight = weight, .bias = bias, .y = dense});
+  return each_sample(dense, [](Range, std::span<float> row) {
+    for (float& value : row) value = std::tanh(value);
+  });
+}
+
 Shape StatesShape(const TextEncoder& model, const TokenBatch& batch) {
   Shape shape = batch.input_ids.shape;
   shape.push_back(model.options.d_model);
@@ -165,10 +193,15 @@ Array EncoderModel::operator()(const TokenBatch& batch, int threads) const {
 }
 
 void EncoderModel::operator()(const TokenBatch& batch, const Tensor& y, int threads) const {
+  (*this)(batch, y, Handle{.threads = threads});
+}
+
+void EncoderModel::operator()(const TokenBatch& batch, const Tensor& y,
+                              const Handle& handle) const {
   NamingErrors(kName, [&] {
     const Tokens tokens(*encoder_, batch);
     float* rows = DenseOutput(y, StatesShape(*encoder_, batch));
-    Encode(*encoder_, {.threads = threads}, tokens, rows);
+    Encode(*encoder_, handle, tokens, rows);
     // The rows are packed at the start of y. From the last on, each moves to its place.
     const int64_t width = hidden_size();
     for (int64_t place = batch.input_ids.size() - 1, i = tokens.size() - 1; place > i; --place) {
@@ -182,43 +215,39 @@ void EncoderModel::operator()(const TokenBatch& batch, const Tensor& y, int thre
 }
 
 Array EncoderModel::Embed(const TokenBatch& batch, int threads) const {
-  const Array y(DType::kFloat32, {SampleCount(batch), hidden_size()});
+  const Array y(DType::kFloat32, {SampleCount(batch), embedding_size()});
   Embed(batch, y, threads);
   return y;
 }
 
 void EncoderModel::Embed(const TokenBatch& batch, const Tensor& y, int threads) const {
-  NamingErrors(kName, [&] {
-    const auto& [mode, normalize, failure] = encoder_->pooling;
-    if (failure) throw Error(*failure);
-    const Handle handle = {.threads = threads};
-    const Tokens tokens(*encoder_, batch);
-    const int64_t width = hidden_size();
-    float* embeddings = DenseOutput(y, {tokens.samples(), width});
-    const Array states(DType::kFloat32, {tokens.size(), width});
-    Encode(*encoder_, handle, tokens, states.pointer<float>());
+  Embed(batch, y, Handle{.threads = threads});
+}
 
-    const auto each_sample = [&](FunctionRef<void(Range own, std::span<float> embedding)> body) {
-      for (int64_t sample = 0; sample < tokens.samples(); ++sample) {
-        const Range own = {tokens.offsets[sample], tokens.offsets[sample + 1]};
-        const std::span embedding(embeddings + sample * width, width);
-        own.empty() ? void(std::ranges::fill(embedding, 0)) : body(own, embedding);
-      }
-    };
-    each_sample([&, mode = mode](Range own, std::span<float> embedding) {
-      Pool(mode, states.pointer<float>(own.begin),
-           std::span(tokens.places).subspan(own.begin, own.size()), embedding);
-    });
-    if (mode == Pooling::kPooler) {
-      const auto& [weight, bias] = encoder_->pooler;
-      const auto dense = Linear::Call(handle, {}, {.x = y, .weight = weight, .bias = bias});
-      CopyView(dense.y, y);
-      each_sample([](Range, std::span<float> embedding) {
-        for (float& value : embedding) value = std::tanh(value);
-      });
+void EncoderModel::Embed(const TokenBatch& batch, const Tensor& y, const Handle& handle) const {
+  NamingErrors(kName, [&] {
+    const PoolingRecipe& recipe = encoder_->pooling;
+    if (recipe.failure) throw Error(*recipe.failure);
+    const Tokens tokens(*encoder_, batch);
+    if (recipe.needs_truncated_text && tokens.longest > max_tokens()) {
+      Fail<ErrorCode::kOutOfRange>("a sample has ", tokens.longest, " tokens, and this model's ",
+                                   "embeddings are of at most ", max_tokens(),
+                                   "; have the tokenizer truncate at max_tokens");
     }
-    if (normalize) each_sample([](Range, std::span<float> embedding) { Normalize(embedding); });
+    const int64_t size = embedding_size();
+    float* embeddings = DenseOutput(y, {tokens.samples(), size});
+    const Array pooled = Pooled(*encoder_, handle, tokens);
+    for (int64_t sample = 0; sample < tokens.samples(); ++sample) {
+      const std::span all(pooled.pointer<float>(sample), hidden_size()), kept = all.first(size);
+      if (recipe.normalize != Normalizing::kNothing)
+        Normalize(recipe.normalize == Normalizing::kAllFeatures ? all : kept);
+      std::ranges::copy(kept, embeddings + sample * size);
+    }
   });
+}
+
+int64_t EncoderModel::embedding_size() const {
+  return std::min(hidden_size(), encoder_->pooling.max_size.value_or(hidden_size()));
 }
 
 int64_t EncoderModel::hidden_size() const { return encoder_->options.d_model; }

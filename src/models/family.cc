@@ -64,8 +64,16 @@ Family::Family(const Json& config)
   for (const char* flag : {"is_decoder", "is_causal", "add_cross_attention"}) {
     if (config[flag].FlagOr(false)) FailToSupport(config[flag], "true");
   }
-  for (const char* option : {"quantization_config", "rope_scaling", "transformers_weights"}) {
+  for (const char* option :
+       {"configuration_files", "quantization_config", "rope_scaling", "transformers_weights"}) {
     if (config[option]) FailToSupport(config[option], "set");
+  }
+  if (const Json layers = config["per_layer_config"])
+    layers.ForEachMember([](const std::string&, const Json& own) { FailToSupport(own, "set"); });
+  if (const Json code = config["auto_map"]["AutoModel"]) {
+    Fail<ErrorCode::kUnimplemented>(code.name(), " names code of the model's own, which seqfuse ",
+                                    "cannot run; if it computes what transformers' class does, ",
+                                    "delete the field");
   }
   const Json positions = config["position_embedding_type"];
   if (encoder["positions"] && positions.TextOr("absolute") != "absolute")
@@ -73,6 +81,8 @@ Family::Family(const Json& config)
 }
 
 Json Family::Field(const std::string& name) const {
+  if (const Json alias = encoder["aliases"][name]; alias && config[alias.Text()])
+    return config[alias.Text()];
   const Json given = config[name], otherwise = encoder["defaults"][name];
   return given || !otherwise ? given : otherwise;
 }
@@ -104,6 +114,11 @@ Activation Family::activation() const {
   FailToSupport(name, name.Text());
 }
 
+int64_t Family::Reach() const {
+  const Json reach = config["sliding_window"];  // transformers makes the window twice this.
+  return reach ? reach.Integer(kSizes) : Size("window") / 2;
+}
+
 int64_t Family::GlobalEvery() const {
   const Json types = config["layer_types"];
   if (!types) return Size("global_every");
@@ -118,8 +133,14 @@ int64_t Family::GlobalEvery() const {
 }
 
 double Family::RotaryBase(bool global) const {
-  const Json parameters = config["rope_parameters"][global ? kGlobal : kLocal];
-  const Json type = parameters["rope_type"];
+  const Json by_layer_type = config["rope_parameters"];
+  if (by_layer_type) {
+    by_layer_type.ForEachMember([](const std::string& key, const Json& value) {
+      if (key != kGlobal && key != kLocal) FailToSupport(value, "set for no type of layer");
+    });
+  }
+  const Json parameters = by_layer_type[global ? kGlobal : kLocal];
+  const Json type = parameters[parameters["rope_type"] ? "rope_type" : "type"];
   if (type.TextOr("default") != "default") FailToSupport(type, type.Text());
   if (const Json base = parameters["rope_theta"]) return base.Positive();
   // transformers 4 has two fields instead, and a local one that is null means the global one.

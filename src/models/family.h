@@ -12,13 +12,15 @@ class Family {
   // It refuses a config that asks for something that we lack.
   explicit Family(const Json& config);
 
-  // A field of config.json, or its default.
+  // A field of config.json, under either of its names, or its default.
   Json Field(const std::string& name) const;
   // The same, by the name that the specification has for it in every family.
   Json Setting(const std::string& name) const;
   int64_t Size(const std::string& setting) const;
 
   Activation activation() const;
+  // How far a query sees on either side, in a layer that has a window.
+  int64_t Reach() const;
   // Layers 0, this, twice this and so on have no window.
   int64_t GlobalEvery() const;
   double RotaryBase(bool global) const;

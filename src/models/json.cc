@@ -1,19 +1,69 @@
 #include "models/json.h"
 
+#include <algorithm>
+#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "platform/mapped_file.h"
 
 namespace seqfuse::models {
+namespace {
+
+bool IsNoFiniteDouble(std::string_view word) {
+  double value = 0;
+  return word == "NaN" || word == "Infinity" || word == "-Infinity" ||
+         std::from_chars(word.data(), word.data() + word.size(), value).ec ==
+             std::errc::result_out_of_range;
+}
+
+// A document with quotes around each such word that is not in a string.
+struct StrictText {
+  explicit StrictText(std::string_view given) {
+    for (size_t begin = 0, end = 0; begin < given.size(); begin = end) {
+      if (given[begin] == '"') {
+        for (++end; end < given.size() && given[end] != '"';) end += given[end] == '\\' ? 2 : 1;
+        text += given.substr(begin, ++end - begin);
+        continue;
+      }
+      end = std::max(begin + 1, given.find_first_of("\"[]{},: \t\r\n", begin));
+      const std::string_view word = given.substr(begin, end - begin);
+      const bool is_quoted = IsNoFiniteDouble(word);
+      if (is_quoted) AddQuote();
+      text += word;
+      if (is_quoted) AddQuote();
+    }
+  }
+
+  void AddQuote() {
+    added.push_back(text.size());
+    text += '"';
+  }
+
+  std::string text;
+  std::vector<size_t> added;  // Where those quotes are in it.
+};
+
+std::string LineAndColumn(std::string_view text, size_t offset) {
+  const std::string_view before = text.substr(0, offset);
+  const size_t line_start = before.rfind('\n') + 1;  // 0 if there is none.
+  return Concat("line ", 1 + std::ranges::count(before, '\n'), ", column ",
+                1 + before.size() - line_start);
+}
+
+}  // namespace
 
 Json Json::Parse(std::string_view text, const std::string& file) {
   Require(text.size() <= kMaxJsonBytes, file, " has ", text.size(),
           " bytes of JSON, and the limit is ", kMaxJsonBytes);
+  const StrictText strict(text);
   try {
-    return {std::make_shared<nlohmann::json>(nlohmann::json::parse(text)), file, true};
+    return {std::make_shared<nlohmann::json>(nlohmann::json::parse(strict.text)), file, true};
   } catch (const nlohmann::json::parse_error& error) {  // Its message may quote any bytes.
-    Fail(file, " has invalid JSON at byte ", error.byte);
-  } catch (const nlohmann::json::out_of_range&) {
+    const size_t offset = error.byte - 1;
+    const auto added = std::ranges::lower_bound(strict.added, offset) - strict.added.begin();
+    Fail(file, " has invalid JSON at ", LineAndColumn(text, offset - added),
+         "; it must be plain JSON in UTF-8");
+  } catch (const nlohmann::json::out_of_range&) {  // Right after a byte order mark.
     Fail(file, " has a number that overflows");
   }
 }

@@ -18,8 +18,12 @@ inline constexpr size_t kMaxJsonBytes = size_t{8} << 20;
 // A value, or the absence of one, that knows its place in a file. Asking for something that it is
 // not throws an error that names that place. Null counts as absent, and so does any part of
 // something absent.
+//
+// Python writes NaN and Infinity, which JSON lacks. They are read as strings, and so is a number
+// that no double holds: only a field that is asked for a number minds them.
 class Json {
  public:
+  Json() = default;
   static Json Parse(std::string_view text, const std::string& file);
   static Json Read(const std::filesystem::path& file);
 
@@ -51,7 +55,7 @@ class Json {
 
   std::shared_ptr<const nlohmann::json> value_;  // It keeps the whole document.
   std::string name_;
-  bool is_root_;
+  bool is_root_ = false;
 };
 
 }  // namespace seqfuse::models

@@ -25,18 +25,11 @@ class Keys {
     is_cell_ = !file.Has(prefix_ + "weight_hh_l0");
   }
 
+  const std::string& prefix() const { return prefix_; }
   bool is_cell() const { return is_cell_; }
   std::string operator()(const char* name, int64_t layer = 0, int64_t direction = 0) const {
     if (is_cell_) return prefix_ + name;
     return Concat(prefix_, name, "_l", layer, direction == 1 ? "_reverse" : "");
-  }
-
-  // A file with no prefixes may well hold other things beside the module.
-  bool IsOfModule(std::string_view key) const {
-    if (!key.starts_with(prefix_)) return false;
-    key.remove_prefix(prefix_.size());
-    if (key.find('.') != key.npos) return key.starts_with("parametrizations.");
-    return key.starts_with("weight_") || key.starts_with("bias_") || key.find("_norm_") != key.npos;
   }
 
  private:
@@ -67,14 +60,48 @@ RecurrentSizes SizesOf(const Checkpoint& file, const Keys& key) {
           .directions = !key.is_cell() && file.Has(key("weight_hh", 0, 1)) ? 2 : 1};
 }
 
+// python/seqfuse/torch/_recorded_options.py writes them.
+RecordedOptions OptionsOf(Checkpoint& file, const Keys& key, const RecurrentSizes& sizes) {
+  const std::string name = key.prefix() + "_extra_state";
+  if (!file.Has(name)) return {};
+  const Array record = file.Dense(name, {6});
+  const auto flag = [&](int64_t index, const char* option, bool can_have) {
+    const float value = record.at<float>(index);
+    Require(value == 0 || (value == 1 && can_have), file.name(), ": ", name, " has ", value,
+            " for ", option, ", which this module cannot have");
+    return value == 1;
+  };
+  RecordedOptions options = {
+      .reverse = flag(0, "reverse", sizes.directions == 1 && !key.is_cell()),
+      .reset_before = flag(1, "reset_before", sizes.kind == RecurrentKind::kGru)};
+  const bool clips = flag(2, "cell_clip", sizes.kind == RecurrentKind::kLstm);
+  options.cell_clip_nan = flag(3, "cell_clip_nan", clips);
+  if (!clips) return options;
+  const float low = record.at<float>(4), high = record.at<float>(5);
+  Require(low <= high, file.name(), ": ", name, " clips the cell from ", low, " to ", high);
+  options.cell_min = low, options.cell_max = high;
+  return options;
+}
+
+// Whatever else a module holds, such as a norm, may be part of its recurrence.
+void CheckAllRead(const Checkpoint& file, const Keys& key) {
+  const auto unread =
+      file.Unread([&](std::string_view name) { return name.starts_with(key.prefix()); });
+  if (!unread) return;
+  Fail<ErrorCode::kUnimplemented>(
+      file.name(), " holds ", *unread, " in the recurrent module, and a plain one has no place ",
+      "for it; if it is no part of the recurrence, save the file without it");
+}
+
 }  // namespace
 
 RecurrentNetwork::RecurrentNetwork(const std::filesystem::path& path,
                                    const RecurrentModelOptions& options)
-    : nonlinearity(options.nonlinearity) {
+    : nonlinearity(options.nonlinearity.value_or(Nonlinearity::kTanh)) {
   Checkpoint file = Checkpoint::OfFile(path);
   const Keys key(file, options.prefix);
   sizes = SizesOf(file, key);
+  recorded = OptionsOf(file, key, sizes);
   Require(nonlinearity == Nonlinearity::kTanh || sizes.kind == RecurrentKind::kRnn,
           "only an RNN has a choice of nonlinearity, and ", file.name(), " holds none");
   const int64_t gates = file.MatrixShape(key("weight_hh"))[0];
@@ -93,7 +120,10 @@ RecurrentNetwork::RecurrentNetwork(const std::filesystem::path& path,
     bias_ih.push_back(file.Dense(key("bias_ih", layer, direction), {gates}));
     bias_hh.push_back(file.Dense(key("bias_hh", layer, direction), {gates}));
   }
-  file.CheckAllRead([&](std::string_view name) { return key.IsOfModule(name); });
+  CheckAllRead(file, key);
+  Require(options.nonlinearity || sizes.kind != RecurrentKind::kRnn, file.name(),
+          " holds an RNN, whose nonlinearity no state_dict records; load it with the nonlinearity ",
+          "that the module had: 'tanh', which is PyTorch's default, or 'relu'");
 }
 
 const char* NameOf(RecurrentKind kind) {

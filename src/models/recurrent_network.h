@@ -9,6 +9,14 @@
 
 namespace seqfuse::models {
 
+// The options of seqfuse.torch's modules that change the answer and that no weight shows.
+struct RecordedOptions {
+  bool reverse = false;
+  bool reset_before = false;
+  bool cell_clip_nan = false;
+  std::optional<double> cell_min, cell_max;
+};
+
 struct RecurrentNetwork {
   RecurrentNetwork(const std::filesystem::path& file, const RecurrentModelOptions& options);
 
@@ -22,17 +30,23 @@ struct RecurrentNetwork {
       options.state_size = sizes.hidden_size;
       options.num_layers = sizes.num_layers;
       options.bidirectional = sizes.directions == 2;
+      options.reverse = recorded.reverse;
       body(op, t, options);
     };
-    if (sizes.kind == RecurrentKind::kGru) return call(std::type_identity<Gru>(), {}, {});
+    if (sizes.kind == RecurrentKind::kGru)
+      return call(std::type_identity<Gru>(), {}, {.reset_before = recorded.reset_before});
     if (sizes.kind == RecurrentKind::kRnn)
       return call(std::type_identity<Rnn>(), {}, {.nonlinearity = nonlinearity});
     call(std::type_identity<Lstm>(), {.cx = batch.cx, .weight_hr = weight_hr, .cy = batch.cy},
-         {.projection_size = weight_hr.empty() ? std::nullopt : std::optional(sizes.h_size)});
+         {.projection_size = weight_hr.empty() ? std::nullopt : std::optional(sizes.h_size),
+          .lstm_state_clip_min = recorded.cell_min,
+          .lstm_state_clip_max = recorded.cell_max,
+          .lstm_state_clip_nan = recorded.cell_clip_nan});
   }
 
   RecurrentSizes sizes = {};
   Nonlinearity nonlinearity;
+  RecordedOptions recorded;
   std::vector<Array> weight_ih, weight_hh, weight_hr, bias_ih, bias_hh;  // By unit.
 };
 

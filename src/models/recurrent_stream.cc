@@ -22,7 +22,8 @@ class Stream {
   Stream(std::shared_ptr<const RecurrentNetwork> network, int64_t max_steps, int64_t batch)
       : network_(std::move(network)) {
     const RecurrentSizes& sizes = network_->sizes;
-    Require(sizes.directions == 1, "a bidirectional model needs its whole sequence at once");
+    Require(sizes.directions == 1 && !network_->recorded.reverse,
+            "a bidirectional or reversed model needs its whole sequence at once");
     Require(max_steps > 0 && batch > 0, "max_steps and batch must be at least 1, got ", max_steps,
             " and ", batch);
     h = Array(DType::kFloat32, {sizes.num_layers, batch, sizes.h_size});
@@ -120,7 +121,7 @@ void RecurrentStream::operator()(std::span<const float> x, std::span<float> y) {
   stream_->Run(x, y);
 }
 void RecurrentStream::Reset() { stream_->Reset(); }
-const Tensor& RecurrentStream::h() const { return stream_->h; }
-const Tensor& RecurrentStream::c() const { return stream_->c; }
+const Tensor& RecurrentStream::h() const& { return stream_->h; }
+const Tensor& RecurrentStream::c() const& { return stream_->c; }
 
 }  // namespace seqfuse

@@ -5,6 +5,7 @@
 
 #include "models/checkpoint.h"
 #include "models/family.h"
+#include "models/sentence_folder.h"
 
 namespace seqfuse::models {
 namespace {
@@ -29,8 +30,7 @@ class Modules {
   }
 
   Array Table(const Json& path, int64_t rows, int64_t width) {
-    return checkpoint_.Dense(checkpoint_.StoredAs(prefix_ + path.Text() + ".weight"),
-                             {rows, width});
+    return checkpoint_.Dense(prefix_ + path.Text() + ".weight", {rows, width});
   }
 
   Affine Linear(const std::string& path, int64_t out, int64_t in, bool has_bias = true) {
@@ -52,9 +52,12 @@ class Modules {
     const std::string words = family_.encoder["words"].Text();
     const std::string embeddings = prefix_ + words.substr(0, words.find('.'));
     const std::string layers = prefix_ + family_.encoder["layers"].Text() + '.';
-    checkpoint_.CheckAllRead([&](std::string_view name) {
+    const auto unread = checkpoint_.Unread([&](std::string_view name) {
       return name.starts_with(layers) || (name.starts_with(embeddings) && !name.ends_with("_ids"));
     });
+    if (!unread) return;
+    Fail<ErrorCode::kUnimplemented>(checkpoint_.name(), " holds ", *unread,
+                                    ", for which this model has no place");
   }
 
  private:
@@ -78,7 +81,7 @@ EncoderOptions OptionsOf(const Family& family) {
   Require(options.d_model % options.n_heads == 0, family.Setting("n_heads").name(),
           " must divide the hidden size ", options.d_model, ", got ", options.n_heads);
   if (family.Setting("window")) {
-    options.window_left = options.window_right = family.Size("window") / 2;
+    options.window_left = options.window_right = family.Reach();
     options.global_every = family.GlobalEvery();
   }
   return options;
@@ -89,12 +92,12 @@ void LoadTables(TextEncoder& model, Modules& modules, const Family& family, int6
   model.words = modules.Table(paths["words"], family.Size("vocabulary"), width);
   if (paths["token_types"])
     model.token_types = modules.Table(paths["token_types"], family.Size("token_types"), width);
-  model.max_tokens = family.Size("positions");
+  model.max_positions = family.Size("positions");
   if (paths["positions"])
-    model.positions = modules.Table(paths["positions"], model.max_tokens, width);
+    model.positions = modules.Table(paths["positions"], model.max_positions, width);
   if (paths["positions_skip_padding"].FlagOr(false)) {
-    model.padding_id = family.Setting("padding_id").Integer({0, model.max_tokens - 1});
-    model.max_tokens -= *model.padding_id + 1;
+    model.padding_id = family.Setting("padding_id").Integer({0, model.max_positions - 1});
+    model.max_positions -= *model.padding_id + 1;
   }
 }
 
@@ -154,11 +157,11 @@ int64_t BucketOf(int64_t key_minus_query) {
   return static_cast<int64_t>(bucket) + (key_minus_query > 0 ? kBuckets / 2 : 0);
 }
 
-Array BiasByDistance(const Array& by_bucket, int64_t max_tokens) {
-  const Array biases(DType::kFloat32, {by_bucket.shape[1], 2 * max_tokens - 1});
+Array BiasByDistance(const Array& by_bucket, int64_t max_positions) {
+  const Array biases(DType::kFloat32, {by_bucket.shape[1], 2 * max_positions - 1});
   for (int64_t head = 0; head < biases.shape[0]; ++head) {
     for (int64_t i = 0; i < biases.shape[1]; ++i)
-      biases.at<float>(head, i) = by_bucket.at<float>(BucketOf(i + 1 - max_tokens), head);
+      biases.at<float>(head, i) = by_bucket.at<float>(BucketOf(i + 1 - max_positions), head);
   }
   return biases;
 }
@@ -174,15 +177,17 @@ std::vector<float> Frequencies(double base, int64_t head_dim) {
 }  // namespace
 
 TextEncoder::TextEncoder(const std::filesystem::path& folder, const EncoderModelOptions& given) {
-  const Family family(Json::Read(folder / "config.json"));
+  const SentenceFolder sentence(folder);
+  const Family family(Json::Read(sentence.encoder() / "config.json"));
   const Json& paths = family.encoder;
   options = OptionsOf(family);
-  pooling = RecipeOf(folder, given);
-  Modules modules(folder, family, given.precision);
+  pooling = sentence.Recipe(given);
+  Modules modules(sentence.encoder(), family, given.precision);
 
   const int64_t d_model = options.d_model, head_dim = d_model / options.n_heads;
   const int64_t width = paths["embedding_projection"] ? family.Size("embedding_width") : d_model;
   LoadTables(*this, modules, family, width);
+  max_tokens = sentence.MaxTokens(max_positions);
   const Affine embedding_norm = modules.Norm(paths["embedding_norm"].Text(), width);
   LoadLayers(*this, modules, family, embedding_norm);
   if (width != d_model) {
@@ -197,10 +202,12 @@ TextEncoder::TextEncoder(const std::filesystem::path& folder, const EncoderModel
   parameters.stack_norm_shift = stack_norm.bias;
 
   if (const Json path = paths["relative_bias"])
-    bias_by_distance = BiasByDistance(modules.Table(path, kBuckets, options.n_heads), max_tokens);
+    bias_by_distance =
+        BiasByDistance(modules.Table(path, kBuckets, options.n_heads), max_positions);
   if (paths["rotary"]) {
     Require(head_dim % 2 == 0, family.config.name(), ": rotary heads must have an even size, got ",
             head_dim);
+    if (const Json rotated = family.config["head_dim"]) rotated.Integer({head_dim, head_dim + 1});
     global_frequencies = Frequencies(family.RotaryBase(true), head_dim);
     local_frequencies = Frequencies(family.RotaryBase(false), head_dim);
   }

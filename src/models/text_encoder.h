@@ -23,13 +23,14 @@ struct TextEncoder {
   std::list<std::vector<Array>> lists;
 
   Array words, token_types, positions;  // A family may lack the last two.
-  int64_t max_tokens = 0;
+  int64_t max_positions = 0;
+  int64_t max_tokens = 0;  // Where the folder has texts truncated, which is no later than that.
   // If this is set, positions count the tokens of any other id, from this + 1 on.
   std::optional<int64_t> padding_id;
   // Narrow embeddings pass these on their way to the stack.
   Affine narrow_norm, projection;
 
-  // [heads, 2 * max_tokens - 1]: the bias for a key that is i + 1 - max_tokens past its query.
+  // [heads, 2 * max_positions - 1]: the bias of a key that is i + 1 - max_positions past its query.
   Array bias_by_distance;
   // If positions are rotary: radians a position for each pair of a head's features.
   std::vector<float> global_frequencies, local_frequencies;

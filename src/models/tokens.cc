@@ -25,7 +25,8 @@ std::vector<Value> Flattened(const char* name, const Tensor& tensor, const Shape
 
 int64_t SampleCount(const TokenBatch& batch) {
   if (batch.token_offsets) return std::max<int64_t>(batch.token_offsets.size() - 1, 0);
-  return batch.input_ids.ndim() == 2 ? batch.input_ids.shape[0] : 1;
+  if (batch.input_ids.ndim() == 2) return batch.input_ids.shape[0];
+  return batch.input_ids.size() == 0 ? 0 : 1;  // An empty list is an empty batch.
 }
 
 Tokens::Tokens(const TextEncoder& model, const TokenBatch& batch) {
@@ -60,9 +61,9 @@ Tokens::Tokens(const TextEncoder& model, const TokenBatch& batch) {
       }
       const bool is_first = size() == offsets.back();
       const int64_t span = is_first ? 1 : place - places[offsets.back()] + 1;
-      if (counted > model.max_tokens || (model.bias_by_distance && span > model.max_tokens)) {
-        Fail<ErrorCode::kOutOfRange>("sample ", sample, " goes past the model's ", model.max_tokens,
-                                     " positions");
+      if (counted > model.max_positions || (model.bias_by_distance && span > model.max_positions)) {
+        Fail<ErrorCode::kOutOfRange>("sample ", sample, " goes past the model's ",
+                                     model.max_positions, " positions");
       }
       has_holes |= !is_first && places.back() != place - 1;
       places.push_back(place);

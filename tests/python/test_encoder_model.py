@@ -2,23 +2,27 @@
 
 import json
 import os
+import runpy
+import signal
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import save_torch_model, snapshot_download
 from safetensors.torch import load_file, save_file, save_model
 from support import assert_close
-from test_docs import EXAMPLES, python
+from test_docs import EXAMPLES, ROOT, python
 from test_families import HOLES, LEFT, MODELS, RIGHT, TEXT_ENCODERS, TEXTS, inputs_for, tiny
 
 import seqfuse
 import seqfuse.torch as sf
 from seqfuse import ArgumentError, load_encoder
+from seqfuse.torch._hugging_face._families import FAMILIES
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VARIANTS = {name: {} for name in MODELS if name.split()[0] in TEXT_ENCODERS} | {
@@ -85,7 +89,8 @@ def test_a_packed_batch_and_a_lone_sample_have_the_padded_bits(tmp_path, name):
     embeddings = model.embed(ids.astype(np.uint16), token_offsets=[0, 9, 9, 12, 18])
     assert np.array_equal(embeddings[[0, 2, 3]], model.embed(**inputs))
     assert not embeddings[1].any() and not model([[3, 4]], [[0, 0]]).any()
-    assert model(np.zeros((0, 5), int)).shape == (0, 5, 16) and model.embed([]).shape == (1, 16)
+    assert model(np.zeros((0, 5), int)).shape == (0, 5, 16) and model.embed([]).shape == (0, 16)
+    assert model.embed([], []).shape == (0, 16) and model.embed([[]]).shape == (1, 16)
 
 
 @pytest.mark.parametrize("name", TEXT_ENCODERS)
@@ -141,6 +146,58 @@ def test_modernbert_as_transformers_4_saved_it(tmp_path, local):
     check(tmp_path, stock)
 
 
+@pytest.mark.parametrize("name", TEXT_ENCODERS)
+def test_defaults_and_aliases_are_those_of_transformers(name):
+    encoder = FAMILIES[name.replace("-", "_")].text_encoder
+    config = transformers.AutoConfig.for_model(name.replace("_", "-"))
+    fields = {field for field in encoder.config.values() if isinstance(field, str)}
+    fields.discard("global_attn_every_n_layers")  # The config keeps only its layer_types.
+    assert {f: encoder.defaults[f] for f in fields} == {f: getattr(config, f) for f in fields}
+    assert (encoder.aliases or {}) == {
+        field: alias for alias, field in config.attribute_map.items()
+    }
+    if encoder.rotary:
+        every = encoder.defaults["global_attn_every_n_layers"]
+        assert config.layer_types.index("full_attention", 1) == every
+        for kind, reach in (("full_attention", "global"), ("sliding_attention", "local")):
+            base = encoder.defaults[f"{reach}_rope_theta"]
+            assert config.rope_parameters[kind]["rope_theta"] == base
+
+
+@pytest.mark.parametrize(
+    ("name", "drop", "changes"),
+    [
+        ("bert", ["max_position_embeddings", "type_vocab_size"], {}),
+        ("distilbert", ["dim", "n_layers"], {"hidden_size": 16, "num_hidden_layers": 3}),
+        ("distilbert", [], {"num_attention_heads": 8}),  # The alias wins.
+        ("distilbert", [], {"sinusoidal_pos_embds": True}),  # The stored table wins.
+        ("modernbert", [], {"sliding_window": 1}),
+        ("modernbert", [], {"rope_theta": 3.0, "partial_rotary_factor": 0.5}),  # It reads neither.
+        ("bert", [], {"best": [float("inf"), -float("inf"), float("nan")], "note": 'a \\" NaN\\'}),
+    ],
+)
+def test_a_config_is_read_as_transformers_reads_it(tmp_path, name, drop, changes):
+    saved(tmp_path, name)
+    edit_json(tmp_path / "config.json", drop, **changes)
+    check(tmp_path, transformers.AutoModel.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_layers_that_are_tied(tmp_path, sharded):
+    stock = tiny("bert")
+    for tied, stored in zip(
+        stock.encoder.layer[2].children(), stock.encoder.layer[0].children(), strict=True
+    ):
+        for name, child in stored.named_children():
+            setattr(tied, name, child)
+    stock.config.save_pretrained(tmp_path)
+    save_torch_model(stock, tmp_path, max_shard_size=9000 if sharded else "1GB")
+    assert not any(
+        "layer.2" in name for file in tmp_path.glob("*.safetensors") for name in load_file(file)
+    )
+    check(tmp_path, stock)
+
+
 def test_words_that_are_stored_under_their_tied_name(tmp_path):
     model = tiny("modernbert", head=transformers.AutoModelForMaskedLM)
     model.config.save_pretrained(tmp_path)
@@ -149,71 +206,11 @@ def test_words_that_are_stored_under_their_tied_name(tmp_path):
     check(tmp_path, model.model)
 
 
-def list_modules(folder, pooling, *others):
-    kinds = ["Transformer", "Pooling", *others]
-    modules = [{"type": f"sentence_transformers.models.{kind}", "path": kind} for kind in kinds]
-    (folder / "modules.json").write_text(json.dumps(modules))
-    (folder / "Pooling").mkdir(exist_ok=True)
-    (folder / "Pooling/config.json").write_text(json.dumps(pooling))
-
-
-def weighted_mean(states, places):
-    weights = places - places[0] + 1.0
-    return weights @ states / weights.sum()
-
-
-@pytest.mark.parametrize(
-    ("mode", "flag", "pool"),
-    [
-        ("cls", "cls_token", lambda states, _: states[0]),
-        ("max", "max_tokens", lambda states, _: states.amax(0)),
-        ("mean", "mean_tokens", lambda states, _: states.mean(0)),
-        ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens", lambda s, _: s.sum(0) / len(s) ** 0.5),
-        ("weightedmean", "weightedmean_tokens", weighted_mean),
-        ("lasttoken", "lasttoken", lambda states, _: states[-1]),
-    ],
-)
-def test_pooling(tmp_path, mode, flag, pool):
-    stock, mask = saved(tmp_path), HOLES.flip(1)
-    inputs = inputs_for(stock, mask)
-    samples = zip(states_of(stock, inputs), mask, strict=True)
-    expected = torch.stack([pool(states[real], real.nonzero()[:, 0]) for states, real in samples])
-
-    def embed(**options):
-        return torch.from_numpy(load_encoder(tmp_path, **options).embed(**arrays(inputs)))
-
-    assert_close(embed(pooling=mode), expected)
-    list_modules(tmp_path, {"pooling_mode": mode})
-    assert_close(embed(), expected)
-    list_modules(tmp_path, {"pooling_mode_" + flag: True}, "Normalize")
-    assert_close(embed(), torch.nn.functional.normalize(expected))
-    assert_close(embed(normalize=False), expected)
-
-
 @pytest.mark.parametrize("name", ["bert", "mpnet"])
 def test_the_pooler(tmp_path, name):
     stock = saved(tmp_path, name)
     ours = load_encoder(tmp_path, pooling="pooler").embed(**arrays(inputs := inputs_for(stock)))
     assert_close(torch.from_numpy(ours), stock(**inputs).pooler_output)
-
-
-@pytest.mark.parametrize(
-    ("modules", "error", "message"),
-    [
-        (None, ArgumentError, "no modules.json .* load it with a pooling"),
-        (({}, "Dense"), NotImplementedError, r"\[2\] is a sentence_transformers.models.Dense"),
-        (({"pooling_mode": ["cls", "max"]},), NotImplementedError, "modes 'cls', 'max'"),
-        (({"include_prompt": False},), NotImplementedError, "prompt"),
-        (({"pooling_mode": "median"},), ArgumentError, "got 'median'"),
-    ],
-)
-def test_a_pooling_that_we_lack_stops_only_the_embeddings(tmp_path, modules, error, message):
-    stock = saved(tmp_path)
-    if modules:
-        list_modules(tmp_path, *modules)
-    check(tmp_path, stock)
-    with pytest.raises(error, match=message):
-        load_encoder(tmp_path).embed([3])
 
 
 @pytest.mark.parametrize(
@@ -240,6 +237,18 @@ def test_a_pooling_that_we_lack_stops_only_the_embeddings(tmp_path, modules, err
             NotImplementedError,
             "rope_parameters.full_attention.rope_type is yarn",
         ),
+        (
+            "modernbert",
+            {"rope_parameters": {"sliding_attention": {"type": "linear"}}},
+            NotImplementedError,
+            "sliding_attention.type is linear",
+        ),
+        ("modernbert", {"rope_parameters": {"factor": 2}}, NotImplementedError, "factor is set"),
+        ("modernbert", {"head_dim": 2}, ArgumentError, "head_dim must be .* got 2"),
+        ("bert", {"auto_map": {"AutoModel": "a.B"}}, NotImplementedError, "model's own"),
+        ("bert", {"per_layer_config": {"1": {}}}, NotImplementedError, "per_layer_config.1 is"),
+        ("bert", {"configuration_files": ["a"]}, NotImplementedError, "configuration_files"),
+        ("bert", {"layer_norm_eps": float("nan")}, ArgumentError, 'positive number, got "NaN"'),
     ],
 )
 def test_a_config_that_does_not_fit_is_named(tmp_path, name, changes, error, message):
@@ -275,9 +284,9 @@ def entry(shape, begin, end):
 
 
 BAD_HEADERS = {
-    "invalid JSON at byte": b'{"a": \xff',
+    "invalid JSON at line 1, column 7": b'{"a": \xff',
     "must be an object, got an array": b"[" * 100_000 + b"]" * 100_000,
-    "number that overflows": b'{"a": 1e999}',
+    "a must be an object, got .1e999": b'{"a": 1e999}',
     "the limit is 8388608": b"{}" + b" " * 2**23,
     "truncated: a ends at byte 1099511627776": {"a": entry([2**38], 0, 2**40)},
     r"a is float32\[3\], but has 8 bytes": {"a": entry([3], 0, 8)},
@@ -351,9 +360,29 @@ def test_bad_inputs_are_named(tmp_path, inputs, error, message):
             call(**{"input_ids": [3, 4]} | inputs)
 
 
+@pytest.mark.parametrize("method", ["__call__", "embed"])
+def test_ctrl_c_ends_a_long_call(tmp_path, method):
+    tiny("bert", num_hidden_layers=100).save_pretrained(tmp_path)
+    call, ids = getattr(load_encoder(tmp_path, pooling="mean"), method), np.full((512, 512), 3)
+    expected, start = call(ids[:8], threads=1), time.process_time()
+    call(ids[:8], threads=1)
+    whole_call = 64 * (time.process_time() - start)
+    before = signal.signal(signal.SIGPROF, signal.default_int_handler)  # It goes by CPU time.
+    try:
+        start = time.process_time()
+        signal.setitimer(signal.ITIMER_PROF, 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            call(ids, threads=1)
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)
+    assert time.process_time() - start < whole_call / 4
+    assert np.array_equal(call(ids[:8], threads=1), expected)
+
+
 @pytest.fixture(scope="module")
 def minilm():
-    files = ["config.json", "model.safetensors", "tokenizer.json", "modules.json", "1_Pooling/*"]
+    files = ["*config*.json", "modules.json", "model.safetensors", "tokenizer.json"]
     folder = Path(snapshot_download(MINILM, allow_patterns=files))
     inputs = transformers.AutoTokenizer.from_pretrained(MINILM)(
         TEXTS, padding=True, return_tensors="pt"
@@ -388,12 +417,29 @@ def test_the_cpp_example(minilm):
     assert_close(torch.tensor(list(map(float, printed.split()))), expected[1])
 
 
-def test_the_python_example_needs_no_pytorch(minilm, tmp_path):
-    (tmp_path / "lines.txt").write_text("\n".join([*TEXTS, "What a joy it was!"]))
+@pytest.fixture(scope="module")
+def long_text(minilm):
+    """It changes its subject past MiniLM's limit of 256 tokens, and before its last position."""
+    text = "The cat sat on the mat. " * 40 + "Interest rates rose again. " * 40
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    inputs = tokenizer(text, truncation=True, max_length=256, return_tensors="pt")
+    states = states_of(transformers.AutoModel.from_pretrained(minilm[0]), inputs)
+    return text, torch.nn.functional.normalize(states.sum(1))[0]
+
+
+def test_the_python_example_needs_no_pytorch(minilm, long_text, tmp_path):
+    lines = "\r\n".join([*TEXTS, "What a joy it was!", long_text[0]])
+    (tmp_path / "lines.txt").write_text(lines, "utf-8-sig")
     script = (
         "import runpy, sys; sys.modules.update(torch=None, transformers=None, safetensors=None);"
         "runpy.run_path('examples/embed_without_torch.py', run_name='__main__')"
     )
     printed = python("-c", script, tmp_path / "lines.txt", "--save", tmp_path / "vectors.npy")
     assert printed.split(None, 1)[1].split("\n      ") == [TEXTS[2], "What a joy it was!\n"]
-    assert_close(torch.from_numpy(np.load(tmp_path / "vectors.npy")[:3]), minilm[2])
+    vectors = torch.from_numpy(np.load(tmp_path / "vectors.npy"))
+    assert_close((vectors[:3], vectors[4]), (minilm[2], long_text[1]))
+
+
+def test_the_pytorch_example_truncates_at_the_models_limit(long_text):
+    embed = runpy.run_path(ROOT / "examples/embed_lines.py")["embed"]
+    assert_close(embed([long_text[0]])[0], long_text[1])

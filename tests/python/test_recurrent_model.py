@@ -6,7 +6,7 @@ from importlib.metadata import distribution
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from support import assert_close
 from test_docs import EXAMPLES, python
 from torch import nn
@@ -126,6 +126,93 @@ def test_a_tensor_that_does_not_fit_is_named(file, changes, error, message):
 def test_a_cell_with_norms_is_refused(file):
     with pytest.raises(NotImplementedError, match="norm_scale"):
         loaded(sf.LSTM(5, 7, layer_norm="each_product"), file)
+
+
+@pytest.mark.parametrize("prefix", ["", "cell."])
+@pytest.mark.parametrize("other", ["ln.weight", "peephole", "h0", "parametrizations.weight_hh.g"])
+def test_whatever_else_a_module_holds_is_refused(file, prefix, other):
+    state = nn.LSTMCell(5, 7).state_dict() | {other: torch.ones(7)}
+    save_file({prefix + name: tensor for name, tensor in state.items()}, file)
+    with pytest.raises(NotImplementedError, match=f"holds {prefix}{other} in the recurrent module"):
+        load_recurrent(file)
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.RNNCell, sf.RNN])
+def test_an_rnns_nonlinearity_is_asked_for(file, kind):
+    save_file(kind(5, 7).state_dict(), file)
+    with pytest.raises(ArgumentError, match=r"load it with the nonlinearity .* 'tanh', .* 'relu'"):
+        load_recurrent(file)
+
+
+WITH_OPTIONS = {
+    "reversed lstm": lambda: sf.LSTM(5, 7, 2, reverse=True),
+    "reversed rnn": lambda: sf.RNN(5, 7, reverse=True, nonlinearity="relu"),
+    "clipped": lambda: sf.LSTM(5, 7, proj_size=3, cell_clip=(-0.1, 0.05)),
+    "clipped on one side": lambda: sf.LSTM(5, 7, bidirectional=True, cell_clip=(0, float("inf"))),
+    "clipped nan": lambda: sf.LSTM(5, 7, cell_clip=(-0.1, 0.1), cell_clip_nan=True),
+    "reset before": lambda: sf.GRU(5, 7, 2, reset_before=True),
+    "reversed, reset before": lambda: sf.GRU(5, 7, reset_before=True, reverse=True),
+}
+
+
+@pytest.mark.parametrize("name", WITH_OPTIONS)
+@torch.no_grad()
+def test_our_modules_options_are_followed(file, name):
+    module, x, lengths = WITH_OPTIONS[name](), torch.randn(6, 3, 5), [6, 2, 4]
+    model = loaded(module, file)
+    assert_close(tensors(model.run(x, lengths=lengths)), module(x, lengths=lengths))
+    if module.reverse or module.bidirectional:
+        with pytest.raises(ArgumentError, match="needs its whole sequence"):
+            model.stream(6, 3)
+    else:
+        assert np.array_equal(model.stream(6, 3)(x), model(x))
+    if name == "clipped nan":
+        nans = np.full((1, 3, 7), np.nan)
+        assert np.isfinite(model(x, (np.zeros_like(nans), nans))).all()
+
+
+@torch.no_grad()
+def test_our_cells_options_are_followed(file):
+    x = torch.randn(2, 3, 5)
+    gru, lstm = sf.GRUCell(5, 7, reset_before=True), sf.LSTMCell(5, 7, cell_clip=(-0.1, 0.1))
+    save_file(nn.ModuleDict({"gru": gru, "lstm": lstm}).state_dict(), file)
+    assert_close(tensors(load_recurrent(file, "gru")(x)[1]), gru(x[1], gru(x[0])))
+    assert_close(tensors(load_recurrent(file, "lstm")(x)[1]), lstm(x[1], lstm(x[0]))[0])
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ([0, 1, 0, 0, 0, 0], "1 for reset_before, which this module cannot have"),
+        ([0.5, 0, 0, 0, 0, 0], "0.5 for reverse"),
+        ([0, 0, 1, 0, 1, -1], "clips the cell from 1 to -1"),
+        ([0, 0, 1, 0, float("nan"), 1], "clips the cell from nan"),
+        ([0] * 7, r"_extra_state must have shape \[6\]"),
+    ],
+)
+def test_a_bad_record_of_options_is_named(file, record, message):
+    save_file(nn.LSTM(5, 7).state_dict() | {"_extra_state": torch.tensor(record).float()}, file)
+    with pytest.raises(ArgumentError, match=message):
+        load_recurrent(file)
+
+
+@pytest.mark.parametrize(
+    ("options", "ties"),
+    [
+        ({"num_layers": 3}, {"_l1": "_l0", "_l2": "_l0"}),
+        ({"bidirectional": True}, {"_l0_reverse": "_l0"}),
+        ({}, {"bias_ih_l0": "bias_hh_l0", "weight_hh_l0": "weight_ih_l0"}),
+    ],
+)
+@torch.no_grad()
+def test_tied_tensors_have_all_their_names(file, options, ties):
+    stock, x = nn.LSTM(5, 5, **options), torch.randn(4, 2, 5)
+    for name in list(stock.state_dict()):
+        for end in filter(name.endswith, ties):
+            setattr(stock, name, getattr(stock, name.removesuffix(end) + ties[end]))
+    save_model(stock, file, {"trained on": "noise"})
+    assert len(load_file(file)) < len(stock.state_dict())
+    assert_close(tensors(load_recurrent(file)(x)), stock(x)[0])
 
 
 def test_bad_arguments_are_named(file):

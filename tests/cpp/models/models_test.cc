@@ -60,7 +60,8 @@ struct Streaming {
     const TemporaryFolder folder;
     const std::string file = folder.Write(
         "model", Safetensors(RecurrentShapes(given.gates, 3, given.hidden, given.layers)));
-    const seqfuse_recurrent_options_t options = {.precision = given.precision};
+    const seqfuse_recurrent_options_t options = {.precision = given.precision,
+                                                 .nonlinearity = "tanh"};
     seqfuse_recurrent_t model = nullptr;
     const seqfuse_sequence_batch_t batch = {kMaxSteps, given.batch, x.data(), whole.data()};
     EXPECT_EQ(seqfuse_recurrent_load(&model, file.c_str(), &options), seqfuse_success);
@@ -153,6 +154,11 @@ TEST(Stream, RefusesABadBlockAndKeepsItsState) {
   stream(std::span(x).last(2), std::span(y).last(2));
   EXPECT_EQ(y, ValuesOf(model(Tensor(x.data(), {4, 2}))));
 }
+
+template <class Stream>
+constexpr bool kShowsState =
+    requires { std::declval<Stream>().h(); } || requires { std::declval<Stream>().c(); };
+static_assert(kShowsState<RecurrentStream&> && !kShowsState<RecurrentStream>);
 
 TEST(Stream, ShowsCItsSizesAndState) {
   const TemporaryFolder folder;

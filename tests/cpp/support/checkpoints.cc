@@ -8,8 +8,8 @@
 
 namespace seqfuse::test {
 
-std::string Safetensors(const NamedShapes& tensors) {
-  std::string header = R"({"__metadata__":{"format":"pt"})";
+std::string Safetensors(const NamedShapes& tensors, std::string_view metadata) {
+  std::string header = Concat(R"({"__metadata__":{)", metadata, '}');
   std::vector<float> values;
   for (const auto& [name, shape] : tensors) {
     const size_t first = values.size();
@@ -77,6 +77,20 @@ TinyEncoder TinyModernBert() {
            {"model.final_norm.weight", {4}}}};
 }
 
+std::vector<std::pair<const char*, std::string>> SentenceFiles() {
+  return {{"modules.json", R"([{"type":"sentence_transformers.Transformer","path":""},)"
+                           R"({"type":"sentence_transformers.Pooling","path":"pooling"},)"
+                           R"({"type":"sentence_transformers.Normalize","path":"none"}])"},
+          {"pooling/config.json", R"({"pooling_mode_max_tokens":true,"include_prompt":true})"},
+          {"sentence_bert_config.json",
+           R"({"max_seq_length":5,"do_lower_case":true,"config_args":{"use_cache":false},)"
+           R"("modality_config":{"text":{"method_output_name":["last_hidden_state"]}}})"},
+          {"tokenizer_config.json", R"({"model_max_length":1e30,"do_lower_case":true})"},
+          {"config_sentence_transformers.json",
+           R"({"truncate_dim":3,"prompts":{"q":"\"q\": "},"default_prompt_name":"q",)"
+           R"("losses":[NaN,-Infinity,1e999]})"}};
+}
+
 TemporaryFolder::TemporaryFolder() {
   std::string pattern = std::filesystem::temp_directory_path() / "seqfuse-XXXXXX";
   Require(mkdtemp(pattern.data()) != nullptr, "cannot make ", pattern);
@@ -89,6 +103,7 @@ TemporaryFolder::~TemporaryFolder() {
 }
 
 std::filesystem::path TemporaryFolder::Write(const char* name, std::string_view bytes) const {
+  std::filesystem::create_directories((path_ / name).parent_path());
   std::filesystem::remove(path_ / name);  // Some file systems flush a file that is overwritten.
   std::ofstream(path_ / name, std::ios::binary) << bytes;
   return path_ / name;

@@ -11,8 +11,8 @@ namespace seqfuse::test {
 
 using NamedShapes = std::vector<std::pair<std::string, Shape>>;
 
-// With float32 values that are the same each time.
-std::string Safetensors(const NamedShapes& tensors);
+// With float32 values that are the same each time. `metadata` is the members of that object.
+std::string Safetensors(const NamedShapes& tensors, std::string_view metadata = R"("format":"pt")");
 
 // A state_dict. `gates` is 4 for an LSTM, 3 for a GRU and 1 for an RNN.
 NamedShapes RecurrentShapes(int64_t gates, int64_t input, int64_t hidden, int64_t layers);
@@ -24,6 +24,10 @@ struct TinyEncoder {
 // One layer, with a hidden size of 4, and 6 words and positions.
 TinyEncoder TinyBert();
 TinyEncoder TinyModernBert();
+
+// The names and the text of sentence-transformers' files, with most of the fields that we read.
+// They truncate texts to 5 tokens and embeddings to 3 features, and have a default prompt.
+std::vector<std::pair<const char*, std::string>> SentenceFiles();
 
 // It is removed with all that it holds.
 class TemporaryFolder {

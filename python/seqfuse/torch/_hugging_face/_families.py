@@ -79,6 +79,7 @@ class TextEncoder:
     # setting is always there.
     config: dict[str, str | float]
     defaults: dict[str, str | float]  # Of the fields that a config.json may leave out.
+    aliases: dict[str, str] | None = None  # A field's other name, which wins if it has both.
     stack: str | None = None  # The class that runs the layers, if that is not the model.
     head: str | None = None  # The classifier's child that is handed all the hidden states.
     token_types: str | None = None
