@@ -15,3 +15,4 @@
 #include "seqfuse/multi_head_attention.h"
 #include "seqfuse/packed_weight.h"
 #include "seqfuse/rnn.h"
+#include "seqfuse/stack.h"

@@ -16,6 +16,7 @@
 #include "replay.h"
 #include "rings.h"
 #include "seqfuse/lstm.h"
+#include "stack.h"
 
 namespace seqfuse::python {
 namespace {
@@ -186,6 +187,7 @@ NB_MODULE(_native, module) {
   BindPackedWeight(module);
   BindFlatLstmLayout(module);
   BindModels(module);
+  BindStack(module);
   BindRings(module);
   BindGpu(module);
   BindQuickChecks(module);

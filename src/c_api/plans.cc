@@ -157,9 +157,7 @@ seqfuse_status_t seqfuse_execute(seqfuse_plan_t plan, const seqfuse_handle_t* ha
       if (plan->stamp_place && tensors[*plan->stamp_place].data == nullptr) {
         tensors[*plan->stamp_place].data = &stamp;
       }
-      const seqfuse_handle_t given = handle != nullptr ? *handle : seqfuse_handle_t{};
-      plan->plan->Run({given.stream, given.threads, given.workspace, given.workspace_size_in_bytes},
-                      tensors.get(), plan->trains);
+      plan->plan->Run(FromC(handle), tensors.get(), plan->trains);
     });
   });
 }

@@ -47,6 +47,10 @@ T* NotNull(T* pointer, const char* name) {
 }
 
 Tensor FromC(const seqfuse_memory_desc_t& desc);
+inline Handle FromC(const seqfuse_handle_t* handle) {
+  if (handle == nullptr) return {};
+  return {handle->stream, handle->threads, handle->workspace, handle->workspace_size_in_bytes};
+}
 seqfuse_memory_desc_t ToC(const Tensor& tensor);
 
 std::unique_ptr<seqfuse_op_desc> NewDescriptor(std::string_view op, seqfuse_prop_kind_t prop_kind);

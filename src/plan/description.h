@@ -52,6 +52,7 @@ enum Trait : uint16_t {
   kOfNorm = 1 << 12,      // A norm's scale or shift.
   kChecked = 1 << 13,     // A forward call has checked its values.
   kCpuOnly = 1 << 14,     // The GPU's kernels do not know it, so they refuse a call that gives it.
+  kOpaque = 1 << 15,      // Only handed on to a part, which checks its shape and reads its format.
 };
 
 // One axis of a shape pattern: the first of `choices` that is known. See Slot::pattern.

@@ -29,10 +29,6 @@ void FillInOutputs(const Description& description, void* tensors, const void* op
   }
 }
 
-void GiveMemory(Tensor& layout) {
-  layout.data = layout.ownership.emplace<Array>(layout.dtype, layout.shape, layout.device).data;
-}
-
 void Allocate(const Description& description, const Config& config, void* tensors,
               const void* options) {
   const bool save = config.save_for_backward;

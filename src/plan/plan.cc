@@ -120,9 +120,13 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
     }
   }
   PlanStages(signature);
+  const auto* no_tensors = static_cast<const std::byte*>(description.no_tensors.get());
+  seen_.assign(no_tensors, no_tensors + description.tensors_size);
   for (const Argument& argument : arguments_) {
     if (argument.slot->has(kSeed)) seed_ = &argument;
-    rounding_.precision = std::max(rounding_.precision, argument.given.format.precision);
+    if (!argument.slot->has(kOpaque))
+      rounding_.precision = std::max(rounding_.precision, argument.given.format.precision);
+    if (!argument.slot->is_list) argument.slot->Writable(seen_.data(), {})[0] = argument.stage.seen;
     trains_ |= argument.slot->role == Role::kSaved || argument.slot->has(kKept);
   }
   rounding_.allows_bfloat16 |=
@@ -143,11 +147,16 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
   // With less data the parts run on one thread each. A ring's waits, and the reference, are too
   // long for the other threads to spin through.
   constexpr int64_t kBytesWorthThreads = 256 << 10;
+  const auto is_large = [](const Plan& plan) {
+    return std::ranges::any_of(plan.arguments_, [](const Argument& argument) {
+      return argument.bytes.size() >= kBytesWorthThreads;
+    });
+  };
+  // A stack's weights are arguments of its parts alone.
   holds_threads_ = parts_.size() > 1 && device_.type == DeviceType::kCpu &&
                    sharding_.ring_id == -1 && data_ != DType::kFloat64 &&
-                   std::ranges::any_of(arguments_, [](const Argument& argument) {
-                     return argument.bytes.size() >= kBytesWorthThreads;
-                   });
+                   (is_large(*this) ||
+                    std::ranges::any_of(parts_, [&](const auto& part) { return is_large(*part); }));
 }
 
 void Plan::Choose(const Signature& signature, std::optional<int> forced) {
@@ -196,25 +205,44 @@ size_t Plan::WorkspaceSize(int threads) const {
   return scratch_.shared + CheckedProduct({scratch_.per_thread, ResolveThreads(threads)});
 }
 
-void Plan::CheckLayout(const void* tensors) const {
+void Plan::CompareLayouts(const void* tensors, const auto& differs) const {
   auto argument = arguments_.begin();
   for (const Slot& slot : description_.slots) {
     const TensorList entries = slot.In(tensors);
     for (size_t entry = 0; entry < entries.size(); ++entry) {
-      const bool planned =
-          argument != arguments_.end() && argument->slot == &slot && argument->entry == entry;
-      const Tensor& expected = planned ? (argument++)->given : Entry({}, 0);
       const Tensor& given = entries[entry];
-      if (SameLayout(given, expected) && given.accumulate == expected.accumulate) continue;
-      Fail(slot.EntryName(entry), " does not match the plan, which has ", expected,
-           " with strides ", expected.strides, expected.accumulate ? ", added to" : "", "; got ",
-           given, " with strides ", given.strides, given.accumulate ? ", added to," : "", " on ",
-           given.device);
+      if (argument != arguments_.end() && argument->slot == &slot && argument->entry == entry) {
+        const Tensor& planned = (argument++)->given;
+        if (!SameLayout(given, planned) || given.accumulate != planned.accumulate)
+          differs(slot, entry, planned);
+      } else if (given) {
+        differs(slot, entry, Entry({}, 0));
+      }
     }
-    if (argument != arguments_.end() && argument->slot == &slot) {
-      Fail(argument->name(), " is in the plan, but left out");
-    }
+    for (; argument != arguments_.end() && argument->slot == &slot; ++argument)
+      differs(slot, argument->entry, argument->given);
   }
+}
+
+void Plan::CheckLayout(const void* tensors) const {
+  CompareLayouts(tensors, [&](const Slot& slot, size_t entry, const Tensor& expected) {
+    if (entry >= slot.In(tensors).size())
+      Fail(slot.EntryName(entry), " is in the plan, but left out");
+    const Tensor& given = slot.In(tensors)[entry];
+    Fail(slot.EntryName(entry), " does not match the plan, which has ", expected, " with strides ",
+         expected.strides, expected.accumulate ? ", added to" : "", "; got ", given,
+         " with strides ", given.strides, given.accumulate ? ", added to," : "", " on ",
+         given.device);
+  });
+}
+
+bool Plan::Serves(const Description& description, const void* tensors, const void* options) const {
+  if (&description != &description_) return false;
+  bool same = true;
+  CompareLayouts(tensors, [&](const auto&...) { same = false; });
+  return same && std::ranges::all_of(description.options, [&](const Option& option) {
+           return option.get(options) == option.get(options_.get());
+         });
 }
 
 void Plan::CheckAddresses(const void* tensors, const Handle& handle) const {
@@ -249,15 +277,19 @@ void Plan::CheckAddresses(const void* tensors, const Handle& handle) const {
   }
 }
 
-void Plan::Run(const Handle& handle, const void* tensors, bool trains) const {
+void Plan::Check(const Handle& handle, const void* tensors, bool trains) const {
   CheckAddresses(tensors, handle);
   if (trains || trains_ || description_.is_backward()) CheckInputsSurvive(description_, tensors);
   stamp_.Check(tensors);  // First, since another plan's lengths may look out of range.
-  const Ring ring(sharding_, handle.stream);
-  const bool on_gpu = device_.type != DeviceType::kCpu;  // Its kernels check the data themselves.
-  const OnDevice current(device_);
-  if (description_.check_data && !on_gpu) description_.check_data(tensors, options_.get());
+  // A GPU's kernels check the data themselves.
+  if (description_.check_data && device_.type == DeviceType::kCpu)
+    description_.check_data(tensors, options_.get());
+}
 
+void Plan::RunChecked(const Handle& handle, const void* tensors) const {
+  const Ring ring(sharding_, handle.stream);
+  const bool on_gpu = device_.type != DeviceType::kCpu;
+  const OnDevice current(device_);
   Context context;
   context.threads_ = ResolveThreads(handle.threads);
   const size_t bytes = WorkspaceSize(context.threads_);
@@ -314,7 +346,7 @@ void Plan::Execute(Context& context, const void* tensors) const {
   std::pmr::monotonic_buffer_resource stack(alloca(stack_bytes_), stack_bytes_);
   std::pmr::polymorphic_allocator<> memory(&stack);
   void* seen = memory.allocate_bytes(description_.tensors_size);
-  std::memcpy(seen, description_.no_tensors.get(), description_.tensors_size);
+  std::memcpy(seen, seen_.data(), seen_.size());
 
   std::span<Tensor> entries;
   const Slot* open_slot = nullptr;
@@ -330,7 +362,8 @@ void Plan::Execute(Context& context, const void* tensors) const {
     // An empty tensor may come with no address, but a kernel still steps from one row to the next.
     if (running && given == nullptr) given = reinterpret_cast<void*>(intptr_t{1} << 40);
     if (&argument == seed_ && context.agreed_seed_ != nullptr) given = context.agreed_seed_;
-    Tensor& view = entries[argument.entry] = stage.seen;
+    Tensor& view = entries[argument.entry];
+    if (open_slot->is_list) view = stage.seen;
     if (view) view.data = stage.copies ? context.Shared<std::byte>(stage.bytes) : given;
     if (running && stage.copies && (argument.read || view.accumulate)) {
       Copy(context, At(stage.outside, given), At(stage.inside, view.data));
@@ -374,8 +407,16 @@ namespace seqfuse {
 void Context::Run(const detail::Description& description, const void* tensors,
                   const void* options) {
   if (planning()) {
-    const auto& part = planned_parts_->emplace_back(std::make_shared<detail::Plan>(
-        description, implementation_index_, tensors, options, rounding_));
+    // A model's layers are mostly alike. One plan for them all is quicker to make, and stays in
+    // cache.
+    const auto alike = std::ranges::find_if(*planned_parts_, [&](const auto& earlier) {
+      return earlier->Serves(description, tensors, options);
+    });
+    const auto& part = planned_parts_->emplace_back(
+        alike != planned_parts_->end()
+            ? *alike
+            : std::make_shared<const detail::Plan>(description, implementation_index_, tensors,
+                                                   options, rounding_));
     peak_.shared = std::max(peak_.shared, used_.shared + part->scratch_.shared);
     peak_.per_thread = std::max(peak_.per_thread, used_.per_thread + part->scratch_.per_thread);
     return;

@@ -28,7 +28,13 @@ class Plan {
   void CheckLayout(const void* tensors) const;
   // Checks the addresses and the data, finds scratch and executes. `trains` tells it that backward
   // will follow, which it otherwise knows only if it is asked for something that backward reads.
-  void Run(const Handle& handle, const void* tensors, bool trains = false) const;
+  void Run(const Handle& handle, const void* tensors, bool trains = false) const {
+    Check(handle, tensors, trains);
+    RunChecked(handle, tensors);
+  }
+  // Its two halves.
+  void Check(const Handle& handle, const void* tensors, bool trains = false) const;
+  void RunChecked(const Handle& handle, const void* tensors) const;
 
  private:
   friend class seqfuse::Context;
@@ -47,6 +53,10 @@ class Plan {
     std::string name() const { return slot->EntryName(entry); }
   };
 
+  // Whether it is the plan that a part with these arguments would get.
+  bool Serves(const Description& description, const void* tensors, const void* options) const;
+  // Calls differs(slot, entry, planned tensor) for each entry whose layout is not the plan's.
+  void CompareLayouts(const void* tensors, const auto& differs) const;
   void Choose(const Signature& signature, std::optional<int> forced);
   void PlanStages(const Signature& signature);
   void CheckAddresses(const void* tensors, const Handle& handle) const;
@@ -70,6 +80,8 @@ class Plan {
   std::string refusals_;
   std::vector<Argument> arguments_;
 
+  std::vector<std::byte>
+      seen_;  // The implementation's Tensors struct, but for addresses and lists.
   size_t stack_bytes_ = 0;
   Context::Parts parts_;
   bool holds_threads_ = false;

@@ -39,7 +39,8 @@ void WriteKey(const Description& description, std::optional<int> implementation_
     for (const Tensor& tensor : description.slots[slot].In(tensors)) {
       if (!tensor && !tensor.allocate && !description.slots[slot].is_list) continue;
       const auto format = std::bit_cast<uint32_t>(tensor.format);  // 0 for an ordinary tensor.
-      const int flags = int{tensor.accumulate} + 2 * int{tensor.allocate} + 4 * int{format != 0};
+      const int flags = int{tensor.accumulate} + 2 * int{tensor.allocate} + 4 * int{format != 0} +
+                        8 * static_cast<int>(slot >> 8);
       const std::array<uint8_t, 8> header = {uint8_t(slot),
                                              uint8_t(tensor.dtype),
                                              uint8_t(flags),

@@ -56,13 +56,18 @@ bool ElementsAreDistinct(const Tensor& tensor) {
 
 }  // namespace
 
+Extents CheckOptions(const Description& description, const void* options) {
+  for (const Option& option : description.options) CheckOption(option, options);
+  Extents extents(description.extent_names);
+  if (description.bind_options) description.bind_options(options, extents);
+  return extents;
+}
+
 Signature::Signature(const Description& description, const void* tensors, const void* options)
     : description_(description),
       tensors_(tensors),
       options_(options),
-      extents_(description.extent_names) {
-  for (const Option& option : description.options) CheckOption(option, options);
-  if (description.bind_options) description.bind_options(options, extents_);
+      extents_(CheckOptions(description, options)) {
   for (const Slot& slot : description.slots) {
     const TensorList entries = slot.In(tensors);
     const bool required = slot.role == Role::kInput && !slot.has(kOptional);
@@ -81,6 +86,7 @@ Signature::Signature(const Description& description, const void* tensors, const 
 }
 
 void Signature::Bind(const Slot& slot, size_t entry, const Tensor& tensor) {
+  if (slot.has(kOpaque)) return;
   const bool unbatched = DropsOptionalAxis(slot, tensor);
   if (first_ == nullptr) first_ = &slot, device_ = tensor.device, unbatched_ = unbatched;
   if (data_ == DType::kNone && slot.kind == Kind::kData) {
@@ -175,7 +181,7 @@ void Signature::Check() const {
       if (!entries[entry]) continue;
       CheckMemory(slot, entry, entries[entry]);
       CheckDType(slot, entry, entries[entry]);
-      CheckShape(slot, entry, entries[entry]);
+      if (!slot.has(kOpaque)) CheckShape(slot, entry, entries[entry]);
     }
   }
   if (description_.check) description_.check(tensors_, options_);
@@ -235,7 +241,8 @@ void Signature::CheckMemory(const Slot& slot, size_t entry, const Tensor& tensor
 
   require(tensor.format == WeightFormat() || IsKnown(tensor.format, tensor.dtype),
           " has a format that no packed weight of its dtype has");
-  require(!tensor.format.packed() || (slot.has(kWeight) && !description_.is_backward()),
+  require(!tensor.format.packed() || slot.has(kOpaque) ||
+              (slot.has(kWeight) && !description_.is_backward()),
           " cannot be packed: only the weights of a forward pass can");
   if (Writes(description_, slot, options_)) {
     require(tensor.size() == 0 || ElementsAreDistinct(tensor), " is written to, but its strides ",
@@ -268,6 +275,10 @@ Tensor LayoutAfter(const Tensor& model, DType dtype, const Shape& shape) {
     stride *= std::max<int64_t>(shape[-negated], 1);
   }
   return layout;
+}
+
+void GiveMemory(Tensor& layout) {
+  layout.data = layout.ownership.emplace<Array>(layout.dtype, layout.shape, layout.device).data;
 }
 
 std::vector<Allocation> MissingOutputs(const Description& description, const void* tensors,

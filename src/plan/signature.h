@@ -7,6 +7,9 @@
 
 namespace seqfuse::detail {
 
+// Throws unless they are in range. Returns the extents that they give.
+Extents CheckOptions(const Description& description, const void* options);
+
 // The extents and the dtype that a call's options and tensors give.
 class Signature {
  public:
@@ -60,6 +63,9 @@ struct Allocation {
 // Dense, with the axes that it shares with its model in the model's physical order: the statistics
 // of [t, n, c] data stored as n, t, c are stored as n, t.
 Tensor LayoutAfter(const Tensor& model, DType dtype, const Shape& shape);
+
+// Points a dense layout at new memory, which it owns.
+void GiveMemory(Tensor& layout);
 
 std::vector<Allocation> MissingOutputs(const Description& description, const void* tensors,
                                        const void* options, bool save_for_backward);

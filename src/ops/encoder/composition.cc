@@ -1,10 +1,6 @@
-// Encoder as a chain of stages on one stream of tokens: two blocks a layer, and lone norms.
-#include <array>
-
-#include "base/weight_format.h"
+// Encoder as embeddings in front of a chain of stages: two blocks a layer, and lone norms.
 #include "ops/compositions.h"
-#include "plan/description.h"
-#include "platform/caches.h"
+#include "ops/stack/chain.h"
 #include "seqfuse/embedding.h"
 #include "seqfuse/feed_forward.h"
 #include "seqfuse/layer_norm.h"
@@ -12,10 +8,11 @@
 namespace seqfuse::detail {
 namespace {
 
-// Each of these gives a stage's tensors, or their gradients, from the stack's.
+// Each of these gives a stage's tensors, or their gradients, from the encoder's.
 
-MultiHeadAttentionTensors AttentionOf(const EncoderTensors& t, int64_t layer, const Tensor& x,
-                                      const Tensor& y, const MultiHeadAttentionOptions& options) {
+MultiHeadAttentionTensors AttentionOf(const EncoderTensors& t, int64_t layer,
+                                      const MultiHeadAttentionOptions& options,
+                                      const Tensor& x = {}, const Tensor& y = {}) {
   const bool has_norm = options.norm != Norm::kNone;
   return {.query = x,
           .query_weight = Entry(t.query_weight, layer),
@@ -45,8 +42,8 @@ MultiHeadAttentionTensors AttentionOf(const EncoderTensors& t, int64_t layer, co
           .saved_output = t.saved_output.Select(0, layer)};
 }
 
-FeedForwardTensors FeedForwardOf(const EncoderTensors& t, int64_t layer, const Tensor& x,
-                                 const Tensor& y) {
+FeedForwardTensors FeedForwardOf(const EncoderTensors& t, int64_t layer, const Tensor& x = {},
+                                 const Tensor& y = {}) {
   return {.x = x,
           .weight1 = Entry(t.weight1, layer),
           .bias1 = Entry(t.bias1, layer),
@@ -69,8 +66,8 @@ struct Stage {
   int64_t layer;
 };
 
-LayerNormTensors NormOf(const EncoderTensors& t, Stage::Kind kind, const Tensor& x,
-                        const Tensor& y) {
+LayerNormTensors NormOf(const EncoderTensors& t, Stage::Kind kind, const Tensor& x = {},
+                        const Tensor& y = {}) {
   if (kind == Stage::kEmbeddingNorm) {
     return {.x = x,
             .scale = Entry(t.attention_norm_scale, 0),
@@ -78,6 +75,11 @@ LayerNormTensors NormOf(const EncoderTensors& t, Stage::Kind kind, const Tensor&
             .y = y};
   }
   return {.x = x, .scale = t.stack_norm_scale, .shift = t.stack_norm_shift, .y = y};
+}
+
+// In inference all layers have the same options, and so share a plan.
+int64_t DropoutLayer(const EncoderOptions& options, int64_t layer) {
+  return options.training ? layer : 0;
 }
 
 FeedForwardOptions FeedForwardOptionsOf(const EncoderOptions& options, int64_t layer) {
@@ -88,7 +90,7 @@ FeedForwardOptions FeedForwardOptionsOf(const EncoderOptions& options, int64_t l
           .epsilon = options.epsilon,
           .normalize_before = options.normalize_before,
           .training = options.training,
-          .dropout_layer = layer,
+          .dropout_layer = DropoutLayer(options, layer),
           .stacked_gate = options.stacked_gate};
 }
 
@@ -103,21 +105,6 @@ Stage StageAt(const EncoderOptions& options, int64_t index) {
   const int64_t block = starts_with_norm ? index - 1 : index;
   if (block < 0 || block == 2 * options.num_layers) return {Stage::kStackNorm, 0};
   return {block % 2 == 0 ? Stage::kAttention : Stage::kFeedForward, block / 2};
-}
-
-bool WeightsFitTheCache(const EncoderTensors& t) {
-  int64_t bytes = 0;
-  for (const Slot& slot : Encoder::description().slots) {
-    for (const Tensor& weight : slot.has(kWeight) ? slot.In(&t) : TensorList()) {
-      if (!weight.format.packed()) return false;
-      bytes += PackedBytes(weight);
-    }
-  }
-  return bytes <= cpu::Caches().streamed;
-}
-
-std::array<Tensor, 2> TwoLike(Context& context, const Tensor& like) {
-  return {context.Scratch(like.dtype, like.shape), context.Scratch(like.dtype, like.shape)};
 }
 
 }  // namespace
@@ -141,61 +128,61 @@ MultiHeadAttentionOptions AttentionOptionsOf(const EncoderOptions& options, int6
           .epsilon = options.epsilon,
           .normalize_before = options.normalize_before,
           .training = options.training,
-          .dropout_layer = layer};
+          .dropout_layer = DropoutLayer(options, layer)};
 }
 
 void Compose(Context& context, const EncoderTensors& t, const EncoderOptions& options) {
-  context.weights_cached = WeightsFitTheCache(t);
-  const std::array<Tensor, 2> spare =
-      t.saved_stream ? std::array<Tensor, 2>() : TwoLike(context, t.y);
+  WeightTally weights;
+  weights.Add(Encoder::description(), &t);
+  context.weights_cached = weights.FitsTheCache();
+  // Left out where the chain may keep it in scratch.
   const auto input_of = [&](int64_t stage) {
-    if (stage == StageCount(options)) return t.y;
-    return t.saved_stream ? t.saved_stream.Select(0, stage) : spare[stage % 2];
+    return stage == StageCount(options) ? t.y : t.saved_stream.Select(0, stage);
   };
+  Chain chain(context);
+  chain.hidden = t.saved_stream ? input_of(0) : chain.Room(t.y.dtype, t.y.shape);
   for (size_t i = 0; i < t.ids.size(); ++i) {
     context.Run<Embedding>({.indices = t.ids[i],
                             .weight = t.tables[i],
-                            .y = i == 0 ? input_of(0) : AddTo(input_of(0))});
+                            .y = i == 0 ? chain.hidden : AddTo(chain.hidden)});
   }
   for (int64_t index = 0; index < StageCount(options); ++index) {
-    context.Poll();
     const auto [kind, layer] = StageAt(options, index);
-    const Tensor x = input_of(index), y = input_of(index + 1);
+    const Tensor y = input_of(index + 1);
     if (kind == Stage::kAttention) {
       const MultiHeadAttentionOptions own = AttentionOptionsOf(options, layer);
-      context.Run<MultiHeadAttention>(AttentionOf(t, layer, x, y, own), own);
+      chain.Run<MultiHeadAttention>(AttentionOf(t, layer, own), own, y);
     } else if (kind == Stage::kFeedForward) {
-      context.Run<FeedForward>(FeedForwardOf(t, layer, x, y), FeedForwardOptionsOf(options, layer));
+      chain.Run<FeedForward>(FeedForwardOf(t, layer), FeedForwardOptionsOf(options, layer), y);
     } else {
-      context.Run<LayerNorm>(NormOf(t, kind, x, y), NormOptionsOf(options));
+      chain.Run<LayerNorm>(NormOf(t, kind), NormOptionsOf(options), y);
     }
   }
 }
 
 void Compose(Context& context, const Backward<EncoderTensors>& t, const EncoderOptions& options) {
   const auto& [forward, grad] = t;
-  const std::array<Tensor, 2> spare = TwoLike(context, grad.y);
+  Chain chain(context);
   Tensor grad_y = grad.y, grad_position_bias = grad.position_bias;
   for (int64_t index = StageCount(options) - 1; index >= 0; --index) {
     context.Poll();
     const auto [kind, layer] = StageAt(options, index);
-    const Tensor& grad_x = spare[index % 2];
+    const Tensor grad_x = chain.Room(grad.y.dtype, grad.y.shape);
     // A batch with no tokens saves nothing.
     const Tensor x = forward.saved_stream ? forward.saved_stream.Select(0, index) : grad.y;
     if (kind == Stage::kAttention) {
       const MultiHeadAttentionOptions own = AttentionOptionsOf(options, layer);
-      MultiHeadAttentionTensors gradients = AttentionOf(grad, layer, grad_x, grad_y, own);
+      MultiHeadAttentionTensors gradients = AttentionOf(grad, layer, own, grad_x, grad_y);
       gradients.position_bias = TakeTurn(grad_position_bias);
-      context.Run<MultiHeadAttentionBackward>({AttentionOf(forward, layer, x, {}, own), gradients},
+      context.Run<MultiHeadAttentionBackward>({AttentionOf(forward, layer, own, x), gradients},
                                               own);
     } else if (kind == Stage::kFeedForward) {
       context.Run<FeedForwardBackward>(
-          {FeedForwardOf(forward, layer, x, {}), FeedForwardOf(grad, layer, grad_x, grad_y)},
+          {FeedForwardOf(forward, layer, x), FeedForwardOf(grad, layer, grad_x, grad_y)},
           FeedForwardOptionsOf(options, layer));
     } else {
-      context.Run<LayerNormBackward>(
-          {NormOf(forward, kind, x, {}), NormOf(grad, kind, grad_x, grad_y)},
-          NormOptionsOf(options));
+      context.Run<LayerNormBackward>({NormOf(forward, kind, x), NormOf(grad, kind, grad_x, grad_y)},
+                                     NormOptionsOf(options));
     }
     grad_y = grad_x;
   }
