@@ -1,6 +1,7 @@
 # The checks beyond `make test`, which docs/guarantees.md explains.
-.PHONY: test-long test-large test-architectures test-sanitizers-quick test-sanitizers test-threads test-valgrind \
-  test-clang test-emulated test-faults fuzz fuzz-checkpoints soak accuracy benchmark-guarantees
+.PHONY: test-long test-large test-architectures test-versions test-floors test-sanitizers-quick test-sanitizers \
+  test-threads test-valgrind test-clang test-emulated test-older-cpus \
+  test-faults fuzz fuzz-checkpoints soak accuracy benchmark-guarantees
 
 TESTS := tests/cpp/seqfuse_tests
 HIGHWAY := $(CURDIR)/.venv/highway
@@ -19,9 +20,18 @@ test-large: build
 	$(BIN)/cmake --build build --target seqfuse_large_tests
 	$(call run,1,build/tests/cpp/seqfuse_large_tests)
 
-# ARCHITECTURES=llama,t5 takes only those.
+# ARCHITECTURES=llama,t5 takes only those, and ROUTING=default or ROUTING=any_size only that one.
 test-architectures: build
-	SEQFUSE_TEST_ARCHITECTURES=$(or $(ARCHITECTURES),all) $(BIN)/pytest -q -rfs tests/python/test_architectures.py
+	SEQFUSE_TEST_ARCHITECTURES=$(or $(ARCHITECTURES),all) $(BIN)/pytest -q -rfs tests/python/test_architectures.py \
+	  -k '$(ROUTING)'
+
+# VERSIONS='torch-2.12 transformers-5.3' takes other releases.
+test-versions: build
+	tests/install/versions.sh $(VERSIONS)
+
+test-floors:
+	$(call need,$(BUILD_PACKAGES))
+	PYTHON=$(PYTHON) tests/install/floors.sh $(BUILD_FLAGS)
 
 test-sanitizers-quick: .venv/clang
 	$(call preset,sanitize,seqfuse_tests)
@@ -70,6 +80,14 @@ test-emulated: .venv/installed
 	  -DCMAKE_CXX_COMPILER=$(OTHER_CPU)-linux-gnu-g++ -DCMAKE_C_COMPILER=$(OTHER_CPU)-linux-gnu-gcc \
 	  -Dhwy_DIR=$(abspath $(or $(HWY_DIR),/usr/lib/$(shell gcc -dumpmachine)/cmake/hwy)))
 	$(call run,0.1,qemu-$(OTHER_CPU) -L /usr/$(OTHER_CPU)-linux-gnu build-emulated/$(TESTS),*OffsetsPast32Bits*)
+
+# x86 CPUs as hypervisors offer them. qemu has no AVX-512. glibc itself needs BMI1 if it sees BMI2.
+CPUS := Nehalem Haswell,-aes,-pclmulqdq Haswell,-f16c Haswell,-fma Haswell,-bmi1,-bmi2 Haswell,-xsave
+test-older-cpus: FILTER = InstructionSets.*:*.TunedMatchesReference/*:*.LowerPrecisionsMatchReference/*
+test-older-cpus: build
+	$(call need,qemu-user)
+	for cpu in $(CPUS); do echo "== $$cpu"; \
+	  OMP_WAIT_POLICY=passive $(call run,0.02,qemu-x86_64 -cpu $$cpu build/$(TESTS)) || exit 1; done
 
 test-faults: .venv/installed
 	$(BIN)/python tests/plant_faults.py
