@@ -19,3 +19,13 @@ nanobind_add_module(_native ${sources} NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${
 target_include_directories(_native SYSTEM PRIVATE ${dlpack_headers} ${xxhash_headers})
 target_link_libraries(_native PRIVATE seqfuse_static)
 install(TARGETS _native LIBRARY DESTINATION seqfuse COMPONENT python)
+
+# The module's type stub, where mypy_path in pyproject.toml expects it.
+set(stub ${CMAKE_CURRENT_BINARY_DIR}/seqfuse/_native.pyi)
+set(patterns ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt)
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/seqfuse)
+set_property(TARGET _native APPEND PROPERTY LINK_DEPENDS ${patterns})
+add_custom_command(TARGET _native POST_BUILD BYPRODUCTS ${stub} VERBATIM
+  COMMAND ${Python_EXECUTABLE} -m nanobind.stubgen --quiet --module _native
+    --import $<TARGET_FILE_DIR:_native> --pattern-file ${patterns} --output-file ${stub})
+install(FILES ${stub} DESTINATION seqfuse COMPONENT python)

@@ -1,4 +1,5 @@
-// seqfuse._native. Its interface is in seqfuse/_native.pyi.
+// seqfuse._native. The build derives its type stub from these bindings.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -122,12 +123,12 @@ void BindOperators(nb::module_& module) {
       .def_prop_ro("backward",
                    [](const BoundOperator& op) {
                      const detail::Description* backward = detail::BackwardOf(op.description());
-                     return backward != nullptr ? nb::cast(backward->name) : nb::none();
+                     return backward != nullptr ? std::optional(backward->name) : std::nullopt;
                    })
       .def_prop_ro("implementations", [](const BoundOperator& op) {
-        nb::dict names;
+        std::map<int, std::string> names;
         for (const int index : detail::ActiveImplementations(op.description(), DeviceType::kCpu)) {
-          names[nb::int_(index)] = detail::ImplementationName(op.description(), index);
+          names[index] = detail::ImplementationName(op.description(), index);
         }
         return names;
       });

@@ -8,7 +8,7 @@ trap 'rm -rf "$work" build-floors' EXIT
 "${PYTHON:-python3}" -m venv "$work"
 export PATH="$work/bin:$PATH"
 
-pip install --quiet ninja tomli
+pip install --quiet --upgrade ninja pip tomli
 python - >"$work/floors.txt" <<'PYTHON'
 import pathlib, re, tomli
 settings = tomli.loads(pathlib.Path("pyproject.toml").read_text())
@@ -18,6 +18,6 @@ for floor in (f"cmake>={cmake}", *settings["build-system"]["requires"], *setting
 PYTHON
 cat "$work/floors.txt"
 pip install --quiet --requirement "$work/floors.txt"
-pip install --quiet --no-build-isolation --no-deps . --config-settings build-dir=build-floors "$@"
+pip install --quiet --no-build-isolation --no-deps . -Cbuild-dir=build-floors "$@"
 python tests/install/smoke.py
 echo "It builds and runs at the floors."

@@ -22,3 +22,5 @@ else:
 mapped = {Path(line.split()[-1]).name for line in Path("/proc/self/maps").read_text().splitlines()}
 (openmp,) = (name for name in mapped if "gomp" in name)
 assert openmp.startswith("libgomp.so.1"), openmp
+
+assert "class PackedWeight" in Path(seqfuse.__file__).with_name("_native.pyi").read_text()
