@@ -126,7 +126,8 @@ class SEQFUSE_API StackCache {
   DType dtype() const;
   int64_t samples() const;
   int64_t capacity() const;
-  std::span<const int64_t> lengths() const;  // The tokens that each sample holds.
+  std::span<const int64_t> lengths() const&;  // The tokens that each sample holds.
+  std::span<const int64_t> lengths() const&& = delete;
 
   // Read-only views, which keep their memory alive: [samples, key heads, capacity, width], or for
   // cross attention [sources, key heads, memory_tokens, width]. Left out if the block has none.

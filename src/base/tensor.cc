@@ -16,8 +16,10 @@ int ResolveAxis(int axis, int ndim) {
   return axis < 0 ? axis + ndim : axis;
 }
 
-// Packed weights have no strides to make a view from.
+// Packed weights have no strides to make a view from. Each caller returns this one object on every
+// path, so that it is built in place.
 Tensor ViewOf(const Tensor& tensor) {
+  if (!tensor) return {};
   Require(!tensor.format.packed(), "a packed weight cannot be sliced or transposed");
   return tensor;
 }
@@ -48,11 +50,11 @@ Tensor::Tensor(void* data, DType dtype, const Shape& shape, const Shape& strides
 }
 
 Tensor Tensor::Slice(int axis, int64_t begin, int64_t count) const {
-  if (!*this) return {};
+  Tensor view = ViewOf(*this);
+  if (!view) return view;
   axis = ResolveAxis(axis, ndim());
   Require(begin >= 0 && count >= 0 && count <= shape[axis] - begin, "a slice of ", count, " from ",
           begin, " does not fit axis ", axis, " of ", shape);
-  Tensor view = ViewOf(*this);
   view.data = reinterpret_cast<void*>(reinterpret_cast<intptr_t>(data) +
                                       begin * strides[axis] * SizeOf(dtype));
   view.shape[axis] = count;
@@ -60,29 +62,29 @@ Tensor Tensor::Slice(int axis, int64_t begin, int64_t count) const {
 }
 
 Tensor Tensor::Select(int axis, int64_t index) const {
-  if (!*this) return {};
-  axis = ResolveAxis(axis, ndim());
   Tensor view = Slice(axis, index, 1);
+  if (!view) return view;
+  axis = ResolveAxis(axis, ndim());
   view.shape.erase(axis);
   view.strides.erase(axis);
   return view;
 }
 
 Tensor Tensor::Unsqueezed(int axis) const {
-  if (!*this) return {};
-  axis = ResolveAxis(axis, ndim() + 1);
   Tensor view = ViewOf(*this);
+  if (!view) return view;
+  axis = ResolveAxis(axis, ndim() + 1);
   view.shape.insert(axis, 1);
   view.strides.insert(axis, 0);
   return view;
 }
 
 Tensor Tensor::Unflattened(int axis, int64_t outer, int64_t inner) const {
-  if (!*this) return {};
+  Tensor view = ViewOf(*this);
+  if (!view) return view;
   axis = ResolveAxis(axis, ndim());
   Require(outer >= 0 && inner >= 0 && CheckedProduct({outer, inner}) == shape[axis], "axis ", axis,
           " of ", shape, " is not ", outer, " x ", inner);
-  Tensor view = ViewOf(*this);
   view.shape[axis] = inner;
   view.shape.insert(axis, outer);
   view.strides.insert(axis, inner * strides[axis]);
@@ -90,10 +92,10 @@ Tensor Tensor::Unflattened(int axis, int64_t outer, int64_t inner) const {
 }
 
 Tensor Tensor::Transposed(int first, int second) const {
-  if (!*this) return {};
+  Tensor view = ViewOf(*this);
+  if (!view) return view;
   first = ResolveAxis(first, ndim());
   second = ResolveAxis(second, ndim());
-  Tensor view = ViewOf(*this);
   std::swap(view.shape[first], view.shape[second]);
   std::swap(view.strides[first], view.strides[second]);
   return view;

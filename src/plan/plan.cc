@@ -6,7 +6,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <memory_resource>
 
 #include "base/overlap.h"
 #include "base/weight_format.h"
@@ -102,17 +101,16 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
   }
   Choose(signature, implementation_index);
 
-  stack_bytes_ = description.tensors_size;
   for (const Slot& slot : description.slots) {
     const bool written = Writes(description, slot, options);
     const TensorList entries = slot.In(tensors);
-    if (slot.is_list)
-      stack_bytes_ = std::min(stack_bytes_ + entries.size() * sizeof(Tensor), kMaxStackBytes);
+    if (slot.is_list) list_entries_ += entries.size();
     for (size_t entry = 0; entry < entries.size(); ++entry) {
       const Tensor& given = entries[entry];
       if (!given) continue;
       arguments_.push_back({.slot = &slot,
                             .entry = entry,
+                            .entries = entries.size(),
                             .given = At(given, nullptr),
                             .read = !written || slot.role == Role::kInput,
                             .written = written,
@@ -343,19 +341,21 @@ void Plan::Execute(Context& context, const void* tensors) const {
   const auto start = kTracing ? Clock::now() : Clock::time_point();
 
   // The implementation's own Tensors struct, and its lists.
-  std::pmr::monotonic_buffer_resource stack(alloca(stack_bytes_), stack_bytes_);
-  std::pmr::polymorphic_allocator<> memory(&stack);
-  void* seen = memory.allocate_bytes(description_.tensors_size);
+  void* seen = alloca(seen_.size());
   std::memcpy(seen, seen_.data(), seen_.size());
+  const size_t list_bytes = list_entries_ * sizeof(Tensor);
+  const auto heap = list_bytes > kMaxStackBytes
+                        ? std::make_unique_for_overwrite<std::byte[]>(list_bytes)
+                        : nullptr;
+  auto* lists = static_cast<Tensor*>(heap ? heap.get() : alloca(list_bytes));
 
   std::span<Tensor> entries;
   const Slot* open_slot = nullptr;
   for (const Argument& argument : arguments_) {
     if (std::exchange(open_slot, argument.slot) != argument.slot) {
-      const size_t count = open_slot->is_list ? open_slot->In(tensors).size() : 0;
-      Tensor* list = count > 0 ? memory.allocate_object<Tensor>(count) : nullptr;
-      std::uninitialized_default_construct_n(list, count);
-      entries = open_slot->Writable(seen, {list, count});
+      const size_t count = open_slot->is_list ? argument.entries : 0;
+      entries = open_slot->Writable(seen, {lists, count});
+      lists = std::uninitialized_default_construct_n(lists, count);
     }
     const Stage& stage = argument.stage;
     void* given = running ? argument.In(tensors).data : nullptr;

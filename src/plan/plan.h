@@ -43,6 +43,7 @@ class Plan {
   struct Argument {
     const Slot* slot;
     size_t entry;
+    size_t entries;  // Of its slot.
     Tensor given;
     Stage stage;
     bool read;
@@ -82,7 +83,7 @@ class Plan {
 
   std::vector<std::byte>
       seen_;  // The implementation's Tensors struct, but for addresses and lists.
-  size_t stack_bytes_ = 0;
+  size_t list_entries_ = 0;
   Context::Parts parts_;
   bool holds_threads_ = false;
   ScratchSize scratch_;

@@ -12,52 +12,58 @@ namespace {
 
 MultiHeadAttentionTensors AttentionOf(const EncoderTensors& t, int64_t layer,
                                       const MultiHeadAttentionOptions& options,
-                                      const Tensor& x = {}, const Tensor& y = {}) {
+                                      const Tensor& x = Entry({}, 0),
+                                      const Tensor& y = Entry({}, 0)) {
   const bool has_norm = options.norm != Norm::kNone;
-  return {.query = x,
-          .query_weight = Entry(t.query_weight, layer),
-          .key_weight = Entry(t.key_weight, layer),
-          .value_weight = Entry(t.value_weight, layer),
-          .qkv_weight = Entry(t.qkv_weight, layer),
-          .output_weight = Entry(t.output_weight, layer),
-          .query_bias = Entry(t.query_bias, layer),
-          .key_bias = Entry(t.key_bias, layer),
-          .value_bias = Entry(t.value_bias, layer),
-          .qkv_bias = Entry(t.qkv_bias, layer),
-          .output_bias = Entry(t.output_bias, layer),
-          .norm_scale = has_norm ? Entry(t.attention_norm_scale, layer) : Tensor(),
-          .norm_shift = has_norm ? Entry(t.attention_norm_shift, layer) : Tensor(),
-          .rotary_cos = Entry(t.rotary_cos, layer),
-          .rotary_sin = Entry(t.rotary_sin, layer),
-          .position_bias = t.position_bias,
-          .hide_keys = t.hide_keys,
-          .query_offsets = t.token_offsets,
-          .seed = t.seed,
-          .y = y,
-          .saved_queries = t.saved_queries.Select(0, layer),
-          .saved_keys = t.saved_keys.Select(0, layer),
-          .saved_values = t.saved_values.Select(0, layer),
-          .saved_context = t.saved_context.Select(0, layer),
-          .saved_softmax = t.saved_softmax.Select(0, layer),
-          .saved_output = t.saved_output.Select(0, layer)};
+  MultiHeadAttentionTensors block = {
+      .query = x,
+      .query_weight = Entry(t.query_weight, layer),
+      .key_weight = Entry(t.key_weight, layer),
+      .value_weight = Entry(t.value_weight, layer),
+      .qkv_weight = Entry(t.qkv_weight, layer),
+      .output_weight = Entry(t.output_weight, layer),
+      .query_bias = Entry(t.query_bias, layer),
+      .key_bias = Entry(t.key_bias, layer),
+      .value_bias = Entry(t.value_bias, layer),
+      .qkv_bias = Entry(t.qkv_bias, layer),
+      .output_bias = Entry(t.output_bias, layer),
+      .norm_scale = has_norm ? Entry(t.attention_norm_scale, layer) : Tensor(),
+      .norm_shift = has_norm ? Entry(t.attention_norm_shift, layer) : Tensor(),
+      .rotary_cos = Entry(t.rotary_cos, layer),
+      .rotary_sin = Entry(t.rotary_sin, layer),
+      .position_bias = t.position_bias,
+      .hide_keys = t.hide_keys,
+      .query_offsets = t.token_offsets,
+      .seed = t.seed,
+      .y = y};
+  if (!t.saved_stream) return block;
+  block.saved_queries = t.saved_queries.Select(0, layer);
+  block.saved_keys = t.saved_keys.Select(0, layer);
+  block.saved_values = t.saved_values.Select(0, layer);
+  block.saved_context = t.saved_context.Select(0, layer);
+  block.saved_softmax = t.saved_softmax.Select(0, layer);
+  block.saved_output = t.saved_output.Select(0, layer);
+  return block;
 }
 
-FeedForwardTensors FeedForwardOf(const EncoderTensors& t, int64_t layer, const Tensor& x = {},
-                                 const Tensor& y = {}) {
-  return {.x = x,
-          .weight1 = Entry(t.weight1, layer),
-          .bias1 = Entry(t.bias1, layer),
-          .gate_weight = Entry(t.gate_weight, layer),
-          .gate_bias = Entry(t.gate_bias, layer),
-          .weight2 = Entry(t.weight2, layer),
-          .bias2 = Entry(t.bias2, layer),
-          .norm_scale = Entry(t.feed_forward_norm_scale, layer),
-          .norm_shift = Entry(t.feed_forward_norm_shift, layer),
-          .seed = t.seed,
-          .y = y,
-          .saved_hidden = t.saved_hidden.Select(0, layer),
-          .saved_gate = t.saved_gate.Select(0, layer),
-          .saved_sum = t.saved_sum.Select(0, layer)};
+FeedForwardTensors FeedForwardOf(const EncoderTensors& t, int64_t layer,
+                                 const Tensor& x = Entry({}, 0), const Tensor& y = Entry({}, 0)) {
+  FeedForwardTensors block = {.x = x,
+                              .weight1 = Entry(t.weight1, layer),
+                              .bias1 = Entry(t.bias1, layer),
+                              .gate_weight = Entry(t.gate_weight, layer),
+                              .gate_bias = Entry(t.gate_bias, layer),
+                              .weight2 = Entry(t.weight2, layer),
+                              .bias2 = Entry(t.bias2, layer),
+                              .norm_scale = Entry(t.feed_forward_norm_scale, layer),
+                              .norm_shift = Entry(t.feed_forward_norm_shift, layer),
+                              .seed = t.seed,
+                              .y = y};
+  if (!t.saved_stream) return block;
+  block.saved_hidden = t.saved_hidden.Select(0, layer);
+  block.saved_gate = t.saved_gate.Select(0, layer);
+  block.saved_sum = t.saved_sum.Select(0, layer);
+  return block;
 }
 
 struct Stage {
@@ -66,8 +72,8 @@ struct Stage {
   int64_t layer;
 };
 
-LayerNormTensors NormOf(const EncoderTensors& t, Stage::Kind kind, const Tensor& x = {},
-                        const Tensor& y = {}) {
+LayerNormTensors NormOf(const EncoderTensors& t, Stage::Kind kind, const Tensor& x = Entry({}, 0),
+                        const Tensor& y = Entry({}, 0)) {
   if (kind == Stage::kEmbeddingNorm) {
     return {.x = x,
             .scale = Entry(t.attention_norm_scale, 0),

@@ -7,7 +7,9 @@
 namespace seqfuse {
 
 // The same tensors, or their gradients, as a call without stacked_gate would give them.
-inline FeedForwardTensors Unstacked(FeedForwardTensors t, const FeedForwardOptions& options) {
+inline FeedForwardTensors Unstacked(const FeedForwardTensors& given,
+                                    const FeedForwardOptions& options) {
+  FeedForwardTensors t = given;
   if (!options.stacked_gate) return t;
   const auto split = [](Tensor& stacked, Tensor& gate, const auto& slice) {
     if (!stacked) return;

@@ -172,7 +172,7 @@ StackCache::~StackCache() = default;
 DType StackCache::dtype() const { return state_->store.dtype; }
 int64_t StackCache::samples() const { return state_->samples(); }
 int64_t StackCache::capacity() const { return state_->capacity(); }
-std::span<const int64_t> StackCache::lengths() const { return state_->lengths; }
+std::span<const int64_t> StackCache::lengths() const& { return state_->lengths; }
 Tensor StackCache::keys(int64_t block) const { return ViewOf(*state_, block, 0); }
 Tensor StackCache::values(int64_t block) const { return ViewOf(*state_, block, 1); }
 

@@ -12,10 +12,12 @@ const Slot& HiddenOutput(const Description& block) {
 }
 
 SlotAxis WidthOf(const Description& block) {
-  const std::vector<int>& width = HiddenOutput(block).axes.back().choices;
+  const int width = HiddenOutput(block).axes.back().choices.front();
   // It ends at the output itself, if not before.
   for (const Slot* slot = block.slots.data();; ++slot) {
-    const auto found = std::ranges::find(slot->axes, width, &Axis::choices);
+    const auto found = std::ranges::find_if(slot->axes, [&](const Axis& axis) {
+      return axis.choices.size() == 1 && axis.choices.front() == width;
+    });
     if (found != slot->axes.end()) return {slot, static_cast<int>(found - slot->axes.end())};
   }
 }
@@ -34,24 +36,24 @@ void WeightTally::Add(const Description& description, const void* tensors) {
 
 bool WeightTally::FitsTheCache() const { return all_packed_ && bytes_ <= cpu::Caches().streamed; }
 
-Tensor Chain::Room(DType dtype, const Shape& shape) {
-  Tensor room(nullptr, dtype, shape, {}, context_.device());
-  Spare& spare = spares_[turn_ ^= 1];
-  const int64_t bytes = room.size() * SizeOf(dtype);
-  if (spare.bytes < bytes) spare = {context_.Shared<std::byte>(bytes), bytes};
-  room.data = spare.memory;
-  return room;
+const Tensor& Chain::Room(DType dtype, const Shape& shape) {
+  auto& [last, bytes] = spares_[turn_ ^= 1];
+  if (last.dtype == dtype && last.shape == shape) return last;
+  last = {last.data, dtype, shape, {}, context_.device()};
+  if (last.size() * SizeOf(dtype) > bytes) {
+    bytes = last.size() * SizeOf(dtype);
+    last.data = context_.Shared<std::byte>(bytes);
+  }
+  return last;
 }
 
 void Chain::Link(const Description& block, void* tensors, const Tensor& y) {
   HiddenInput(block).Writable(tensors, {})[0] = hidden;
-  Tensor& output = HiddenOutput(block).Writable(tensors, {})[0] = y;
-  if (output) return;
   const auto [slot, axis] = WidthOf(block);
   const Tensor& source = slot->In(tensors)[0];
   Shape shape = hidden.shape;
   if (source.ndim() >= -axis) shape[-1] = source.shape[axis];  // Or else the block will refuse it.
-  output = Room(hidden.dtype, shape);
+  HiddenOutput(block).Writable(tensors, {})[0] = y ? y : Room(hidden.dtype, shape);
 }
 
 void Chain::Run(const Description& block, const void* tensors, const void* options) {

@@ -36,7 +36,7 @@ class Chain {
   explicit Chain(Context& context) : context_(context) {}
 
   // Scratch for the next hidden states. Two take turns, so it is never that of the present ones.
-  Tensor Room(DType dtype, const Shape& shape);
+  const Tensor& Room(DType dtype, const Shape& shape);
 
   // Points a block at the hidden states, and at `y` or else at Room() for the next ones.
   void Link(const Description& block, void* tensors, const Tensor& y = {});
@@ -53,8 +53,8 @@ class Chain {
 
  private:
   struct Spare {
-    std::byte* memory = nullptr;
-    int64_t bytes = -1;
+    Tensor last;         // What it was last asked for.
+    int64_t bytes = -1;  // What it has.
   };
 
   Context& context_;

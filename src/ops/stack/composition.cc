@@ -86,7 +86,7 @@ class Pass {
     if (t_.cache && !a.score_bias) {
       a.score_bias = positions_.BiasRows(a.position_bias, Identity(block, a, a.position_bias));
       a.position_bias = {};
-    } else if (!t_.token_offsets && a.position_bias.shape[1] == a.position_bias.shape[2]) {
+    } else if (a.position_bias.shape[1] == a.position_bias.shape[2]) {
       const int64_t span = std::min(t_.x.shape[1], a.position_bias.shape[1]);
       a.position_bias = a.position_bias.Slice(1, 0, span).Slice(2, 0, span);
     }

@@ -262,6 +262,44 @@ TEST_F(OneStack, BlocksReadAndWriteTheStepsNamedTensors) {
   EXPECT_EQ(Values(y), Values(Linear::Call({t.y, head}).y));
 }
 
+TEST_F(OneStack, APositionBiasMayBeAViewOfDistances) {
+  const Array distances = FromValues({2, 19}, Values(random.Normal({2, 19})));
+  const Tensor view(distances.pointer<float>(0, 9), {2, 10, 10}, {19, -1, 1});
+  const Array dense = FromValues(view.shape, Values(view));
+  heads.causal = true;
+  const Stack biased(
+      {StackBlock::Of<MultiHeadAttention>(attention, heads).Takes("position_bias", "bias")});
+  const Tensor expected = biased.Call({.x = x, .named = {{"bias", dense}}});
+  EXPECT_EQ(Values(biased.Call({.x = x, .named = {{"bias", view}}})), Values(expected));
+  StackCache own(biased, {.samples = 2, .capacity = 5});
+  for (int64_t token = 0; token < 5; ++token) {
+    EXPECT_EQ(
+        Values(biased.Call({.x = x.Slice(1, token, 1), .named = {{"bias", view}}, .cache = &own})),
+        Values(expected.Slice(1, token, 1)));
+  }
+}
+
+TEST_F(OneStack, EachOfManyLayersMayHaveItsOwnTablesAndNames) {
+  std::vector<StackBlock> blocks;
+  StackStep step = {.x = x};
+  MultiHeadAttentionTensors t = attention;
+  t.query = x;
+  heads.add_residual = true;
+  heads.norm = Norm::kRms;
+  const TensorList tables = random.List(7, [&](int64_t) { return random.Normal({5, 32}); });
+  for (size_t layer = 0; layer < 300; ++layer) {
+    const Tensor &cos = tables[layer % 7], &sin = tables[layer % 3];
+    attention.rotary_cos = cos;
+    blocks.push_back(StackBlock::Of<MultiHeadAttention>(attention, heads)
+                         .Takes("rotary_sin", std::to_string(layer)));
+    step.Set(std::to_string(layer), sin);
+    t.rotary_cos = cos.Unsqueezed(0);
+    t.rotary_sin = sin.Unsqueezed(0);
+    t.query = MultiHeadAttention::Call(t, heads).y;
+  }
+  EXPECT_EQ(Values(Stack(blocks).Call(step)), Values(t.query));
+}
+
 TEST_F(OneStack, BeamsNeedNoCache) {
   const Array beams = Picked(x, {0, 1, 1, 0}), repeated = Picked(memory, {0, 0, 1, 1});
   EXPECT_EQ(Values(stack.Call({.x = beams, .memory = memory})),

@@ -57,6 +57,10 @@ constexpr bool kFillsIn = requires { std::declval<Flat>().with({}); };
 static_assert(kFillsIn<FlatLstmWeights&> && !kFillsIn<FlatLstmWeights> &&
               !kFillsIn<const FlatLstmWeights>);
 
+template <class Cache>
+constexpr bool kGivesLengths = requires { std::declval<Cache>().lengths(); };
+static_assert(kGivesLengths<const StackCache&> && !kGivesLengths<StackCache>);
+
 TEST(Owners, ACopyOutlivesItsOriginal) {
   auto original = std::make_unique<Array>(FromValues({2}, {1, 2}));
   const Array copied = *original;
