@@ -60,7 +60,7 @@ const DLPackExchangeAPI* ExchangeApi(nb::handle type) {
 
 struct ArrayType {
   const DLPackExchangeAPI* api;
-  StorageCheck check_storage;
+  StorageHolder hold_storage;
   bool is_packed_weight;
 };
 
@@ -68,10 +68,21 @@ ArrayType TypeOf(nb::handle array) {
   static std::unordered_map<PyObject*, ArrayType> known;
   const nb::handle type = array.type();
   if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
-  const ArrayType learned = {ExchangeApi(type), StorageCheckFor(array),
+  const ArrayType learned = {ExchangeApi(type), StorageHolderFor(array),
                              nb::isinstance<BoundPackedWeight>(array)};
   known.emplace(type.inc_ref().ptr(), learned);  // Held, so that no other type gets its address.
   return learned;
+}
+
+nb::object CapsuleOf(nb::handle array) {
+  const nb::object ask = array.attr("__dlpack__");
+  try {
+    return ask(nb::arg("max_version") = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION),
+               nb::arg("copy") = false);
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+  }
+  return ask();  // As the standard says, for a producer that predates those keywords.
 }
 
 Tensor Export(nb::handle array, const DLPackExchangeAPI* api, std::vector<nb::object>& keep_alive) {
@@ -81,9 +92,12 @@ Tensor Export(nb::handle array, const DLPackExchangeAPI* api, std::vector<nb::ob
     return FromDLPack(exported);
   }
   // We leave the capsule unconsumed, so its own destructor releases the array.
-  const nb::object& capsule = keep_alive.emplace_back(array.attr("__dlpack__")(
-      nb::arg("max_version") = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION),
-      nb::arg("copy") = false));
+  const nb::object& capsule = keep_alive.emplace_back(CapsuleOf(array));
+  // A producer may answer with the kind of capsule that came before versions.
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
+    return FromDLPack(
+        static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->dl_tensor);
+  }
   const auto* managed = static_cast<DLManagedTensorVersioned*>(
       PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
   if (managed == nullptr) throw nb::python_error();
@@ -99,7 +113,7 @@ Tensor ViewOf(nb::handle array, std::vector<nb::object>& keep_alive) {
     const ArrayType type = TypeOf(array);
     if (type.is_packed_weight) return nb::cast<const BoundPackedWeight&>(array).weight;
     const Tensor view = Export(array, type.api, keep_alive);
-    if (type.check_storage != nullptr) type.check_storage(array, view);
+    if (type.hold_storage != nullptr) keep_alive.push_back(type.hold_storage(array, view));
     return view;
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;

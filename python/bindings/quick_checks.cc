@@ -77,14 +77,10 @@ int Survey(const nb::dict& tensors, const nb::tuple& known, const nb::dict& is_p
   return kPlain;
 }
 
-// Whether the module's code is the known one, and nothing else holds its attachment, as a copy of
-// its dict would. `code` is the (name, method) of a class, "forward" first, and the attributes that
-// those use.
-bool IsUsualCall(nb::handle module, nb::handle attachment_name, const nb::tuple& code) {
+// `code` is the (name, method) of a class, "forward" first, and the attributes that those use.
+bool IsKnownCode(nb::handle module, const nb::tuple& code) {
   const nb::object own = nb::steal(PyObject_GenericGetDict(module.ptr(), nullptr));
   if (!own) throw nb::python_error();
-  PyObject* attachment = PyDict_GetItem(own.ptr(), attachment_name.ptr());
-  if (attachment == nullptr || Py_REFCNT(attachment) != 1) return false;
   bool is_forward = true;
   for (const nb::handle method : nb::borrow<nb::tuple>(Item(code, 0))) {
     const nb::handle name = Item(method, 0);
@@ -122,6 +118,21 @@ bool Unchanged(const nb::tuple& objects, const nb::tuple& tables, const nb::tupl
   return true;
 }
 
+// The __get__ of a classmethod that gives its `other` to code at its `places`, each a (code object,
+// line). PyTorch drops an exception from the look-up, so one that ran Python could lose Ctrl-C.
+nb::object GetExceptAt(nb::handle method, nb::handle /*instance*/, nb::handle type) {
+  static const nb::handle places = Name("places"), other = Name("other"),
+                          function = Name("__func__"), get = Name("__get__");
+  if (PyFrameObject* frame = PyEval_GetFrame()) {
+    const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+    for (const nb::handle place : nb::tuple(method.attr(places))) {
+      if (Item(place, 0).is(code) && nb::cast<int>(Item(place, 1)) == PyFrame_GetLineNumber(frame))
+        return method.attr(other);
+    }
+  }
+  return method.attr(function).attr(get)(type);
+}
+
 }  // namespace
 
 bool IsNegated(nb::handle tensor) {
@@ -145,9 +156,10 @@ bool AttributesUnchanged(const nb::tuple& attributes) {
 void BindQuickChecks(nb::module_& module) {
   module.attr("PLAIN") = int{kPlain};
   module.attr("NEEDS_GRADIENT") = int{kNeedsGradient};
+  module.def("get_except_at", GetExceptAt, nb::arg(), nb::arg().none(), nb::arg());
   module.def("survey", Survey);
   module.def("is_dense_on_cpu", IsDenseOnCpu);
-  module.def("is_usual_call", IsUsualCall);
+  module.def("is_known_code", IsKnownCode);
   module.def("unchanged", Unchanged);
   module.def("attributes_unchanged", AttributesUnchanged);
 }

@@ -19,43 +19,57 @@ void CheckFits(const Tensor& view, int64_t offset, int64_t storage_bytes) {
           has_memory ? storage_bytes : 0);
 }
 
-void CheckThroughPython(nb::handle tensor, const Tensor& view) {
+nb::object HoldThroughPython(nb::handle tensor, const Tensor& view) {
+  nb::object storage = tensor.attr("untyped_storage")();
   CheckFits(view, nb::cast<int64_t>(tensor.attr("storage_offset")()),
-            nb::cast<int64_t>(tensor.attr("untyped_storage")().attr("nbytes")()));
+            nb::cast<int64_t>(storage.attr("nbytes")()));
+  return storage;
 }
 
 // Three calls of methods for each tensor would show in a small call's time. PyTorch's stable C
 // interface tells the same from an at::Tensor*, and returns 0 on success.
 using Getter = int32_t (*)(void* const* tensor, int64_t* value);
 Getter get_offset = nullptr, get_bytes = nullptr;
+int32_t (*new_alias)(void* const* tensor, int64_t axes, const int64_t* shape,
+                     const int64_t* strides, int64_t offset, void** alias) = nullptr;
+int32_t (*delete_alias)(void* alias) = nullptr;
 
 // The at::Tensor follows the Python object's header, and is one pointer: the one `_cdata` gives.
 void* const* HeldTensor(nb::handle tensor) {
   return reinterpret_cast<void* const*>(tensor.ptr() + 1);
 }
 
-void CheckThroughC(nb::handle tensor, const Tensor& view) {
+nb::object HoldThroughC(nb::handle tensor, const Tensor& view) {
   int64_t offset = 0, bytes = 0;
   Require(
       get_offset(HeldTensor(tensor), &offset) == 0 && get_bytes(HeldTensor(tensor), &bytes) == 0,
       "it has no storage");
   CheckFits(view, offset, bytes);
+  void* alias = nullptr;
+  Require(new_alias(HeldTensor(tensor), 0, nullptr, nullptr, 0, &alias) == 0, "it has no storage");
+  return nb::capsule(alias, [](void* held) noexcept { delete_alias(held); });
 }
 
 }  // namespace
 
-StorageCheck StorageCheckFor(nb::handle array) {
+StorageHolder StorageHolderFor(nb::handle array) {
   // NumPy's users may not have PyTorch, so it is not imported.
   const nb::object torch = nb::module_::import_("sys").attr("modules").attr("get")("torch");
   if (!nb::hasattr(torch, "Tensor") || !nb::isinstance(array, torch.attr("Tensor"))) return nullptr;
   if (void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)) {
-    get_offset = reinterpret_cast<Getter>(dlsym(library, "aoti_torch_get_storage_offset"));
-    get_bytes = reinterpret_cast<Getter>(dlsym(library, "aoti_torch_get_storage_size"));
+    const auto find = [&]<class Function>(Function& function, const char* name) {
+      function = reinterpret_cast<Function>(dlsym(library, name));
+    };
+    find(get_offset, "aoti_torch_get_storage_offset");
+    find(get_bytes, "aoti_torch_get_storage_size");
+    find(new_alias, "aoti_torch__reinterpret_tensor");
+    find(delete_alias, "aoti_torch_delete_tensor_object");
   }
   // PyTorch does not promise that layout, and has changed it before.
   const nb::int_ held(reinterpret_cast<uintptr_t>(*HeldTensor(array)));
   const bool laid_out = held.equal(nb::getattr(array, "_cdata", nb::none()));
-  return get_offset && get_bytes && laid_out ? CheckThroughC : CheckThroughPython;
+  const bool found = get_offset && get_bytes && new_alias && delete_alias;
+  return found && laid_out ? HoldThroughC : HoldThroughPython;
 }
 
 }  // namespace seqfuse::python

@@ -1,5 +1,5 @@
-// A PyTorch tensor keeps its shape when its storage is shrunk or freed, as FSDP and offloading do,
-// and DLPack does not tell.
+// A PyTorch tensor lets go of its memory when `.data` is assigned. It also keeps its shape when its
+// storage is shrunk or freed, as FSDP and offloading do. DLPack guards against neither.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -10,10 +10,11 @@ namespace seqfuse::python {
 
 namespace nb = nanobind;
 
-// Throws unless all of `view`, which was exported from `tensor`, lies in that tensor's storage.
-using StorageCheck = void (*)(nb::handle tensor, const Tensor& view);
+// Returns an owner of the storage of `tensor`, from which `view` has just been exported. Throws
+// unless all of the view lies in it.
+using StorageHolder = nb::object (*)(nb::handle tensor, const Tensor& view);
 
-// The check for every array of this one's type. Null if it is not PyTorch's.
-StorageCheck StorageCheckFor(nb::handle array);
+// The one for every array of this one's type. Null if it is not PyTorch's.
+StorageHolder StorageHolderFor(nb::handle array);
 
 }  // namespace seqfuse::python

@@ -26,7 +26,7 @@ def _with_transformers_4():
 @pytest.fixture(params=["bert", "distilbert", "gpt2", "llama", "t5"])
 def stock(request):
     sizes = {"vocab_size": 12, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"intermediate_size": 48, "hidden_dim": 48, "d_ff": 48}
+    sizes |= {"intermediate_size": 48, "hidden_dim": 48, "d_ff": 48, "d_kv": 16}
     config = transformers.AutoConfig.for_model(request.param, **sizes)
     return randomized(transformers.AutoModel.from_config(config)).eval()
 

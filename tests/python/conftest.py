@@ -63,6 +63,12 @@ def _kernels_at_any_size(request):
             yield
 
 
+@pytest.fixture
+def compiler_traces_rnns():
+    with torch._dynamo.config.patch(allow_rnn=True):
+        yield
+
+
 @pytest.fixture(params=["float64", "float32", "bfloat16", "float16"])
 def dtype(request):
     return getattr(torch, request.param)

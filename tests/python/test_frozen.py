@@ -9,6 +9,7 @@ import pickle
 import resource
 import sys
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -327,7 +328,8 @@ def test_an_interruption_at_any_line_loses_nothing(change):
             return None
         # Python takes no signal between a block's last line and the exit of its `with`.
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-        if frame.f_code.co_name == "_forget":  # Python drops an exception in a finalizer.
+        callers = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
+        if callers & {"_forget", "__del__"}:  # Python drops an exception in a finalizer.
             return None
         if event == "line" and not line.startswith("with ") and next(lines) == stop:
             raise KeyboardInterrupt

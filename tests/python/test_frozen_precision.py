@@ -194,6 +194,7 @@ def test_gradients_are_those_of_the_original_weights():
     ("kind", "backend"),
     [*((kind, "aot_eager") for kind in MODELS), ("Linear", "inductor"), ("Conv1D", "inductor")],
 )
+@pytest.mark.usefixtures("compiler_traces_rnns")
 @torch.no_grad()
 def test_a_compiled_model_rounds_whatever_its_history(kind, backend):
     make, arguments = MODELS[kind]
@@ -209,6 +210,7 @@ def test_a_compiled_model_rounds_whatever_its_history(kind, backend):
 
 
 @pytest.mark.parametrize("kind", ["Linear", "LSTM", "Conv1D", "FusedFeedForward"])
+@pytest.mark.usefixtures("compiler_traces_rnns")
 def test_a_model_that_is_compiled_with_gradients_on_rounds_too(kind):
     make, arguments = MODELS[kind]
     model = frozen(make())

@@ -1,18 +1,20 @@
-"""Other libraries' private names sit in one file for each, and are still where it expects them."""
+"""Other libraries' private names sit in one file for each, and we can do without any one."""
 
 import ast
-import importlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
-import pytest
 import torch
 import transformers
 from models import bert, encoder_layer
+from torch import nn
 
-import seqfuse
+import seqfuse.torch as sf
+from seqfuse.torch._internals import FOUND
 
-PACKAGE = Path(seqfuse.torch.__file__).parents[1]
+PACKAGE = Path(sf.__file__).parents[1]
 INTERNALS = [PACKAGE / "torch/_internals.py", PACKAGE / "torch/_hugging_face/_internals.py"]
 TREES = {file: ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
 
@@ -53,34 +55,39 @@ def test_no_other_file_uses_a_private_name():
     assert not found
 
 
-@pytest.mark.parametrize("file", INTERNALS, ids=["PyTorch", "transformers"])
-def test_no_private_name_has_moved(file):
-    model = bert()
+def test_this_release_has_every_name_that_is_looked_for():
+    sf.accelerate(bert())
+    assert len(FOUND) > 40 and all(FOUND.values()), [name for name in FOUND if not FOUND[name]]
+
+
+def test_no_private_attribute_has_moved():
+    model, layer = bert(), encoder_layer()
     model.gradient_checkpointing_enable()
     owners = [
-        *(torch, torch._C, torch._C._functorch, torch._C._autograd, torch.autograd.forward_ad),
-        *(importlib.import_module("torch._dynamo.config"), torch.empty(1).untyped_storage()),
-        *(
-            torch.empty(1),
-            encoder_layer(),
-            torch.nn.TransformerDecoderLayer,
-            encoder_layer().self_attn,
-            torch.nn.modules.module,
-            torch.nn.LSTM(1, 1),
-            torch.nn.Conv1d,
-            torch.overrides,
-            torch.cpu,
-            torch._C._dynamo.guards,
-        ),
+        *(layer, layer.self_attn, nn.TransformerDecoderLayer, nn.LSTM(1, 1), nn.Conv1d),
         *(model.config, model.encoder.layer[0], transformers.AttentionInterface()),
-        transformers.utils.output_capturing,
+        *(transformers.utils.output_capturing, torch, torch.autograd.forward_ad),
     ]
-    tree = TREES[file]
-    strings = [n.value for n in ast.walk(tree) if isinstance(n, ast.Constant)]
-    names = {*private_names(tree), *(s for s in strings if re.fullmatch("_[a-z_]+[a-z]", str(s)))}
-    names -= {"_kernel_funcs"}  # Only with the kernels package, and test_families.py tries it.
+    names = set()
+    for tree in (TREES[file] for file in INTERNALS):
+        strings = [str(n.value) for n in ast.walk(tree) if isinstance(n, ast.Constant)]
+        names |= {*private_names(tree), *(s for s in strings if re.fullmatch("_[a-z_]+[a-z]", s))}
+    names -= {"_internals", "_kernel_funcs"}  # That needs the kernels package; test_families.py.
     names -= {"_dynamo_marked_constant"}  # We set it, and test_hugging_face.py tries that.
-    names -= {"_global", *([] if torch.backends.cuda.is_built() else ["_cuda_getCurrentRawStream"])}
-    moved = [name for name in sorted(names) if not any(hasattr(owner, name) for owner in owners)]
-    assert not moved, f"{file.relative_to(PACKAGE)} uses {moved}, which are gone from this release"
-    assert len(names) > 3
+    names -= {"_is_view", "_cuda_getCurrentRawStream"}  # They have stand-ins.
+    assert len(names) > 15
+    assert not [name for name in names if not any(hasattr(owner, name) for owner in owners)]
+
+
+def test_without_any_one_name_a_model_converts_and_is_right():
+    sf.accelerate(bert())
+    program = Path(__file__).with_name("without_a_name.py")
+    done = subprocess.run([sys.executable, program, *FOUND], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lost = dict(line.split(" ", 1) for line in done.stdout.splitlines())
+    assert lost.keys() == FOUND.keys()
+    assert lost["torch._C:_storage_Use_Count"] == "packing"
+    assert lost["torch._C:DisableTorchFunctionSubclass"] == "packing int8"
+    assert lost["transformers:PreTrainedConfig"] == "blocks"
+    assert lost["transformers.cache_utils:DynamicSlidingWindowLayer"] == "nothing"
+    assert sum("kernels" in features for features in lost.values()) <= 2

@@ -78,7 +78,9 @@ def test_a_subclass_gets_our_kernels_where_it_reaches_the_stock_code(case, conve
     ours, arguments = convert(copy.deepcopy(stock)), inputs()
     assert_same(ours, stock, *arguments)
     weights = packed(ours)
-    with our_calls() as calls, torch.no_grad():
+    # Without gradients these may take stock's fast path, where only a frozen weight comes to us.
+    trains = convert is sf.accelerate and case.startswith("multi") and "cross" not in case
+    with our_calls() as calls, torch.set_grad_enabled(trains):
         assert_close(ours(*arguments), stock(*arguments))
     assert case.split()[0] in calls and ours.calls == 1 and packed(ours) == weights
     assert bool(weights) == (convert is sf.freeze and case.startswith(("lstm", "multi")))

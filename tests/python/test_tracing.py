@@ -1,13 +1,12 @@
 """The modules under PyTorch's tracers and profiler."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
 from models import Everything, tokens
-from support import accelerated, assert_close, leaf, packed, randomized, run
+from support import accelerated, assert_close, leaf, our_calls, packed, randomized, run
+from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -62,6 +61,7 @@ def test_no_arithmetic_runs_in_stock_kernels():
     assert ran <= set(allowed)
 
 
+@pytest.mark.usefixtures("compiler_traces_rnns")
 def test_compile_with_a_full_graph_and_dynamic_shapes():
     model = accelerated(Everything())
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -71,12 +71,15 @@ def test_compile_with_a_full_graph_and_dynamic_shapes():
         assert_close(actual, outputs_and_gradients(model, model, x))
 
 
+@pytest.mark.usefixtures("compiler_traces_rnns")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_compiled_frozen_model_stays_packed_and_follows_writes(backend):
     model, donor, x = sf.freeze(Everything()), accelerated(Everything()).eval(), tokens()
     compiled, weights = torch.compile(model, fullgraph=True, backend=backend), packed(model)
+    if torch.__version__ < "2.11":  # Its graphs ask an [in, out] weight itself for its transpose.
+        weights = [name for name in weights if not name.startswith("block.")]
     with torch.no_grad():
-        assert torch.equal(compiled(x), model(x)) and packed(model) == weights
+        assert torch.equal(compiled(x), model(x)) and set(packed(model)) >= set(weights)
         model.load_state_dict(donor.state_dict())
         for _ in range(6):
             assert torch.equal(compiled(x), donor(x))
@@ -85,6 +88,7 @@ def test_a_compiled_frozen_model_stays_packed_and_follows_writes(backend):
         assert_close(actual, outputs_and_gradients(donor, donor, x))
 
 
+@pytest.mark.usefixtures("compiler_traces_rnns")
 def test_compile_a_subclass_and_code_that_reads_a_weight(convert):
     class Custom(torch.nn.LSTM):
         def forward(self, x):
@@ -99,20 +103,26 @@ def test_compile_a_subclass_and_code_that_reads_a_weight(convert):
         convert(ours)
 
 
-def test_an_lstm_compiles_whole_if_it_was_converted_before_the_compiler_was_imported():
-    program = """
-import sys, torch, seqfuse.torch as sf
-lstm = sf.accelerate(torch.nn.LSTM(4, 4))
-assert "torch._dynamo" not in sys.modules
-torch.compile(torch.nn.Sequential(lstm), fullgraph=True, backend="eager")(torch.ones(2, 3, 4))
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
+@pytest.mark.parametrize("kind", [nn.LSTM, sf.LSTM, nn.GRU])
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_recurrent_layer_compiles_with_the_compilers_own_settings(kind, trains, convert):
+    stock = nn.Sequential(nn.Linear(4, 4), kind(4, 4))
+    ours, x = convert(copy.deepcopy(stock)), torch.randn(5, 3, 4)
+    assert not torch._dynamo.config.allow_rnn
+    with our_calls() as calls, torch.set_grad_enabled(trains):
+        y = torch.compile(ours, backend="aot_eager")(x)
+    assert_close(y, stock(x))
+    assert kind.__name__.lower() in calls
 
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_a_frozen_model(strict):
     model, x = sf.freeze(Everything()), tokens()
     expected = model(x)
+    if strict and torch.__version__ < "2.11":  # It copies each weight behind the Parameter's back.
+        with pytest.raises(RuntimeError, match="restore"):
+            torch.export.export(model, (x,), strict=True)
+        sf.accelerate(sf.restore(model))
     assert_close(torch.export.export(model, (x,), strict=strict).module()(x), expected)
 
 

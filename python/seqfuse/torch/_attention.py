@@ -1,14 +1,14 @@
 """MultiheadAttention."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from seqfuse._native import ArgumentError
-from seqfuse.torch import functional
-from seqfuse.torch._frozen import values_of
-from seqfuse.torch._internals import has_one_projection, stand_in, unnest, weight_of
+from seqfuse.torch import _fast_path, functional
+from seqfuse.torch._internals import CAN_UNNEST, has_one_projection, unnest, weight_of
 from seqfuse.torch._operators import Options, Tensors
 from seqfuse.torch._routing import lacks_kernel
 from seqfuse.torch._sharding import Shardable, Split
@@ -86,8 +86,11 @@ class MultiheadAttention(Stored, Shardable, nn.MultiheadAttention):
         }
         if not (has_extras(self) or any(extra is not None for extra in extras.values())):
             masks = key_padding_mask, attn_mask
+            if is_causal and query is key is value and ignores_is_causal(self, query, masks):
+                is_causal = False
             if (
                 is_packed(query)
+                and CAN_UNNEST
                 and query is key is value
                 and all(m is None for m in masks)
                 and not need_weights
@@ -99,9 +102,8 @@ class MultiheadAttention(Stored, Shardable, nn.MultiheadAttention):
                 return nest(y), None
             if lacks_kernel(query, "multi_head_attention"):
                 assert key is not None and value is not None
-                # Stock takes a nested tensor only on its fast path, which frozen weights turn off.
                 return nn.MultiheadAttention.forward(
-                    stand_in(self, values_of) if is_packed(query) else self,
+                    self,
                     query,
                     key,
                     value,
@@ -117,7 +119,7 @@ class MultiheadAttention(Stored, Shardable, nn.MultiheadAttention):
                     "multi_head_attention: key and value may be None only with a cache"
                 )
             key, value = no_keys(self, query, cache)
-        return_weights = _weights_asked(need_weights, average_attn_weights)
+        return_weights = weights_asked(need_weights, average_attn_weights)
         return Heads.of(self).attend(
             query, key, value, key_padding_mask, attn_mask, is_causal, return_weights, **extras
         )
@@ -139,6 +141,15 @@ def has_extras(attention: nn.Module | None) -> bool:
     return isinstance(attention, MultiheadAttention) and attention._has_extras()
 
 
+def ignores_is_causal(
+    attention: Any, x: Tensor, masks: Iterable[Tensor | None], *norm_weights: Tensor | None
+) -> bool:
+    """In self attention. Stock's fast path does, and so a converted module must."""
+    if isinstance(attention, MultiheadAttention) or any(map(_fast_path.is_float, masks)):
+        return False
+    return _fast_path.is_taken_by_attention(attention, x, *norm_weights)
+
+
 def no_keys(attention: Any, query: Tensor, cache: KeyValueCache) -> tuple[Tensor, Tensor]:
     """The key and the value of a call that adds none to the cache."""
     shape = (len(cache.lengths), 0) if attention.batch_first else (0, len(cache.lengths))
@@ -150,7 +161,7 @@ def is_packed(x: Any) -> bool:
     return type(x) is Tensor and x.is_nested and x.is_cpu
 
 
-def _weights_asked(need_weights: bool, average: bool) -> str | None:
+def weights_asked(need_weights: bool, average: bool) -> str | None:
     return ("mean" if average else "per_head") if need_weights else None
 
 
@@ -195,7 +206,7 @@ def attention_like_stock(
         "dropout": dropout_p,
         "training": training,
     }
-    return_weights = _weights_asked(need_weights, average_attn_weights)
+    return_weights = weights_asked(need_weights, average_attn_weights)
     return Heads(parameters, options, False, bias_k, bias_v, add_zero_attn).attend(
         query, key, value, key_padding_mask, attn_mask, is_causal, return_weights
     )
@@ -214,9 +225,9 @@ class Heads(NamedTuple):
     parameters: Tensors
     options: Options
     batch_first: bool
-    bias_k: Tensor | None
-    bias_v: Tensor | None
-    add_zero_attn: bool
+    bias_k: Tensor | None = None
+    bias_v: Tensor | None = None
+    add_zero_attn: bool = False
     rank: int = 0
 
     @staticmethod
@@ -304,6 +315,9 @@ class Heads(NamedTuple):
 
         learned = self._learned_keys()
         keys = key.shape[-2] if cache is None else cache.keys.shape[2] - learned
+        # With a mask, PyTorch takes is_causal as a hint that it is causal, and trusts it only here.
+        is_hint = is_causal and mask is not None
+        is_trusted = is_hint and padding is None and return_weights is None and cache is None
         if learned and cache is None:
             offsets = arguments.get("key_offsets" if own_key else "query_offsets")
             samples = len(offsets) - 1 if offsets is not None else len(key) if key.dim() == 3 else 1
@@ -315,10 +329,12 @@ class Heads(NamedTuple):
                 "multi_head_attention: with add_bias_kv or add_zero_attn, give attn_mask, not "
                 "a window, or of is_causal in cross attention"
             )
-        if is_causal and mask is not None:
-            # PyTorch takes this as a hint that the mask is causal, and trusts it only here.
-            is_causal = padding is None and return_weights is None and cache is None
-            mask = None if is_causal else mask
+        masks = self._masks(query, keys, padding, None if is_trusted else mask)
+        if is_trusted and learned:  # Stock puts them last, where only as late a query sees them.
+            pairs = query.new_ones(1, 1, query.shape[-2], keys + learned, dtype=torch.bool)
+            masks["hide_pairs"] = pairs.triu(1).roll(learned, -1)
+        if is_hint:
+            is_causal = is_trusted and not learned
 
         result = functional.multi_head_attention(
             query,
@@ -329,7 +345,7 @@ class Heads(NamedTuple):
             causal=is_causal,
             **self.options | arguments,
             **self.parameters,
-            **self._masks(query, keys, padding, mask),
+            **masks,
         )
         y, weights = result if return_weights else (result, None)
         if weights is not None and learned:

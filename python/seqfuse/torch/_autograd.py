@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from seqfuse._arguments import slot_of
-from seqfuse.torch._frozen import values_of
-from seqfuse.torch._internals import has_no_memory, is_transformed
+from seqfuse.torch._frozen import FrozenWeight, former_values_of, values_of
+from seqfuse.torch._internals import has_no_memory, is_tracing, is_transformed, saved_tensor_hooks
 from seqfuse.torch._routing import ORDINARY_OR_NONE
 
 if TYPE_CHECKING:
@@ -88,9 +88,20 @@ class Autograd:
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
     ) -> None:
+        """An input may be given other memory before backward, so its memory is kept with it.
+
+        Under hooks that would be packed twice, so there the caller gives views of its Parameters.
+        """
         everything = (*inputs, *outputs)
+        kept = [everything[place] for place in tape.kept]
+        ctx.frozen = []
+        if not (saved_tensor_hooks() or is_tracing()):
+            for tensor in kept[: len(inputs) - len(tape.left_out)]:
+                if is_frozen := type(tensor) is FrozenWeight:
+                    ctx.frozen.append((len(kept), former_values_of(tensor)))
+                kept.append(tensor if is_frozen else tensor.data)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*[everything[place] for place in tape.kept])
+        ctx.save_for_backward(*kept)
         ctx.call = self, tape, options, outputs[0].shape, outputs[0].dtype
         if tape.left_out:
             ctx.left_out = [(inputs[place].shape, inputs[place].dtype) for place in tape.left_out]
@@ -100,14 +111,18 @@ class Autograd:
     ) -> list[Tensor | None]:
         if self.operator.gradient is None:
             raise RuntimeError(f"seqfuse's {self.operator.name} has no derivative of its own")
-        kept = ctx.saved_tensors
+        _, tape, options, *_ = ctx.call
+        saved = list(ctx.saved_tensors)
+        for place, former in ctx.frozen:
+            saved[place] = former[0] if former else saved[place]
+        kept, memory = saved[: len(tape.kept)], saved[len(tape.kept) :]
         if not needs_more_than_kernels(gradients):
             try:
-                return self._by_kernel(ctx, kept, needed, gradients)
+                return self._by_kernel(ctx, memory + kept[len(memory) :], needed, gradients)
             except RuntimeError:  # Asking beforehand would slow every call.
                 if not any(g is not None and has_no_memory(g) for g in gradients):
                     raise
-        _, tape, options, *_ = ctx.call
+        kept[: len(memory)] = map(_with_memory, kept, memory)
         inputs = dict(zip(tape.kept_names, kept, strict=True))
         for index, place in enumerate(tape.left_out):
             size, kind = ctx.left_out[index]
@@ -183,6 +198,16 @@ class Autograd:
         tape = self.tape(tape.inputs, tape.wanted, True)
         everything = (*inputs.values(), *self.operator.dispatch(inputs, options, tape.wanted, True))
         return tape, [everything[place] for place in tape.kept]
+
+
+def _with_memory(tensor: Tensor, memory: Tensor) -> Tensor:
+    """The tensor's place in the graph, with the values that it had in the forward pass."""
+    if tensor is memory or tensor.is_set_to(memory):
+        return tensor
+    with torch.enable_grad():
+        former = tensor.view_as(tensor)
+    former.data = memory
+    return former
 
 
 def needs_more_than_kernels(gradients: Sequence[Tensor | None]) -> bool:

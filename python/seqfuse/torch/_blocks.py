@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from seqfuse.torch._attachment import METHOD_NAMES, attachment_of, detach, has_foreign_forward
+from seqfuse.torch._attachment import attachment_of, has_foreign_forward
 from seqfuse.torch._attention import MultiheadAttention
 from seqfuse.torch._internals import is_tracing, parameters_of, stand_in, unobserved, weight_of
 from seqfuse.torch._known_code import Attribute, KnownCode, Snapshot, has_hooks, stock_code
@@ -120,13 +120,14 @@ def examined(
         return last[1]
     finding = examine(block, examiner := Examiner(harmless_hook))
     if not is_tracing():
-        snapshot = Snapshot(block.modules(), examiner.attributes, examiner.tables, with_parameters)
+        snapshot = Snapshot(block, examiner.attributes, examiner.tables, with_parameters)
         attachment.examined = snapshot, finding
     return finding
 
 
 FAILED_TRIAL = "it differed from the stock code on a trial input"
 _TRIALS: dict[str, bool] = {}
+_MOST_TRIALS = 256  # A block's description may change at every step, as with a counter in it.
 
 
 def passes_trial(
@@ -141,24 +142,35 @@ def passes_trial(
     if attachment is None or is_tracing():
         return attachment is not None and attachment.passed_trial
     key = _describe(block)
-    if key not in _TRIALS:
-        with torch.autocast("cpu", enabled=False):
-            _TRIALS[key] = unobserved(_agree, block, both_ways)
-    attachment.passed_trial = _TRIALS[key]
+    if (passes := _TRIALS.get(key)) is None:
+        if len(_TRIALS) >= _MOST_TRIALS:
+            _TRIALS.clear()
+        passes = _TRIALS[key] = unobserved(_agree, block, both_ways)
+    attachment.passed_trial = passes
     return attachment.passed_trial
 
 
 def _describe(block: nn.Module) -> str:
-    """All that tells one block from another, but for its weights and its place in the stack."""
+    """All that tells one block from another in eval mode, but for its weights and its place."""
     facts: list[Any] = []
     for module in block.modules():
         facts += [type(module), [getattr(p, "shape", p) for p in parameters_of(module).values()]]
-        for name, value in vars(module).items():
+        for name, value in _without_rates(module):
             if name == "config":
-                facts.append(vars(value))
-            elif name[0] != "_" and name not in ("training", "layer_idx", *METHOD_NAMES):
+                facts.append(_without_rates(value))
+            elif name[0] != "_" and name not in ("training", "layer_idx"):
                 facts += [name, getattr(value, "shape", value)]
     return repr(facts)
+
+
+def _without_rates(owner: Any) -> list[tuple[str, Any]]:
+    """A schedule may change those of dropout at every step."""
+    is_dropout = type(owner) in DROPOUTS
+    return [
+        (name, value)
+        for name, value in vars(owner).items()
+        if not (isinstance(value, float) and (is_dropout or "drop" in name))
+    ]
 
 
 @torch.no_grad()
@@ -175,7 +187,6 @@ def _agree(
 
     twin = stand_in(block, random_like)
     for module in twin.modules():
-        detach(module)
         module.training = False
     try:
         return all(

@@ -13,14 +13,11 @@ from torch import nn
 from seqfuse._native import ArgumentError
 from seqfuse.torch._attachment import Role, attach, detach, has_foreign_forward
 from seqfuse.torch._frozen import can_freeze, freeze_weight, repair, unfreeze_weight
-from seqfuse.torch._internals import parameters_of
+from seqfuse.torch._internals import CAN_FREEZE, parameters_of
 from seqfuse.torch._roles import (
-    BLOCK_CODE,
     LAYERS,
-    STACK_CODE,
     hugging_face,
     module_of,
-    overrides,
     packable_weights,
     role_for,
 )
@@ -74,6 +71,8 @@ def freeze(model: Model, *, precision: str | None = None, skip_padding: bool = F
     root, precision = module_of(model), EXACT if precision is None else precision
     check_precision(precision)
     modules, theirs, rounds = list(root.modules()), hugging_face(), precision != EXACT
+    if rounds and not CAN_FREEZE:
+        raise NotImplementedError(f"freeze: this release of PyTorch lacks what {precision} needs")
     for weight, _ in (found for module in modules for found in packable_weights(module, rounds)):
         if weight is not None and precision_for(weight.dtype, precision) != precision:
             raise ArgumentError(
@@ -86,9 +85,7 @@ def freeze(model: Model, *, precision: str | None = None, skip_padding: bool = F
     for module in modules:
         if any(id(p) in weights for p in module.parameters()):
             attach(module, frozen=True)
-            if isinstance(module, nn.TransformerEncoder) and _is_known_stack(module):
-                attach(module, role=Role.FROZEN_STACK)
-            elif theirs and theirs.is_base_model(module) and not has_foreign_forward(module):
+            if theirs and theirs.is_base_model(module) and not has_foreign_forward(module):
                 attach(module, role=Role.TRANSFORMERS_MODEL)
     for weight, is_in_out, is_tied in weights.values():
         freeze_weight(weight, is_in_out, is_tied, precision)
@@ -104,28 +101,12 @@ def _weights_to_freeze(modules: list[nn.Module], rounds: bool) -> dict[int, tupl
         is_in_out = {id(weight): order for weight, order in packable_weights(module, rounds)}
         for weight in parameters_of(module).values():
             uses[id(weight)].add(is_in_out.get(id(weight)))
-    left_to_stock = {id(p) for module in modules for p in _read_by_stock_code(module)}
     return {
         id(weight): (weight, True in use, None in use)
         for module in modules
         for weight in parameters_of(module).values()
-        if len((use := uses[id(weight)]) - {None}) == 1
-        and can_freeze(weight)
-        and id(weight) not in left_to_stock
+        if len((use := uses[id(weight)]) - {None}) == 1 and can_freeze(weight)
     }
-
-
-def _is_known_stack(stack: nn.TransformerEncoder) -> bool:
-    return not (has_foreign_forward(stack) or overrides(type(stack), STACK_CODE))
-
-
-def _read_by_stock_code(module: nn.Module) -> list[nn.Parameter]:
-    """Stock code that we cannot stand in for leaves its fast path if it sees a frozen weight."""
-    if isinstance(module, nn.TransformerEncoderLayer) and BLOCK_CODE.why_changed(module):
-        return list(module.parameters())
-    if isinstance(module, nn.TransformerEncoder) and not _is_known_stack(module):
-        return list(module.layers[:1].parameters())
-    return []
 
 
 def restore(model: Model) -> Model:

@@ -1,4 +1,4 @@
-"""TransformerEncoderLayer as two fused blocks, and the stock stack around it."""
+"""TransformerEncoderLayer as two fused blocks."""
 
 from typing import Any
 
@@ -7,12 +7,13 @@ from torch import Tensor, nn
 
 from seqfuse.torch._attachment import attach
 from seqfuse.torch._attention import MultiheadAttention, is_packed
-from seqfuse.torch._frozen import FrozenWeight
-from seqfuse.torch._internals import stand_in, unnest
+from seqfuse.torch._fast_path import hidden_by, hidden_by_sum, is_float, suits_call, weights_of
+from seqfuse.torch._internals import CAN_UNNEST, unnest
 from seqfuse.torch._layers import LayerNorm
 from seqfuse.torch._routing import is_slow_float64
 from seqfuse.torch._sublayers import (
     Attending,
+    Blocks,
     blocks_of,
     given,
     has_extra_attention,
@@ -51,53 +52,37 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         cache: KeyValueCache | None = None,
     ) -> Tensor:
         """The extras are ``MultiheadAttention``'s. Rows past ``lengths`` are of no use."""
-        if is_packed(src):
-            return _forward_nested(self, src, is_causal)
         extras = given(lengths=lengths, offsets=offsets, cache=cache)
-        if not extras and is_left_to_stock(self, src):
-            return nn.TransformerEncoderLayer.forward(
-                self, src, src_mask, src_key_padding_mask, is_causal
-            )
-        call = Attending(src_mask, src_key_padding_mask, is_causal, extras)
-        return run_blocks(self, blocks_of(self), src, call)
+        stock = nn.TransformerEncoderLayer.forward
+        if not (extras or is_packed(src)) and is_left_to_stock(self, src):
+            return stock(self, src, src_mask, src_key_padding_mask, is_causal)
+        blocks = blocks_of(self)
+        masks: tuple[Any, Any] = src_mask, src_key_padding_mask
+        if (
+            blocks.has_fast_path
+            and (blocks.differs_on_fast_path or is_causal or any(map(is_float, masks)))
+            and not extras
+            and suits_call(src, weights_of(self))
+        ):
+            if blocks.differs_on_fast_path:
+                return stock(self, src, src_mask, src_key_padding_mask, is_causal)
+            if all(map(is_float, masks)):
+                extras, masks = {"hide_pairs": hidden_by_sum(*masks)}, (None, None)
+            masks, is_causal = (hidden_by(masks[0]), hidden_by(masks[1])), False
+        if is_packed(src):
+            return _forward_nested(self, blocks, src, is_causal)
+        return run_blocks(self, blocks, src, Attending(*masks, is_causal, extras))
 
 
-def _forward_nested(layer: Any, src: Tensor, is_causal: bool) -> Tensor:
+def _forward_nested(layer: Any, blocks: Blocks, src: Tensor, is_causal: bool) -> Tensor:
     """nn.TransformerEncoder strips the padding in eval mode, which leaves a packed batch."""
-    blocks = blocks_of(layer)
-    if blocks.why_unfused[0]:
+    if blocks.why_unfused[0] or not CAN_UNNEST:
         call = Attending(None, None, is_causal, {})
         samples = [run_blocks(layer, blocks, x[None], call)[0] for x in src.unbind()]
         return torch.nested.as_nested_tensor(samples)
     if is_slow_float64(src) and not (is_causal or has_extra_attention(layer)):
         return nn.TransformerEncoderLayer.forward(layer, src)
     tokens, offsets, nest = unnest(src)
+    is_causal = is_causal and isinstance(layer.self_attn, MultiheadAttention)  # Stock ignores it.
     call = Attending(None, None, is_causal, {"offsets": offsets})
     return nest(run_blocks(layer, blocks, tokens, call))
-
-
-class _Layers(tuple[nn.Module, ...]):
-    """Iterating gives the layers themselves, and indexing gives one without its frozen weights."""
-
-    def __getitem__(self, index: Any) -> Any:
-        return stand_in(super().__getitem__(index), _without_values)
-
-
-def _without_values(weight: Tensor) -> Tensor:
-    frozen = type(weight) is FrozenWeight
-    return weight.new_empty(0, requires_grad=weight.requires_grad) if frozen else weight
-
-
-def frozen_stack_forward(
-    self: nn.TransformerEncoder,
-    src: Tensor,
-    mask: Tensor | None = None,
-    src_key_padding_mask: Tensor | None = None,
-    is_causal: bool | None = None,
-) -> Tensor:
-    """The stock code strips padding only if its first layer's weights are no tensor subclass."""
-    stack = self
-    if src_key_padding_mask is not None and not torch.compiler.is_dynamo_compiling():
-        stack = object.__new__(type(self))
-        vars(stack).update(vars(self), layers=_Layers(self.layers))
-    return nn.TransformerEncoder.forward(stack, src, mask, src_key_padding_mask, is_causal)

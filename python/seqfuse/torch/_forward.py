@@ -1,40 +1,35 @@
 """The forward that a converted instance is given. It steps aside whenever ours might differ."""
 
-import sys
 from functools import wraps
+from itertools import count
 from typing import Any
 
 from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from seqfuse._native import is_usual_call
-from seqfuse.torch._attachment import ATTACHMENT, Method, Role, attach, attachment_of
+from seqfuse._native import is_known_code
+from seqfuse.torch._attachment import ATTACHMENT, Attachment, Method, Role, attachment_of
 from seqfuse.torch._internals import (
     count_function_modes,
-    function_mode_at,
     function_modes,
     may_break_graph,
-    pop_function_mode,
-    push_function_mode,
+    may_trace_rnns,
     uncompiled,
+    without_mode,
 )
 from seqfuse.torch._known_code import KnownCode
 from seqfuse.torch._replay import REPLAYED, call_and_record
 
 _ANY_CODE = KnownCode(nn.Module, ())
+# What each forward would have in its closure. PyTorch 2.10 cannot trace the objects there, in a
+# method that is not bound to its module.
+_CLOSURES: dict[int, tuple[Method, KnownCode, Method]] = {}
+_KEYS = count()
 
 
 class OurMode(TorchFunctionMode):
     """A converted module lifts it for its own call, where it would only cost time."""
-
-
-def _without_our_mode(ours: Method, /, *arguments: Any, **keywords: Any) -> Any:
-    mode = pop_function_mode()
-    try:
-        return ours(*arguments, **keywords)
-    finally:
-        push_function_mode(mode)
 
 
 def has_foreign_mode() -> bool:
@@ -43,21 +38,6 @@ def has_foreign_mode() -> bool:
         return False
     packages = (type(mode).__module__.partition(".")[0] for mode in function_modes())
     return any(package not in ("torch", "seqfuse") for package in packages)
-
-
-def _called_module(bound: nn.Module, caller: Any) -> nn.Module:
-    """A clone made by copying a module's dict has methods that are bound to the original.
-
-    So the forward is handed the wrong module, and only the frame of Module.__call__ has the right
-    one. That is then given methods of its own.
-    """
-    attachment = attachment_of(bound)
-    if caller is bound or attachment is None or not isinstance(caller, nn.Module):
-        return bound
-    if attachment_of(caller) is not attachment:
-        return bound
-    attach(caller)
-    return caller
 
 
 def _is_quicker_uncompiled(module: nn.Module) -> bool:
@@ -71,32 +51,38 @@ def forward_through(
     ours: Method, code: KnownCode = _ANY_CODE, like: Method | None = None
 ) -> Method:
     """It calls ``ours`` while ``code`` is unchanged. Trainers and exporters read its signature."""
-    extras = set() if like else set(ours.__kwdefaults__ or ())
-    is_replayed = code.kind in REPLAYED
+    key, extras = next(_KEYS), () if like else tuple(ours.__kwdefaults__ or ())
+    is_replayed, is_recurrent = code.kind in REPLAYED, issubclass(code.kind, nn.RNNBase)
 
     @wraps(like or ours)
-    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        ours, code, as_it_is = _CLOSURES[key]
+        # Tools that wrap a forward may bind its function to the module itself.
+        module = self.module() if type(self) is Attachment else self
+        if module is None:
+            module = self.owner()
         if is_dynamo_compiling():
-            if _is_quicker_uncompiled(self):
-                return as_it_is(self, *arguments, **keywords)
-            if code.why_changed(self):
-                return type(self).forward(self, *arguments, **keywords)
-        elif (modes := count_function_modes()) or not is_usual_call(self, ATTACHMENT, code.flat):
-            is_intercepted = modes == 1 and isinstance(function_mode_at(0), OurMode)
-            if is_intercepted and is_usual_call(self, ATTACHMENT, code.flat):
-                return _without_our_mode(ours, self, *arguments, **keywords)
-            self = _called_module(self, sys._getframe(1).f_locals.get("self"))
-            if code.why_changed(self) or (has_foreign_mode() and extras.isdisjoint(keywords)):
-                return type(self).forward(self, *arguments, **keywords)
-        elif is_replayed and not (keywords or is_grad_enabled()):
-            replay = self.__dict__[ATTACHMENT].replay
-            result = replay and replay.run(self, arguments)
-            return call_and_record(ours, self, arguments) if result is None else result
+            if (is_recurrent and not may_trace_rnns()) or _is_quicker_uncompiled(module):
+                return as_it_is(module, *arguments, **keywords)
+            if code.why_changed(module):
+                return type(module).forward(module, *arguments, **keywords)
+        elif count_function_modes() or not is_known_code(module, code.flat):
+            if code.why_changed(module):
+                return type(module).forward(module, *arguments, **keywords)
+            modes = function_modes()
+            if len(modes) == 1 and isinstance(modes[0], OurMode):
+                return without_mode(modes[0], ours, module, *arguments, **keywords)
+            if has_foreign_mode() and keywords.keys().isdisjoint(extras):
+                return type(module).forward(module, *arguments, **keywords)
+        elif is_replayed and not (keywords or is_grad_enabled()) and ATTACHMENT in module.__dict__:
+            replay = module.__dict__[ATTACHMENT].replay
+            result = replay and replay.run(module, arguments)
+            return call_and_record(ours, module, arguments) if result is None else result
         if keywords or len(arguments) != 1:
-            return ours(self, *arguments, **keywords)
-        return ours(self, arguments[0])  # Unpacking takes 3% of a small norm's time.
+            return ours(module, *arguments, **keywords)
+        return ours(module, arguments[0])  # Unpacking takes 3% of a small norm's time.
 
     # torch.compile keeps a few graphs for each code object, so each class needs its own.
     forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
-    as_it_is = uncompiled(forward)
+    _CLOSURES[key] = ours, code, uncompiled(forward)
     return forward

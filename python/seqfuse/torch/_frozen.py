@@ -14,6 +14,8 @@ precision, the operators read the rounded form of a plain weight too.
 """
 
 import copy
+import dis
+import inspect
 import math
 import os
 import sys
@@ -22,13 +24,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from functools import wraps
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
-from seqfuse._native import PackedWeight
+from seqfuse._native import PackedWeight, get_except_at
 from seqfuse.torch import _internals
 from seqfuse.torch._internals import is_tracing, is_transformed, without_subclass_overrides
 from seqfuse.torch._rounding import EXACT, Rounding, geometry_of, rounding_behind
@@ -67,6 +70,24 @@ def _on_values(function: Callable[..., Any]) -> Any:
     return method
 
 
+def _fast_path_checks() -> Iterator[tuple[CodeType, int | None]]:
+    for kind in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
+        code = inspect.unwrap(kind.forward).__code__
+        line_at = {at: line for start, end, line in code.co_lines() for at in range(start, end)}
+        steps = (s for s in dis.get_instructions(code) if s.argval == "has_torch_function")
+        yield from ((code, line_at[step.offset]) for step in steps)
+
+
+class _hidden_from_fast_path_checks(classmethod):  # type: ignore[type-arg]
+    """Stock gives other results if it sees a subclass among its weights, as _fast_path.py tells.
+
+    The module that looks need not be converted: it may only hold a part that is frozen.
+    """
+
+    places, other = tuple(_fast_path_checks()), nn.Parameter.__torch_function__
+    __get__: Any = get_except_at
+
+
 class Packing(NamedTuple):
     """How a weight is frozen. Pickles store these in order."""
 
@@ -94,9 +115,9 @@ class FrozenWeight(nn.Parameter):
     def keeps_values(self) -> bool:
         return self.is_tied or self.rounding is not None
 
-    @classmethod
+    @_hidden_from_fast_path_checks
     def __torch_function__(
-        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+        cls: Any, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         keywords = keywords or {}
         if function in REPLACEMENTS:
@@ -140,7 +161,7 @@ class FrozenWeight(nn.Parameter):
 
 
 _WHILE_PACKED = dict.fromkeys(("packed", "kept", "last_matrix"))
-_STATE = (*Packing._fields, "rounding", *_WHILE_PACKED, "calls_to_wait")
+_STATE = (*Packing._fields, "rounding", *_WHILE_PACKED, "calls_to_wait", "former_values")
 _GETTERS = {
     getattr(Tensor, name).__get__
     for name in (
@@ -170,7 +191,8 @@ _ASSIGN_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 def _call_on_values(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     if getattr(function, "namespace", None) == "seqfuse":  # An exported program's operator.
         return function(*arguments, **keywords)
-    if function in _internals.ASKED_BY_COMPILER and is_compiling() and not is_exporting():
+    is_asked = function in _internals.ASKED_BY_COMPILER
+    if is_asked and _internals.is_inside_compiler() and not is_exporting():
         return function(*arguments, **keywords)
     # Module.to() makes these two calls even if it has nothing to change.
     if function in _CONVERSIONS and type(weight := arguments[0]) is FrozenWeight:
@@ -184,10 +206,12 @@ def _call_on_values(function: Any, arguments: Any, keywords: dict[str, Any]) -> 
         return None
 
     weights = [t for t in _tensors_in((arguments, keywords)) if type(t) is FrozenWeight]
-    is_asked = function in _internals.ASKED_BY_COMPILER
     if is_asked and any(weight.rounding for weight in weights) and _internals.is_inside_export():
         raise RuntimeError(_NOT_EXPORTED)
     aliases = [_thaw(weight) for weight in weights]  # While they live, nothing is packed again.
+    if function in (_ASSIGN_DATA, Tensor.set_) and weights and arguments[0] is weights[0]:
+        # As a Parameter it is not rounded; see rounding_behind().
+        vars(weights[0]).pop("former_values", []).append(nn.Parameter(aliases[0], False))
     result = function(*arguments, **keywords)
     for tensor in _tensors_in(result if torch.is_grad_enabled() else ()):
         node: Any = tensor.grad_fn
@@ -304,6 +328,8 @@ def why_plain(weight: FrozenWeight) -> str:
     """Why it cannot be packed now. Most reasons are ways to write to it behind its back."""
     if weight.packed:
         return ""
+    if not _internals.CAN_PACK:
+        return "this release of PyTorch lacks a function that packing needs"
     if not can_freeze(weight):
         return "it is not a contiguous matrix of 16-bit or 32-bit floats"
     if _internals.count_owners(weight) > _SOLE_OWNER:
@@ -331,7 +357,8 @@ def _is_private_file(address: int) -> bool:
 
 def can_freeze(weight: Any) -> bool:
     return (
-        type(weight) in (nn.Parameter, FrozenWeight)
+        _internals.CAN_FREEZE
+        and type(weight) in (nn.Parameter, FrozenWeight)
         and weight.is_cpu
         and weight.layout == torch.strided
         and weight.dtype in TUNED_FLOATS
@@ -459,6 +486,11 @@ def behind_view(view: Tensor, may_be_packed: bool) -> Tensor | PackedWeight:
         return packed
     values = _unpack(packed, is_in_out) if kept is None else kept
     return values.as_strided(*geometry[:2], values.storage_offset() + geometry[2])
+
+
+def former_values_of(weight: FrozenWeight) -> list[Tensor]:
+    """Empty until it is given other memory. Unlike an alias, this does not keep it unpacked."""
+    return vars(weight).setdefault("former_values", [])
 
 
 def is_view_of_rounded(view: Tensor) -> bool:

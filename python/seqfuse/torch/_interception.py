@@ -15,9 +15,17 @@ from torch.nn import functional as stock
 
 from seqfuse.torch import functional
 from seqfuse.torch._attention import attention_like_stock
+from seqfuse.torch._fast_path import may_be_taken
+from seqfuse.torch._fast_path_operators import fast_attention, fast_encoder_layer
 from seqfuse.torch._forward import OurMode, forward_through
-from seqfuse.torch._frozen import FLOATS, REPLACEMENTS
-from seqfuse.torch._internals import autograd_region, is_tracing
+from seqfuse.torch._frozen import FLOATS, REPLACEMENTS, FrozenWeight, values_of
+from seqfuse.torch._internals import (
+    FAST_ATTENTION,
+    FAST_ENCODER_LAYER,
+    autograd_region,
+    is_tracing,
+    with_mode,
+)
 from seqfuse.torch._operators import GRU, LSTM, RNN
 from seqfuse.torch._products import addmm_like_stock, linear_like_stock
 from seqfuse.torch._recurrent import cell_like_stock, layers_like_stock
@@ -72,27 +80,57 @@ _INTERCEPTED: dict[Any, Callable[..., Any]] = {
     ),
     **_RECURRENT,
 }
+
+
+def _unrounded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a call that is not the layer's own, and so is to have the weights' original values."""
+
+    def replacement(*arguments: Any, **keywords: Any) -> Any:
+        if not _has_rounded(arguments) and not _has_rounded(tuple(keywords.values())):
+            return function(*arguments, **keywords)
+        if is_tracing():  # A graph would find the rounded form behind the values.
+            return NotImplemented
+        return function(*_originals(arguments), **{n: _originals(v) for n, v in keywords.items()})
+
+    return replacement
+
+
+def _has_rounded(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return any(_has_rounded(item) for item in value)
+    return type(value) is FrozenWeight and value.rounding is not None
+
+
+def _originals(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_originals, value))
+    return values_of(value) if _has_rounded(value) else value
+
+
+_PRODUCTS = (stock.linear, stock.multi_head_attention_forward, *_RECURRENT)
+_OUTSIDE_LAYERS = _INTERCEPTED | {f: _unrounded(_INTERCEPTED[f]) for f in _PRODUCTS}
 # A frozen weight brings its products here from anywhere, and so stays packed.
-for _function in (stock.multi_head_attention_forward, *_RECURRENT):
-    REPLACEMENTS[_function] = _INTERCEPTED[_function]
 REPLACEMENTS.update(
-    {function: _INTERCEPTED[function] for function in (stock.embedding, stock.linear)}
+    {function: _OUTSIDE_LAYERS[function] for function in (stock.embedding, *_PRODUCTS)}
+    | {torch.addmm: _unrounded(_replacing(addmm_like_stock, "linear", by_keyword=False))}
+    | {FAST_ATTENTION: fast_attention, FAST_ENCODER_LAYER: fast_encoder_layer}
 )
-REPLACEMENTS[torch.addmm] = _replacing(addmm_like_stock, "linear", by_keyword=False)
 
 
 class Interception(OurMode):
     """It passes over what the code checkpoints itself, as that is recomputed with no mode on."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_layer: bool = False) -> None:
         self.region = None if is_dynamo_compiling() else autograd_region()
+        self.in_layer = in_layer
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         keywords = keywords or {}
         if function in _INTERCEPTED and (self.region is None or self.region == autograd_region()):
-            result = _INTERCEPTED[function](*arguments, **keywords)
+            ours = _INTERCEPTED if self.in_layer else _OUTSIDE_LAYERS
+            result = ours[function](*arguments, **keywords)
             if result is not NotImplemented:
                 return result
         return function(*arguments, **keywords)
@@ -106,24 +144,19 @@ def _is_decoding_step(data: Any) -> bool:
     return tokens == 1 and samples <= _FEW_SAMPLES
 
 
-def intercepting(
-    kind: Any, operator: str, applies: Callable[[Any], bool] | None = None
-) -> Callable[..., Any]:
+def intercepting(kind: Any, operator: str) -> Callable[..., Any]:
     """A forward that runs the class's own, wherever ``operator`` has a kernel for its input."""
+    is_layer = operator != "attention"
 
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         data: Any = arguments[0] if arguments else next(iter(keywords.values()), None)
         if isinstance(data, tuple) and data:  # A PackedSequence, say.
             data = data[0]
         is_elsewhere = hasattr(data, "device") and why_left_to_stock(data, operator)
-        if (
-            is_elsewhere
-            or (operator == "attention" and _is_decoding_step(data))
-            or (applies and not applies(self))
-        ):
+        # Any mode turns stock's fast path off, and would so change its results.
+        if is_elsewhere or (may_be_taken(self, arguments) if is_layer else _is_decoding_step(data)):
             return type(self).forward(self, *arguments, **keywords)
-        with Interception():
-            return type(self).forward(self, *arguments, **keywords)
+        return with_mode(Interception(is_layer), type(self).forward, self, *arguments, **keywords)
 
     return forward_through(forward, like=kind.forward)
 

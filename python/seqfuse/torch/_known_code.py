@@ -64,7 +64,7 @@ class KnownCode:
         for function in self.functions:
             if _is_shipped(found := getattr(function[0], function[1], None), function[1], library):
                 function[2] = found
-        # For _native.is_usual_call(), which is why_changed() without the reason, and quicker.
+        # For _native.is_known_code(), which is why_changed() without the reason, and quicker.
         self.flat = tuple(self.methods.items()), tuple(map(tuple, self.functions))
 
     def why_changed(self, module: object, again: bool = False) -> str:
@@ -105,35 +105,41 @@ def has_hooks(module: nn.Module, harmless: Callable[[Any], bool] | None = None) 
 
 
 class Snapshot:
-    """A quick way to tell that nothing has changed since some modules were examined.
+    """A quick way to tell that nothing has changed since a block of modules was examined.
 
     It notes which objects their types, attributes, children and hooks were, and keeps those alive,
     so that nothing new can take an old one's address. It says nothing of what is inside a tensor.
+    The block keeps its snapshot, which therefore holds neither the block nor its dict.
     """
 
     def __init__(
         self,
-        modules: Iterable[nn.Module],
+        block: nn.Module,
         attributes: Iterable[Attribute],
         tables: Iterable[dict[Any, Any]],
         with_parameters: bool,
     ) -> None:
-        self._modules = tuple(modules)
+        self._inner = tuple(block.modules())[1:]
         self._attributes = tuple({(id(a[0]), a[1]): a for a in attributes}.values())
         watched = [*{id(table): table for table in tables}.values(), *GLOBAL_HOOKS]
-        for module in self._modules:
-            watched += [vars(module), children_of(module), *hooks_of(module)]
+        watched += map(vars, self._inner)
+        for module in (block, *self._inner):
+            watched += [children_of(module), *hooks_of(module)]
             watched += [parameters_of(module), buffers_of(module)] if with_parameters else []
         self._tables = tuple(watched)
-        held: list[Any] = [*map(type, self._modules)]
-        for table in watched:
-            held += [*chain.from_iterable(dict.items(table)), None]
-        self._held = tuple(held)
+        self._held = _contents(self._inner, self._tables)
+        self._held_by_block = _contents((block,), (vars(block),))
 
     def holds_for(self, block: nn.Module) -> bool:
-        """A copy of a block's dict brings the original's snapshot along."""
         return (
-            block is self._modules[0]
-            and _native.unchanged(self._modules, self._tables, self._held)
+            _native.unchanged((block,), (block.__dict__,), self._held_by_block)
+            and _native.unchanged(self._inner, self._tables, self._held)
             and _native.attributes_unchanged(self._attributes)
         )
+
+
+def _contents(objects: Iterable[Any], tables: Iterable[dict[Any, Any]]) -> tuple[Any, ...]:
+    held: list[Any] = [*map(type, objects)]
+    for table in tables:
+        held += [*chain.from_iterable(dict.items(table)), None]
+    return tuple(held)

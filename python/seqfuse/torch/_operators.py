@@ -156,8 +156,8 @@ class Operator:
         operands, save, idle = given, self.gradient is not None, None
         if FrozenWeight in map(type, given.values()):
             operands, save = self._operands(given, True), False
-            if saved_tensor_hooks():  # They get what is saved as a plain tensor.
-                given = {name: values_of(tensor) for name, tensor in given.items()}
+        if saved_tensor_hooks():  # They get a weight as a plain view, as from stock's products.
+            given = {name: t if type(t) is Tensor else t.view_as(t) for name, t in given.items()}
         if self.is_product(given, options):
             save, idle = False, self._idle_factor(given)
         tape = self.autograd.tape(tuple(given), wanted + self.cheap_to_keep * save, save, idle)

@@ -8,11 +8,11 @@ from functools import cache
 from typing import Any, ClassVar
 
 from torch import Tensor, float64, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from seqfuse._native import ArgumentError
-from seqfuse.torch._internals import let_compiler_trace_rnns, recurrent_weights, weight_of
+from seqfuse.torch._internals import may_trace_rnns, recurrent_weights, uncompiled, weight_of
 from seqfuse.torch._operators import GRU, LSTM, Operator, Options, Tensors
 from seqfuse.torch._packed_sequences import run_packed
 from seqfuse.torch._recorded_options import RecordsOptions
@@ -141,10 +141,6 @@ class LayersWithExtras(WithExtras):
     recurrent_dropout = 0.0
     low_memory = False
 
-    def __new__(cls, *_arguments: Any, **_keywords: Any) -> Any:
-        let_compiler_trace_rnns()
-        return super().__new__(cls)
-
 
 def run_layers(
     module: Any,
@@ -158,6 +154,9 @@ def run_layers(
     return_cells: bool = False,
 ) -> Any:
     """The forward of a module like ``stock``. ``options`` has those that only its kind has."""
+    if is_dynamo_compiling() and not may_trace_rnns():
+        call = operator, options, input, hx, lengths, resets, return_cells
+        return _run_layers_uncompiled(module, stock, *call)
     data = input.data if isinstance(input, PackedSequence) else input
     layers, bidirectional = module.num_layers, module.bidirectional
     options["state_size"], options["num_layers"] = module.hidden_size, layers
@@ -206,6 +205,9 @@ def run_layers(
         state = _each_state(operator, state, lambda t: t.squeeze(1))
         return y.squeeze(1), state, *(c.squeeze(2) for c in cells)
     return y, state, *(c.transpose(1, 2) if batch_first else c for c in cells)
+
+
+_run_layers_uncompiled = uncompiled(run_layers)
 
 
 def run_cell(

@@ -69,13 +69,12 @@ def call_and_record(forward: Method, module: nn.Module, arguments: tuple[Any, ..
         return forward(module, *arguments)
     attachment = module.__dict__[ATTACHMENT]
     count = attachment.calls_not_replayed = attachment.calls_not_replayed + 1
-    del attachment  # Other threads would take a second reference for a copy of the module.
     if count & (count - 1) and count % _MOST_CALLS_BETWEEN_RECORDINGS:
         return forward(module, *arguments)
     if not _is_bare(module) or _internals.is_tracing() or _internals.is_autocast_on():
         return forward(module, *arguments)
 
-    attributes, parameters = dict(vars(module)), dict(_internals.parameters_of(module))
+    attributes, parameters = dict(dict.items(vars(module))), dict(_internals.parameters_of(module))
     runs: list[Run] = []
     try:
         WATCHED[get_ident()] = runs

@@ -14,7 +14,6 @@ from seqfuse.torch._attachment import Role, has_foreign_forward, role_of
 from seqfuse.torch._feed_forward import FusedFeedForward
 from seqfuse.torch._frozen import FrozenWeight, why_plain
 from seqfuse.torch._roles import (
-    BLOCK_CODE,
     hugging_face,
     layer_of,
     module_of,
@@ -152,8 +151,6 @@ def _parts(module: Any, has_weights: bool, is_in_known_block: bool) -> Iterator[
     why = _why_none_of_it(module, role, operator)
     is_subclass = layer is not None and role is Role.LAYER and overrides(type(module), layer.code)
     if is_subclass:
-        is_block = isinstance(module, nn.TransformerEncoderLayer)
-        why = why or (BLOCK_CODE.why_changed(module) if is_block else "")
         yield _Part("", LAYER, why, how="where its own code reaches the stock one")
         return
     if layer and role is Role.LAYER:

@@ -6,7 +6,10 @@ a shape or a value, and no side effect.
 """
 
 import dis
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -104,37 +107,37 @@ def _catches(code: CodeType) -> bool:
     return sets_up or bool(getattr(code, "co_exceptiontable", None))
 
 
-def _on_symbols(module: nn.Module, dtype: torch.dtype, examiner: Examiner) -> Any:
-    """The module's forward, seeing only a symbol for its weight, its numbers and its methods."""
-    kind = type(module)
+class _Sealed:
+    """An object whose attributes are what a function says, and cannot be set."""
 
-    def confined(name: str) -> MethodType:
-        code = getattr(kind, name)
-        examiner.watch([(kind, name, code)], list)
-        if not isinstance(code, FunctionType) or code.__closure__ or _catches(code.__code__):
+    def __init__(self, find: Callable[[str], Any]) -> None:
+        object.__setattr__(self, "find", find)
+
+    def __getattribute__(self, name: str) -> Any:
+        return object.__getattribute__(self, "find")(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise TypeError
+
+
+def _confined(module: nn.Module, dtype: torch.dtype, examiner: Examiner, name: str) -> Any:
+    """An attribute as the forward sees it: a symbol for its weight, a number or a method."""
+    kind, value = type(module), getattr(module, name)
+    if name != "forward":
+        if isinstance(value, Tensor) and name in parameters_of(module):
+            return _Symbol("weight", dtype, dtype)
+        if value is None or isinstance(value, int | float):
+            examiner.watch([(weakref.proxy(module), name, value)], list)
+            return value
+        if name in vars(module) or not isinstance(value, MethodType):
             raise TypeError
-        names = {"torch": _TORCH} if code.__globals__.get("torch") is torch else {}
-        function = FunctionType(
-            code.__code__, names | {"__builtins__": {}}, name, code.__defaults__
-        )
-        return MethodType(function, symbolic)
-
-    class SymbolicModule:
-        __slots__ = ()
-
-        def __getattr__(self, name: str) -> Any:
-            value = getattr(module, name)
-            if isinstance(value, Tensor) and name in parameters_of(module):
-                return _Symbol("weight", dtype, dtype)
-            if value is None or isinstance(value, int | float):
-                examiner.watch([(module, name, value)], list)
-                return value
-            if name in vars(module) or not isinstance(value, MethodType):
-                raise TypeError
-            return confined(name)
-
-    symbolic = SymbolicModule()
-    return confined("forward")
+    code = getattr(kind, name)
+    examiner.watch([(kind, name, code)], list)
+    if not isinstance(code, FunctionType) or code.__closure__ or _catches(code.__code__):
+        raise TypeError
+    names = {"torch": _TORCH} if code.__globals__.get("torch") is torch else {}
+    function = FunctionType(code.__code__, names | {"__builtins__": {}}, name, code.__defaults__)
+    return MethodType(function, _Sealed(partial(_confined, module, dtype, examiner)))
 
 
 class RmsNorm(NamedTuple):
@@ -154,7 +157,7 @@ def _examine(module: nn.Module, examiner: Examiner) -> dict[torch.dtype, RmsNorm
     found = {}
     for dtype in (getattr(torch, name) for name in _DTYPES):
         try:
-            y = _on_symbols(module, dtype, examiner)(_Symbol("x", dtype, dtype))
+            y = _confined(module, dtype, examiner, "forward")(_Symbol("x", dtype, dtype))
         except Exception:  # It is anybody's code, and does something else.
             continue
         if type(y) is _Symbol and y.formula in _RESULTS and y.dtype == dtype and y.epsilon > 0:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from seqfuse.torch import _products, _rms_norms
-from seqfuse.torch._attachment import ROLES, Method, Role, role_of
+from seqfuse.torch._attachment import ROLES, Method, Role, on_owner, role_of
 from seqfuse.torch._attention import MultiheadAttention
 from seqfuse.torch._blocks import CODE
 from seqfuse.torch._decoder_layer import TransformerDecoderLayer
-from seqfuse.torch._encoder_layer import TransformerEncoderLayer, frozen_stack_forward
+from seqfuse.torch._encoder_layer import TransformerEncoderLayer
 from seqfuse.torch._feed_forward import FusedFeedForward
 from seqfuse.torch._forward import forward_through
 from seqfuse.torch._frozen import FrozenWeight
@@ -23,7 +23,6 @@ from seqfuse.torch._internals import (
     ATTENTION_BLOCK,
     CROSS_ATTENTION_BLOCK,
     FEED_FORWARD_BLOCK,
-    let_compiler_trace_rnns,
     parameters_of,
 )
 from seqfuse.torch._known_code import KnownCode, stock_code
@@ -42,8 +41,7 @@ class Layer(NamedTuple):
     operator: str
 
 
-BLOCK_CODE = KnownCode(nn.TransformerEncoderLayer, [ATTENTION_BLOCK, FEED_FORWARD_BLOCK])
-STACK_CODE = stock_code(nn.TransformerEncoder)
+_BLOCKS = (ATTENTION_BLOCK, FEED_FORWARD_BLOCK)
 LAYERS = (
     Layer(CODE[nn.Embedding], Embedding, "embedding"),
     Layer(CODE[nn.LayerNorm], LayerNorm, "layer_norm"),
@@ -57,14 +55,12 @@ LAYERS = (
     Layer(stock_code(nn.RNNCell), RNNCell, "rnn"),
     Layer(CODE[nn.MultiheadAttention], MultiheadAttention, "multi_head_attention"),
     Layer(
-        stock_code(nn.TransformerEncoderLayer, methods=BLOCK_CODE.methods),
+        stock_code(nn.TransformerEncoderLayer, methods=_BLOCKS),
         TransformerEncoderLayer,
         "multi_head_attention",
     ),
     Layer(
-        stock_code(
-            nn.TransformerDecoderLayer, methods=[*BLOCK_CODE.methods, CROSS_ATTENTION_BLOCK]
-        ),
+        stock_code(nn.TransformerDecoderLayer, methods=[*_BLOCKS, CROSS_ATTENTION_BLOCK]),
         TransformerDecoderLayer,
         "multi_head_attention",
     ),
@@ -128,17 +124,12 @@ def role_for(module: nn.Module) -> Role:
 def _layer_methods(kind: type) -> dict[str, Method]:
     layer = layer_of(kind)
     assert layer is not None
-    if issubclass(kind, nn.RNNBase):
-        let_compiler_trace_rnns()
     if not overrides(kind, layer.code):
         methods = {"forward": forward_through(layer.ours.forward, layer.code)}
         if layer.ours is MultiheadAttention and not hasattr(kind, "new_cache"):
-            methods["new_cache"] = MultiheadAttention.new_cache
+            methods["new_cache"] = on_owner(MultiheadAttention.new_cache)
         return methods
-    # Interception turns the encoder layer's fast path off, which passes over its blocks' methods.
-    is_block = layer.ours is TransformerEncoderLayer
-    applies = (lambda module: not BLOCK_CODE.why_changed(module)) if is_block else None
-    return {"forward": intercepting(kind, layer.operator, applies)}
+    return {"forward": intercepting(kind, layer.operator)}
 
 
 def _product_methods(forward: Method, code: KnownCode | None) -> dict[str, Method]:
@@ -160,7 +151,6 @@ _METHODS: dict[Role, Callable[[Any], dict[str, Method]]] = {
     ),
     Role.RMS_NORM: lambda kind: {"forward": forward_through(_rms_norms.forward, like=kind.forward)},
     Role.ATTENTION: lambda kind: {"forward": intercepting(kind, "attention")},
-    Role.FROZEN_STACK: lambda _: {"forward": forward_through(frozen_stack_forward, STACK_CODE)},
     **{
         role: partial(_hugging_face_methods, role)
         for role in (

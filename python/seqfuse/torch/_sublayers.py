@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqfuse.torch import functional
+from seqfuse.torch import _fast_path, functional
 from seqfuse.torch._attachment import Role, role_of
-from seqfuse.torch._attention import Heads, has_extras
+from seqfuse.torch._attention import Heads, has_extras, ignores_is_causal
 from seqfuse.torch._blocks import (
     ATTENTIONS,
     DROPOUTS,
@@ -79,6 +79,8 @@ class Blocks(NamedTuple):
     sublayers: tuple[Sublayer, ...]
     why_unfused: tuple[str, ...]  # For each of them.
     activation: str | None
+    has_fast_path: bool = False  # It is a stock encoder layer, with the settings for that.
+    differs_on_fast_path: bool = False  # Whatever the masks are, as that passes over its children.
 
 
 class Attending(NamedTuple):
@@ -142,8 +144,18 @@ def _examine(layer: Any, examiner: Examiner) -> Blocks:
     # A trial would run the user's own children, and stock knows nothing of our extras.
     has_trial = role_of(layer) is Role.LAYER and not any(reasons) and not has_extra_attention(layer)
     if has_trial and not passes_trial(layer, both_ways):
-        return Blocks(sublayers, (FAILED_TRIAL,) * len(sublayers), None)
-    return blocks
+        blocks = Blocks(sublayers, (FAILED_TRIAL,) * len(sublayers), None)
+    if role_of(layer) is not Role.LAYER or has_extra_attention(layer):
+        return blocks
+    if not isinstance(layer, nn.TransformerEncoderLayer) or not _fast_path.suits_layer(layer):
+        return blocks
+    differs = (
+        any(blocks.why_unfused)
+        or any(child.training for child in layer.children())
+        or activation != _fast_path.ACTIVATIONS[layer.activation_relu_or_gelu]
+        or not _fast_path.suits_attention(layer.self_attn)
+    )
+    return Blocks(sublayers, blocks.why_unfused, blocks.activation, True, differs)
 
 
 def run_blocks(layer: Any, blocks: Blocks, x: Tensor, *attending: Attending) -> Tensor:
@@ -160,10 +172,33 @@ def run_blocks(layer: Any, blocks: Blocks, x: Tensor, *attending: Attending) -> 
         around |= {"normalize_before": layer.norm_first, "training": True}
         rate = rate_of(children[sublayer.dropout])
         if sublayer.attention and call:
-            x = _attend(children[sublayer.attention], x, call, around | {"output_dropout": rate})
+            attention = children[sublayer.attention]
+            if call.is_causal and _ignores_is_causal(layer, attention, x, call, around):
+                call = Attending(call.mask, call.padding, False, call.extras, call.memory)
+            x = _attend(attention, x, call, around | {"output_dropout": rate})
         else:
             x = _feed_forward(children, x, blocks.activation, around | {"dropout_rate": rate})
     return x
+
+
+def _ignores_is_causal(
+    layer: Any, attention: Any, x: Tensor, call: Attending, norm: dict[str, Any]
+) -> bool:
+    masks = _masks_for_child(layer, x, call)
+    before = (norm["norm_scale"], norm["norm_shift"]) if layer.norm_first else ()
+    is_plain = call.memory is None and not call.extras
+    return is_plain and ignores_is_causal(attention, x, masks, *before)
+
+
+def _masks_for_child(layer: Any, x: Tensor, call: Attending) -> list[Tensor | None]:
+    """The stock encoder layer turns boolean ones into floats, and the decoder layer does not."""
+    converts = isinstance(layer, nn.TransformerEncoderLayer)
+    return [
+        torch.zeros_like(mask, dtype=x.dtype).masked_fill_(mask, -torch.inf)
+        if converts and mask is not None and mask.dtype == torch.bool
+        else mask
+        for mask in (call.mask, call.padding)
+    ]
 
 
 def _call_children(layer: Any, sublayer: Sublayer, x: Tensor, call: Attending | None) -> Tensor:
@@ -171,7 +206,7 @@ def _call_children(layer: Any, sublayer: Sublayer, x: Tensor, call: Attending | 
     if not (sublayer.attention and call):
         return block(x)
     if not call.extras and isinstance(layer, nn.TransformerEncoderLayer):
-        return block(x, call.mask, call.padding, is_causal=call.is_causal)
+        return block(x, *_masks_for_child(layer, x, call), is_causal=call.is_causal)
     if not call.extras:
         inputs = (x,) if call.memory is None else (x, call.memory)
         return block(*inputs, call.mask, call.padding, call.is_causal)

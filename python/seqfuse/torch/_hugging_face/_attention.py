@@ -11,11 +11,12 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from transformers import AttentionInterface
 
 from seqfuse.torch._attachment import attachment_of
 from seqfuse.torch._forward import has_foreign_mode
+from seqfuse.torch._hugging_face._internals import HAS_REGISTRY, AttentionInterface
 from seqfuse.torch._interception import Interception
+from seqfuse.torch._internals import with_mode
 from seqfuse.torch._routing import why_left_to_stock
 
 # For one query, in multiply-adds of the scores. Stock's kernel is at most 15% slower than ours
@@ -31,7 +32,7 @@ def unwrapped(function: Any) -> Any:
 
 def is_wrapped() -> bool:
     """False once somebody else has registered a function in its place."""
-    return AttentionInterface()["sdpa"] in _WRAPPED
+    return HAS_REGISTRY and AttentionInterface()["sdpa"] in _WRAPPED
 
 
 def _repays(query: Tensor, key: Tensor) -> bool:
@@ -41,7 +42,7 @@ def _repays(query: Tensor, key: Tensor) -> bool:
 
 
 def wrap_sdpa() -> None:
-    if is_wrapped():
+    if is_wrapped() or not HAS_REGISTRY:
         return
     registered = AttentionInterface()["sdpa"]
 
@@ -49,8 +50,7 @@ def wrap_sdpa() -> None:
     def attend(module: nn.Module, query: Tensor, key: Tensor, *rest: Any, **keywords: Any) -> Any:
         if not (isinstance(module, nn.Module) and attachment_of(module) and _repays(query, key)):
             return registered(module, query, key, *rest, **keywords)
-        with Interception():
-            return registered(module, query, key, *rest, **keywords)
+        return with_mode(Interception(), registered, module, query, key, *rest, **keywords)
 
     _WRAPPED[attend] = registered
     AttentionInterface.register("sdpa", attend)

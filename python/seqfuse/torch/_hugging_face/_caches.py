@@ -12,14 +12,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import (
+
+from seqfuse.torch._hugging_face._internals import (
     DynamicCache,
     DynamicLayer,
     DynamicSlidingWindowLayer,
     EncoderDecoderCache,
 )
-
-from seqfuse.torch._internals import count_owners
+from seqfuse.torch._internals import CAN_COUNT_OWNERS, count_owners
 from seqfuse.torch._known_code import KnownCode
 from seqfuse.torch._operators import MULTI_HEAD_ATTENTION, Options, Tensors
 
@@ -86,7 +86,7 @@ class Entry:
     def _extend(self, count: int) -> None:
         keys, values, length = self.keys, self.values, self.length + count
         room, infers = _ROOMS.get(self.layer), not torch.is_grad_enabled()
-        is_ours = room is not None and room.place == _place_of(keys, values)
+        is_ours = CAN_COUNT_OWNERS and room is not None and room.place == _place_of(keys, values)
         if room and is_ours and infers and room.capacity >= length and not self.is_shared:
             self.capacity = room.capacity
         else:

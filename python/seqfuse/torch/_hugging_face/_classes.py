@@ -9,10 +9,16 @@ from importlib import import_module
 from typing import Any
 
 from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface
 
 from seqfuse.torch._attachment import Role, attach
-from seqfuse.torch._hugging_face._internals import EAGER, implementation_of, set_implementation
+from seqfuse.torch._hugging_face._internals import (
+    EAGER,
+    HAS_REGISTRY,
+    AttentionInterface,
+    AttentionMaskInterface,
+    implementation_of,
+    set_implementation,
+)
 
 _STOCK_NAMES = {"seqfuse_sdpa": "sdpa", "seqfuse_eager": "eager"}
 
@@ -64,6 +70,6 @@ def _attend(stock: str, module: nn.Module, *arguments: Any, **keywords: Any) -> 
     return function(module, *arguments, **keywords)
 
 
-for _old, _stock in _STOCK_NAMES.items():
+for _old, _stock in _STOCK_NAMES.items() if HAS_REGISTRY else ():
     AttentionInterface.register(_old, partial(_attend, _stock))
     AttentionMaskInterface.register(_old, partial(_mask, _stock))

@@ -1,7 +1,7 @@
-"""All that seqfuse takes from transformers' private names and inner workings.
+"""All that seqfuse takes from transformers, and from its private names and inner workings.
 
-tests/python/test_internals.py fails if one has moved, or if another file uses one. A user whose
-transformers has moved them gets no fused layers, and no error.
+A release that lacks a name loses only what needs it. tests/python/test_internals.py tries that,
+and fails if another file uses a private one.
 """
 
 import sys
@@ -10,18 +10,45 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AttentionInterface, PreTrainedConfig
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from seqfuse.torch._internals import find
+
+
+class _Missing:
+    """Stands for a class or a module that is not there. Nothing is of this type."""
+
+
+def _public(name: str) -> Any:
+    return find(f"transformers{name}", _Missing)
+
+
+AttentionInterface = _public(":AttentionInterface")
+AttentionMaskInterface = _public(":AttentionMaskInterface")
+Conv1D = _public(".pytorch_utils:Conv1D")
+DynamicCache = _public(".cache_utils:DynamicCache")
+DynamicLayer = _public(".cache_utils:DynamicLayer")
+DynamicSlidingWindowLayer = _public(".cache_utils:DynamicSlidingWindowLayer")
+EncoderDecoderCache = _public(".cache_utils:EncoderDecoderCache")
+activations = _public(".activations:")
+masking_utils = _public(".masking_utils:")
+modeling_outputs = _public(".modeling_outputs:")
+sdpa_attention = _public(".integrations.sdpa_attention:")
+_Config = _public(":PreTrainedConfig")
+_CheckpointingLayer = _public(".modeling_layers:GradientCheckpointingLayer")
+
+HAS_REGISTRY = _Missing not in (AttentionInterface, AttentionMaskInterface)
 # A model's Python module has these: the registered attention functions, and its own plain one.
 REGISTRY, EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 _CAPTURING = "transformers.utils.output_capturing"
 
 
 def is_recognised() -> bool:
+    """Whether its blocks can be fused."""
     return (
         transformers.__version__.partition(".")[0] == "5"
-        and hasattr(PreTrainedConfig, "_attn_implementation")
+        and HAS_REGISTRY
+        and _Missing not in (_CheckpointingLayer, sdpa_attention)
+        and hasattr(_Config, "_attn_implementation")
         and hasattr(AttentionInterface, "_global_mapping")
         and hasattr(AttentionInterface(), "_local_mapping")
     )
@@ -53,7 +80,7 @@ def checkpointer_of(layer: Any) -> Callable[..., Any] | None:
     trains = layer.training and torch.is_grad_enabled()
     if not (trains and getattr(layer, "gradient_checkpointing", False)):
         return None
-    is_around = "__call__" in vars(GradientCheckpointingLayer)
+    is_around = "__call__" in vars(_CheckpointingLayer)
     return None if is_around else layer._gradient_checkpointing_func
 
 

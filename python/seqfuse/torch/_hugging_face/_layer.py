@@ -23,8 +23,8 @@ from seqfuse.torch.functional._attention import as_bias
 
 Inputs = dict[str, Any]  # A call's arguments, by the names of the stock forward.
 
-# A stack that knows its mask passes this keyword instead. It is a function from a layer and its
-# input to the tensors and options that its self attention gets.
+# A stack that knows its mask passes this keyword instead. It is a function from a layer's parts and
+# its input to the tensors and options that its self attention gets.
 SHORTCUT = "seqfuse_shortcut"
 
 
@@ -268,7 +268,7 @@ def _self_attention(
         past = entry.length if entry else 0
         bias = _position_bias(parts.attention, x, past + x.shape[1], past)
     if SHORTCUT in inputs:
-        masks, options = inputs[SHORTCUT](parts.layer, x)
+        masks, options = inputs[SHORTCUT](parts, x)
     else:
         masks = _masks(inputs.get("attention_mask"), bias, x)
         options = {"causal": True} if _is_causal(parts, inputs) else {}

@@ -12,14 +12,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import masking_utils, modeling_outputs
 
 from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
 from seqfuse.torch._blocks import CODE, Examiner, examined, passes_trial, rate_of
 from seqfuse.torch._hugging_face import _layer, _rotary_model
 from seqfuse.torch._hugging_face._families import Family, TextEncoder
-from seqfuse.torch._hugging_face._internals import implementation_of, records_outputs, tables_of
+from seqfuse.torch._hugging_face._internals import (
+    implementation_of,
+    masking_utils,
+    modeling_outputs,
+    records_outputs,
+    tables_of,
+)
 from seqfuse.torch._hugging_face._padding import (
     RealTokens,
     is_asked_to_skip,
@@ -53,7 +58,6 @@ class Operands(NamedTuple):
     options: Options
     encoder: TextEncoder
     embeddings: Any
-    stack: Any
     is_eager: bool
     layer_types: list[str]  # If positions are rotary. Each type has angles of its own.
 
@@ -83,8 +87,13 @@ def operands_of(model: nn.Module, family: Family) -> Operands | None:
     )
 
 
+def _stack_of(model: nn.Module, encoder: TextEncoder) -> Any:
+    """It may be the model itself, which its operands must not hold."""
+    return at(model, encoder.layers.rpartition(".")[0])
+
+
 def _skips(model: nn.Module, operands: Operands, real: Tensor) -> bool:
-    is_asked = is_asked_to_skip(operands.stack)
+    is_asked = is_asked_to_skip(_stack_of(model, operands.encoder))
     needs_distances = bool(operands.encoder.relative_bias) or "window_left" in operands.options
     return may_skip(model, real, is_asked, needs_distances)
 
@@ -124,7 +133,7 @@ def _encode(
     elif real is not None:
         tensors["hide_keys"] = ~real
     if encoder.relative_bias:
-        tensors["position_bias"] = operands.stack.compute_position_bias(ids[:1])[0]
+        tensors["position_bias"] = _stack_of(model, encoder).compute_position_bias(ids[:1])[0]
     if encoder.rotary:
         tensors |= _angles(at(model, encoder.rotary), operands, ids.shape[1], tokens)
 
@@ -197,7 +206,10 @@ def _pool(pooler: Any, y: Tensor) -> Tensor:
 
 def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
     encoder, kinds = family.text_encoder, kinds_of(model, family)
-    masks, name = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS, implementation_of(model.config)
+    masks = getattr(masking_utils, "ALL_MASK_ATTENTION_FUNCTIONS", None)
+    if masks is None:
+        return None
+    name = implementation_of(model.config)
     examiner.watch([], lambda: [vars(model.config), *tables_of(masks)])
     if masks.get(name) is not getattr(masking_utils, f"{name}_mask", None):
         return None
@@ -244,7 +256,6 @@ def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
 
 def _operands(model: Any, encoder: TextEncoder, layers: list[Parts]) -> Operands | None:
     """The operator has one set of options for all its layers and norms."""
-    stack, modules = at(model, encoder.layers.rpartition(".")[0]), at(model, encoder.layers)
     paths = filter(None, (encoder.words, encoder.token_types, encoder.positions))
     lists: dict[str, Any] = {"tables": [weight_of(at(model, path)) for path in paths]}
     is_pre_norm = layers[0].layout.normalize_before
@@ -286,7 +297,7 @@ def _operands(model: Any, encoder: TextEncoder, layers: list[Parts]) -> Operands
 
     options = {name: value for name, value in options.items() if name in ENCODER.option_names}
     options |= {"num_layers": len(layers), "embedding_norm": is_pre_norm}
-    layer_types = [layer.attention_type for layer in modules] if encoder.rotary else []
+    layer_types = [parts.attention_type or "" for parts in layers] if encoder.rotary else []
     if (windows := _windows(model.config, layer_types)) is None:
         return None
     tensors = {name: t for name, t in flatten(lists).items() if t is not None}
@@ -296,7 +307,6 @@ def _operands(model: Any, encoder: TextEncoder, layers: list[Parts]) -> Operands
         options | windows,
         encoder,
         embeddings,
-        stack,
         layers[0].is_eager,
         layer_types,
     )

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from seqfuse.torch import functional
-from seqfuse.torch._attachment import Method, attachment_of
+from seqfuse.torch._attachment import Method, attachment_of, on_owner
 from seqfuse.torch._blocks import CODE, NORMS, Examiner
 from seqfuse.torch._hugging_face._families import Family, family_of
 from seqfuse.torch._hugging_face._internals import records_outputs
@@ -134,11 +134,12 @@ def pools(kind: type) -> bool:
 def _while_pooling(
     model: Any, method: Callable[..., Any], /, *arguments: Any, **keywords: Any
 ) -> Any:
-    token = _POOLING.set(model)
-    try:
+    outer = _POOLING.get()
+    try:  # Ctrl-C may come just after any call.
+        _POOLING.set(model)
         return method(model, *arguments, **keywords)
     finally:
-        _POOLING.reset(token)
+        _POOLING.set(outer)
 
 
 def classifier_forward(model: Any, _: Family, /, *arguments: Any, **keywords: Any) -> Any:
@@ -159,4 +160,4 @@ def sentence_methods(kind: Any) -> dict[str, Method]:
             return stock(self, *arguments, **keywords)
         return _while_pooling(self, stock, *arguments, **keywords)
 
-    return {name: method}
+    return {name: on_owner(method)}

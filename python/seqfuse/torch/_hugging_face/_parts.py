@@ -8,9 +8,6 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import AttentionInterface, activations
-from transformers.integrations import sdpa_attention
-from transformers.pytorch_utils import Conv1D
 
 from seqfuse.torch._blocks import CODE, DROPOUTS, EMBEDDINGS, LINEARS, NORMS, Examiner, rate_of
 from seqfuse.torch._frozen import transpose_of
@@ -25,8 +22,12 @@ from seqfuse.torch._hugging_face._families import (
 )
 from seqfuse.torch._hugging_face._internals import (
     REGISTRY,
+    AttentionInterface,
+    Conv1D,
+    activations,
     hub_functions_of,
     implementation_of,
+    sdpa_attention,
     tables_of,
 )
 from seqfuse.torch._interception import names_used
@@ -146,7 +147,9 @@ class Block(NamedTuple):
 
 
 class Parts(NamedTuple):
-    layer: Any
+    """The layer keeps this, so nothing in it may hold the layer."""
+
+    attention_type: str | None  # Where a family has layers with and without a window.
     layout: Layout
     attention: Block
     cross_attention: Block | None
@@ -265,7 +268,7 @@ def assemble(layer: Any, layout: Layout, activation: str) -> Parts:
     attention = _attention_block(layer, layout, layout.attention)
     config, names = getattr(attention.core, "config", None), _positional_names(type(layer))
     return Parts(
-        layer,
+        getattr(layer, "attention_type", None),
         layout,
         attention,
         _attention_block(layer, layout, layout.cross_attention) if layout.cross_attention else None,

@@ -36,8 +36,8 @@ def forward(model: Any, family: Family, /, *arguments: Any, **keywords: Any) -> 
         return stock(model, *arguments, **keywords)
     tokens, window = RealTokens.of(mask.bool()), window_of(model.config)
 
-    def shortcut(layer: Any, _: Tensor) -> tuple[Tensors, Options]:
-        return {"query_offsets": tokens.offsets}, window if layer.attention_type == LOCAL else {}
+    def shortcut(parts: Any, _: Tensor) -> tuple[Tensors, Options]:
+        return {"query_offsets": tokens.offsets}, window if parts.attention_type == LOCAL else {}
 
     others |= {"position_ids": tokens.places[None] % ids.shape[1], SHORTCUT: shortcut}
     packed, no_masks = ids.take(tokens.places)[None], dict.fromkeys((GLOBAL, LOCAL))
