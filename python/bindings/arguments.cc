@@ -100,7 +100,7 @@ nb::list Arguments::AllocateOutputs(std::span<const Given> given,
 bool Arguments::BindOutputs(const nb::list& outputs, std::vector<nb::object>& keep_alive) {
   bool same = true;
   for (size_t i = 0; i < outputs_.size(); ++i) {
-    const Tensor view = ViewOf(outputs[i], keep_alive);
+    const Tensor view = ViewOfNew(outputs[i], keep_alive);
     same &= SameButForAddress(std::exchange(tensors_[outputs_[i].place], view), view);
     if (view.device.type == DeviceType::kCpu)
       AskForHugePages(view.data, view.size() * SizeOf(view.dtype));

@@ -108,13 +108,19 @@ Tensor Export(nb::handle array, const DLPackExchangeAPI* api, std::vector<nb::ob
 
 }  // namespace
 
+Tensor ViewOfNew(nb::handle array, std::vector<nb::object>& keep_alive) {
+  return Export(array, TypeOf(array).api, keep_alive);
+}
+
 Tensor ViewOf(nb::handle array, std::vector<nb::object>& keep_alive) {
   try {
     const ArrayType type = TypeOf(array);
     if (type.is_packed_weight) return nb::cast<const BoundPackedWeight&>(array).weight;
-    const Tensor view = Export(array, type.api, keep_alive);
-    if (type.hold_storage != nullptr) keep_alive.push_back(type.hold_storage(array, view));
-    return view;
+    while (true) {
+      const Tensor view = Export(array, type.api, keep_alive);
+      if (type.hold_storage == nullptr || keep_alive.emplace_back(type.hold_storage(array, view)))
+        return view;
+    }
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     const std::string reason = nb::str(error.value()).c_str();

@@ -14,5 +14,7 @@ namespace nb = nanobind;
 // Views the memory of an array or a packed weight. What must outlive the view is added to
 // `keep_alive`.
 Tensor ViewOf(nb::handle array, std::vector<nb::object>& keep_alive);
+// The same for an array that has just been allocated, and that no other thread can reach.
+Tensor ViewOfNew(nb::handle array, std::vector<nb::object>& keep_alive);
 
 }  // namespace seqfuse::python

@@ -118,6 +118,7 @@ nb::list BoundOperator::Call(const nb::dict& tensors, const nb::dict& options,
                              int threads, std::optional<int> implementation) {
   return NamingErrors(description_.name, [&] {
     std::vector<nb::object> keep_alive;
+    keep_alive.reserve(tensors.size());
     const std::vector<Given> given = ViewAll(tensors, [&](const Slot& slot, nb::handle array) {
       const bool adds = array.type().is(nb::type<AddedTo>());
       Tensor tensor = ViewOf(adds ? nb::cast<AddedTo&>(array).array : array, keep_alive);

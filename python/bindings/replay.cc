@@ -159,7 +159,7 @@ class Replay {
     }
     nb::object tensor = nb::steal(PyObject_CallObject(allocate_.ptr(), nb::tuple(pattern).ptr()));
     if (!tensor) throw nb::python_error();
-    const Tensor view = ViewOf(tensor, held_);
+    const Tensor view = ViewOfNew(tensor, held_);
     AskForHugePages(view.data, view.size() * SizeOf(view.dtype));
     addresses_.push_back(view.data);
     return tensor;

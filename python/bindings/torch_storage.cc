@@ -19,20 +19,25 @@ void CheckFits(const Tensor& view, int64_t offset, int64_t storage_bytes) {
           has_memory ? storage_bytes : 0);
 }
 
+nb::object StorageOf(nb::handle tensor) {
+  static const nb::handle untyped_storage = PyUnicode_InternFromString("untyped_storage");
+  return tensor.attr(untyped_storage)();
+}
+
 nb::object HoldThroughPython(nb::handle tensor, const Tensor& view) {
-  nb::object storage = tensor.attr("untyped_storage")();
+  nb::object storage = StorageOf(tensor);
+  if (view.size() > 0 && nb::cast<intptr_t>(tensor.attr("data_ptr")()) != intptr_t(view.data))
+    return {};
   CheckFits(view, nb::cast<int64_t>(tensor.attr("storage_offset")()),
             nb::cast<int64_t>(storage.attr("nbytes")()));
   return storage;
 }
 
-// Three calls of methods for each tensor would show in a small call's time. PyTorch's stable C
+// Three more calls of methods for each tensor would show in a small call's time. PyTorch's stable C
 // interface tells the same from an at::Tensor*, and returns 0 on success.
 using Getter = int32_t (*)(void* const* tensor, int64_t* value);
 Getter get_offset = nullptr, get_bytes = nullptr;
-int32_t (*new_alias)(void* const* tensor, int64_t axes, const int64_t* shape,
-                     const int64_t* strides, int64_t offset, void** alias) = nullptr;
-int32_t (*delete_alias)(void* alias) = nullptr;
+int32_t (*get_address)(void* const* tensor, void** address) = nullptr;
 
 // The at::Tensor follows the Python object's header, and is one pointer: the one `_cdata` gives.
 void* const* HeldTensor(nb::handle tensor) {
@@ -40,14 +45,13 @@ void* const* HeldTensor(nb::handle tensor) {
 }
 
 nb::object HoldThroughC(nb::handle tensor, const Tensor& view) {
+  nb::object storage = StorageOf(tensor);  // Under a TorchFunctionMode, other threads may run.
   int64_t offset = 0, bytes = 0;
-  Require(
-      get_offset(HeldTensor(tensor), &offset) == 0 && get_bytes(HeldTensor(tensor), &bytes) == 0,
-      "it has no storage");
+  void *const *held = HeldTensor(tensor), *address = nullptr;
+  Require(get_offset(held, &offset) == 0 && get_bytes(held, &bytes) == 0, "it has no storage");
   CheckFits(view, offset, bytes);
-  void* alias = nullptr;
-  Require(new_alias(HeldTensor(tensor), 0, nullptr, nullptr, 0, &alias) == 0, "it has no storage");
-  return nb::capsule(alias, [](void* held) noexcept { delete_alias(held); });
+  const bool moved = view.size() > 0 && get_address(held, &address) == 0 && address != view.data;
+  return moved ? nb::object() : storage;
 }
 
 }  // namespace
@@ -62,13 +66,12 @@ StorageHolder StorageHolderFor(nb::handle array) {
     };
     find(get_offset, "aoti_torch_get_storage_offset");
     find(get_bytes, "aoti_torch_get_storage_size");
-    find(new_alias, "aoti_torch__reinterpret_tensor");
-    find(delete_alias, "aoti_torch_delete_tensor_object");
+    find(get_address, "aoti_torch_get_data_ptr");
   }
   // PyTorch does not promise that layout, and has changed it before.
   const nb::int_ held(reinterpret_cast<uintptr_t>(*HeldTensor(array)));
   const bool laid_out = held.equal(nb::getattr(array, "_cdata", nb::none()));
-  const bool found = get_offset && get_bytes && new_alias && delete_alias;
+  const bool found = get_offset && get_bytes && get_address;
   return found && laid_out ? HoldThroughC : HoldThroughPython;
 }
 

@@ -10,8 +10,8 @@ namespace seqfuse::python {
 
 namespace nb = nanobind;
 
-// Returns an owner of the storage of `tensor`, from which `view` has just been exported. Throws
-// unless all of the view lies in it.
+// Returns the storage of `tensor`, and throws unless all of `view` lies in it. Null if another
+// thread has given the tensor other memory since the view was exported.
 using StorageHolder = nb::object (*)(nb::handle tensor, const Tensor& view);
 
 // The one for every array of this one's type. Null if it is not PyTorch's.

@@ -5,17 +5,19 @@ hides a key wherever a float mask is not zero, and passes over the layer's child
 module does the same in the same calls.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
-from seqfuse.torch._internals import has_one_projection, hooks_of
+from seqfuse.torch._internals import children_of, has_one_projection, hooks_of, weight_of
 from seqfuse.torch._routing import ORDINARY_TENSORS
 
 ACTIVATIONS = {1: "relu", 2: "gelu"}  # By the layer's activation_relu_or_gelu.
+_ORDINARY = frozenset(ORDINARY_TENSORS)
+_CHILDREN = ("norm1", "norm2", "linear1", "linear2")
 
 
 def _has_usual_heads(attention: Any) -> bool:
@@ -34,22 +36,24 @@ def suits_layer(layer: Any) -> bool:
             and layer.activation_relu_or_gelu in ACTIVATIONS
             and _has_usual_heads(layer.self_attn)
             and layer.norm1.eps == layer.norm2.eps
+            and bool(weights_of(layer))
             and not any(any(hooks_of(module)[:2]) for module in layer.modules())
         )
-    except AttributeError:  # A child has been replaced with one that stock cannot run so.
+    except (
+        AttributeError,
+        KeyError,
+    ):  # A child has been replaced with one that stock cannot run so.
         return False
 
 
 def weights_of(module: Any) -> list[Any]:
     """Those that stock looks at."""
-    if isinstance(module, nn.TransformerEncoderLayer):
-        attention = module.self_attn
-        children = [module.norm1, module.norm2, module.linear1, module.linear2]
-    else:
-        attention, children = module, []
-    children.append(attention.out_proj)
-    theirs = [getattr(child, name, None) for child in children for name in ("weight", "bias")]
-    return [attention.in_proj_weight, attention.in_proj_bias, *theirs]
+    is_layer, children = isinstance(module, nn.TransformerEncoderLayer), children_of(module)
+    attention = children["self_attn"] if is_layer else module
+    owners = [children[name] for name in _CHILDREN] if is_layer else []
+    owners.append(children_of(attention)["out_proj"])
+    weights = [weight_of(attention, "in_proj_weight"), weight_of(attention, "in_proj_bias")]
+    return weights + [weight_of(owner, name) for owner in owners for name in ("weight", "bias")]
 
 
 def suits_call(x: Any, weights: Iterable[Any]) -> bool:
@@ -57,11 +61,12 @@ def suits_call(x: Any, weights: Iterable[Any]) -> bool:
     return is_batch and not has_torch_function((x,)) and suits_weights((x, *weights))
 
 
-def suits_weights(weights: Iterable[Any]) -> bool:
+def suits_weights(weights: Sequence[Any]) -> bool:
     if not torch.backends.mha.get_fastpath_enabled() or torch.is_autocast_enabled():
         return False
-    trains = torch.is_grad_enabled()
-    return all(type(t) in ORDINARY_TENSORS and not (trains and t.requires_grad) for t in weights)
+    if not _ORDINARY.issuperset(map(type, weights)):
+        return False
+    return not (torch.is_grad_enabled() and any(weight.requires_grad for weight in weights))
 
 
 def is_float(mask: Tensor | None) -> bool:

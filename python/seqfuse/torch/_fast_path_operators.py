@@ -51,7 +51,7 @@ def fast_encoder_layer(x: Tensor, *rest: Any, **keywords: Any) -> Any:
     weight1, bias1, weight2, bias2, mask, mask_type = rest[13:]
     norm = {"norm": "layer", "epsilon": epsilon, "normalize_before": norm_first}
     first = norm | {"norm_scale": scale1, "norm_shift": shift1, "query_offsets": offsets}
-    x, _ = _attend(x, rest[:6], mask, mask_type, add_residual=True, **first)
+    x, _ = _attend(x, rest[:6], mask, mask_type, None, add_residual=True, **first)
     second = norm | {"norm_scale": scale2, "norm_shift": shift2, "bias1": bias1, "bias2": bias2}
     activation = "gelu" if is_gelu else "relu"
     x = functional.feed_forward(
