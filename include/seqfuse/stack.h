@@ -146,7 +146,7 @@ class SEQFUSE_API StackCache {
   void Reorder(std::span<const int64_t> parents);
   // Adds tokens that were computed elsewhere. Each list has an entry for each block, which is
   // [samples, key heads, tokens, width] for self attention, and left out for any other.
-  void Append(TensorList keys, TensorList values);
+  void Append(const TensorList& keys, const TensorList& values);
 
  private:
   friend class detail::Program;

@@ -19,8 +19,11 @@ int BecomeMain(void* /*unused*/ = nullptr) {
 }
 
 // It runs pending calls there too, whichever thread imports us. A child of fork() has only one.
-[[maybe_unused]] const int kFindsMain =
-    Py_AddPendingCall(BecomeMain, nullptr) | pthread_atfork(nullptr, nullptr, [] { BecomeMain(); });
+int FindMain() noexcept {
+  return Py_AddPendingCall(BecomeMain, nullptr) |
+         pthread_atfork(nullptr, nullptr, [] { BecomeMain(); });
+}
+[[maybe_unused]] const int kFindsMain = FindMain();
 
 }  // namespace
 

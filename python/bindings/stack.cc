@@ -155,6 +155,7 @@ void BindStack(nb::module_& module) {
           [](BoundStack* self, const std::vector<BlockArguments>& given) {
             Views views;
             std::vector<StackBlock> blocks;
+            blocks.reserve(given.size());
             for (const BlockArguments& block : given) {
               blocks.push_back(NamingErrors(Concat("stack: block ", blocks.size()),
                                             [&] { return BlockOf(block, views); }));

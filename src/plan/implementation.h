@@ -182,7 +182,7 @@ Implementation Implement(const Backend& backend, Kernel<Op> kernel, const Abilit
 }
 
 // An entry of a list that may be empty.
-inline const Tensor& Entry(TensorList list, int64_t index) {
+inline const Tensor& Entry(TensorList list, int64_t index) {  // NOLINT(*-value-param)
   static constexpr Tensor kLeftOut;
   return list.empty() ? kLeftOut : list[index];
 }

@@ -192,7 +192,7 @@ void Finish(Queue queue, const LstmBackwardPass& pass, const View& grad_hx, cons
 
 void SumVectors(Context& context, const Tensor& of_samples, const LstmTensors& grad, int64_t unit,
                 int64_t hidden) {
-  const auto sum = [&](TensorList list, LstmVector which) {
+  const auto sum = [&](const TensorList& list, LstmVector which) {
     const Tensor& total = Entry(list, unit);
     if (total) SumPartials(context, of_samples.Slice(1, which * hidden, total.size()), total);
   };

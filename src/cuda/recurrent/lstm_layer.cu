@@ -74,7 +74,9 @@ void LstmLayer::Select(Queue queue, const LstmTensors& t, const LstmOptions& opt
   first_unit = layer * directions;
   VectorKernel kernel = {.hidden = hidden, .width = vector_width(), .vectors = vectors};
   for (int64_t direction = 0; direction < directions; ++direction) {
-    const auto of = [&](TensorList list) { return View(Entry(list, first_unit + direction)); };
+    const auto of = [&](const TensorList& list) {
+      return View(Entry(list, first_unit + direction));
+    };
     kernel.units[direction] = {
         {of(t.bias_ih), of(t.bias_hh), of(t.gate_norm_shift), of(t.recurrent_norm_shift)},
         of(t.gate_norm_scale),
@@ -111,7 +113,7 @@ Tensor AsTokens(const Tensor& scratch) {
   return tokens;
 }
 
-Tensor StackWeights(Context& context, const LstmLayer& layer, TensorList weights) {
+Tensor StackWeights(Context& context, const LstmLayer& layer, const TensorList& weights) {
   const Tensor& first = Entry(weights, layer.first_unit);
   if (!first) return {};
   const bool aligned = Max(first.strides[0], first.strides[1]) % Pack::kSize == 0;

@@ -98,7 +98,7 @@ Tensor AsTokens(const Tensor& scratch);
 
 // The layer's entries of a list of weights as [directions, out, in], with rows that cuBLAS's best
 // kernels take. It copies them unless a lone one will do.
-Tensor StackWeights(Context& context, const LstmLayer& layer, TensorList weights);
+Tensor StackWeights(Context& context, const LstmLayer& layer, const TensorList& weights);
 
 // The step-wise kernels give a block up to 256 columns of one sample's step, or with a norm all.
 class CellBlock {

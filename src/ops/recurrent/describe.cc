@@ -47,7 +47,8 @@ void RecurrentLayers::Check(const RecurrentTensors& t) const {
             Shape{cell.gates(), input}, " to go with ", unit < directions ? "x" : "the layer below",
             ", got ", t.weight_ih[unit].shape);
   }
-  const auto unless = [](bool used, TensorList scale, TensorList shift, const char* name) {
+  const auto unless = [](bool used, const TensorList& scale, const TensorList& shift,
+                         const char* name) {
     Require(used || (scale.empty() && shift.empty()), "this kind of norm takes no ", name,
             "_norm_scale or ", name, "_norm_shift");
   };

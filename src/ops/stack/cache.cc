@@ -217,7 +217,7 @@ void StackCache::Reorder(std::span<const int64_t> parents) {
   for (const Inheritance& one : all) state.lengths[one.sample] = one.tokens.end;
 }
 
-void StackCache::Append(TensorList keys, TensorList values) {
+void StackCache::Append(const TensorList& keys, const TensorList& values) {
   NamingErrors(kName, [&] {
     const auto& entries = state_->layout.entries();
     Require(keys.size() == entries.size() && values.size() == entries.size(),

@@ -347,7 +347,7 @@ TEST_P(Properties, ReferenceMatchesFiniteDifferences) {
       const TensorList entries = slot.In(problem.tensors.get());
       if (slot.role != detail::Role::kInput || !slot.differentiable() || entries.empty()) continue;
       const size_t entry = random.Between(0, std::ssize(entries) - 1);
-      const Tensor input = entries[entry];
+      const Tensor& input = entries[entry];
       if (!input) continue;
       const std::vector<double> direction = Values(random.Normal(input.shape));
       const auto loss = [&](double step) {

@@ -65,18 +65,22 @@ class Stacks : public testing::TestWithParam<std::tuple<Family, Arithmetic>> {
 };
 class Decoders : public Stacks {};
 
-const auto kArithmetics = testing::Values(
-    Arithmetic{DType::kFloat32, Precision::kExact},
-    Arithmetic{DType::kFloat32, Precision::kBFloat16},
-    Arithmetic{DType::kFloat32, Precision::kInt8}, Arithmetic{DType::kBFloat16, Precision::kExact},
-    Arithmetic{DType::kFloat16, Precision::kInt8}, Arithmetic{DType::kFloat64, Precision::kExact});
+auto Arithmetics() {
+  return testing::Values(Arithmetic{DType::kFloat32, Precision::kExact},
+                         Arithmetic{DType::kFloat32, Precision::kBFloat16},
+                         Arithmetic{DType::kFloat32, Precision::kInt8},
+                         Arithmetic{DType::kBFloat16, Precision::kExact},
+                         Arithmetic{DType::kFloat16, Precision::kInt8},
+                         Arithmetic{DType::kFloat64, Precision::kExact});
+}
+
 INSTANTIATE_TEST_SUITE_P(All, Stacks,
                          testing::Combine(testing::Values(Family::kPostNorm, Family::kRotary,
                                                           Family::kRelative),
-                                          kArithmetics));
+                                          Arithmetics()));
 INSTANTIATE_TEST_SUITE_P(All, Decoders,
                          testing::Combine(testing::Values(Family::kRotary, Family::kRelative),
-                                          kArithmetics));
+                                          Arithmetics()));
 
 TEST_P(Stacks, HaveTheBitsOfTheirOperators) {
   const Integers lengths = {9, 0, 4}, offsets = {0, 14, 14, 17}, of_memory = {5, 7, 2},
@@ -354,6 +358,7 @@ TEST_F(OneStack, ForksRunOnAnyThreads) {
   std::array<Numbers, 3> results;
   {
     std::vector<std::jthread> threads;
+    threads.reserve(results.size());
     for (Numbers& result : results) {
       threads.emplace_back([&, fork = cache.Fork()]() mutable {
         result = Values(stack.Call({.x = x, .cache = &fork}));

@@ -87,7 +87,7 @@ TEST(Owners, AListOfPackedWeightsIsATensorList) {
   const TensorList plain = random.List(3, weight);
   const std::vector<PackedWeight> packed(plain.begin(), plain.end());
   const Tensor x = random.Normal({4, 2, 8});
-  const auto run = [&](TensorList weights) {
+  const auto run = [&](const TensorList& weights) {
     return Values(Lstm::Call({.x = x, .weight_ih = weights, .weight_hh = weights},
                              {.state_size = 8, .num_layers = 3})
                       .y);

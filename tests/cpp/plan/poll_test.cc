@@ -9,7 +9,7 @@
 namespace seqfuse::test {
 namespace {
 
-struct Stopped {};
+struct Stopped : std::exception {};
 
 // The parameter is the thread count. The call is large enough to hold its threads.
 class Poll : public testing::TestWithParam<int> {

@@ -20,7 +20,7 @@ using detail::Slot;
 
 namespace {
 
-void Rewrite(Random& owner, const Slot& slot, void* tensors, TensorList from,
+void Rewrite(Random& owner, const Slot& slot, void* tensors, const TensorList& from,
              const std::function<Tensor(const Tensor&, size_t)>& change) {
   const std::span<Tensor> changed =
       owner.List(std::ssize(from), [&](int64_t entry) { return change(from[entry], entry); });
