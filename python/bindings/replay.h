@@ -4,7 +4,7 @@
 
 namespace seqfuse::python {
 
-// A module's call that was one operator's, run again with no Python. See seqfuse/torch/_replay.py.
+// A module's call that was one operator's, run again with no Python. See convert/_replay.py.
 void BindReplay(nb::module_& module);
 
 }  // namespace seqfuse::python

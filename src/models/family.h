@@ -1,5 +1,5 @@
 // A text encoder's entry in families.json, together with a checkpoint's config.json.
-// python/seqfuse/torch/_hugging_face/_families.py says what the fields mean.
+// python/seqfuse/torch/convert/hugging_face/_families.py says what the fields mean.
 #pragma once
 
 #include "models/json.h"

@@ -60,7 +60,7 @@ RecurrentSizes SizesOf(const Checkpoint& file, const Keys& key) {
           .directions = !key.is_cell() && file.Has(key("weight_hh", 0, 1)) ? 2 : 1};
 }
 
-// python/seqfuse/torch/_recorded_options.py writes them.
+// python/seqfuse/torch/modules/_recorded_options.py writes them.
 RecordedOptions OptionsOf(Checkpoint& file, const Keys& key, const RecurrentSizes& sizes) {
   const std::string name = key.prefix() + "_extra_state";
   if (!file.Has(name)) return {};

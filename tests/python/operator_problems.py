@@ -9,7 +9,7 @@ import torch
 
 from seqfuse import _native
 from seqfuse._arguments import slot_of
-from seqfuse.torch._decompositions import decompose
+from seqfuse.torch.dispatch.decompositions import decompose
 
 ACTIVATIONS = ["none", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu"]
 NORMS = ["none", "layer", "rms"]

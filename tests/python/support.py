@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 import seqfuse.torch as sf
-from seqfuse.torch._operators import Operator
-from seqfuse.torch._routing import BREAK_EVEN
+from seqfuse.torch.dispatch._operators import Operator
+from seqfuse.torch.dispatch._routing import BREAK_EVEN
 
 # Relative to the largest value of a tensor. The tests' sums have at most a few hundred terms, and
 # their modules round to the dtype a handful of times in a row.

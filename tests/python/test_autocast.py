@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 import seqfuse
 import seqfuse.torch as sf
-from seqfuse.torch import _products
+from seqfuse.torch.modules import _products
 
 MODELS = {
     "Linear": lambda: nn.Linear(8, 6),

@@ -22,8 +22,8 @@ from support import assert_close
 import seqfuse.torch as sf
 from seqfuse import _native
 from seqfuse._arguments import slot_of
-from seqfuse.torch._decompositions import DECOMPOSITIONS, decompose
-from seqfuse.torch._operators import ALLOCATOR
+from seqfuse.torch.dispatch._operators import ALLOCATOR
+from seqfuse.torch.dispatch.decompositions import DECOMPOSITIONS, decompose
 
 OPERATORS = [name for name in DECOMPOSITIONS if name != "embedding_renorm"]
 RECURRENT = ("lstm", "gru", "rnn")

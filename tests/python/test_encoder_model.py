@@ -22,7 +22,7 @@ from test_families import HOLES, LEFT, MODELS, RIGHT, TEXT_ENCODERS, TEXTS, inpu
 import seqfuse
 import seqfuse.torch as sf
 from seqfuse import ArgumentError, load_encoder
-from seqfuse.torch._hugging_face._families import FAMILIES
+from seqfuse.torch.convert.hugging_face._families import FAMILIES
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VARIANTS = {name: {} for name in MODELS if name.split()[0] in TEXT_ENCODERS} | {

@@ -14,8 +14,8 @@ from support import assert_close, attended_tokens, our_calls, randomized
 from transformers import AutoConfig, AutoModel, AutoTokenizer, DynamicCache
 
 import seqfuse.torch as sf
-from seqfuse.torch._hugging_face import _model
-from seqfuse.torch._hugging_face._families import FAMILIES
+from seqfuse.torch.convert.hugging_face import _model
+from seqfuse.torch.convert.hugging_face._families import FAMILIES
 
 LAYERS = 3
 SIZES = {"hidden_size": 16, "num_hidden_layers": LAYERS, "num_attention_heads": 2}

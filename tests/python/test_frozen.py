@@ -23,7 +23,7 @@ from support import accelerated, assert_close, assert_same_state, first, packed
 from torch import nn
 
 import seqfuse.torch as sf
-from seqfuse.torch import _frozen
+from seqfuse.torch.frozen import _weight
 
 
 def matrices(model):
@@ -321,7 +321,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_an_interruption_at_any_line_loses_nothing(change):
     (prepare, act), stock = CHANGES[change], nn.LSTMCell(8, 4, bias=False)
-    expected, files = stock(X[0])[0], ("_frozen.py", "_convert.py", "_attachment.py")
+    expected, files = stock(X[0])[0], ("_weight.py", "_in_place.py", "_attachment.py")
 
     def interrupt(frame, event, _):
         if not frame.f_code.co_filename.endswith(files):
@@ -355,7 +355,7 @@ def test_running_out_of_memory_loses_nothing(change, allocates):
     (prepare, act), stock, x = CHANGES[change], Everything().eval(), tokens()
     model, works, calls = (
         prepare(copy.deepcopy(stock)),
-        getattr(_frozen, allocates),
+        getattr(_weight, allocates),
         itertools.count(),
     )
 
@@ -364,7 +364,7 @@ def test_running_out_of_memory_loses_nothing(change, allocates):
             raise MemoryError
         return works(*arguments)
 
-    with mock.patch.object(_frozen, allocates, failing), pytest.raises(MemoryError):
+    with mock.patch.object(_weight, allocates, failing), pytest.raises(MemoryError):
         act(model)
     assert_close(model(x), stock(x))
     assert_same_state(model.state_dict(), stock.state_dict())

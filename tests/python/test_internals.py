@@ -15,7 +15,7 @@ import seqfuse.torch as sf
 from seqfuse.torch._internals import FOUND
 
 PACKAGE = Path(sf.__file__).parents[1]
-INTERNALS = [PACKAGE / "torch/_internals.py", PACKAGE / "torch/_hugging_face/_internals.py"]
+INTERNALS = [PACKAGE / "torch/_internals.py", PACKAGE / "torch/_transformers.py"]
 TREES = {file: ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
 
 

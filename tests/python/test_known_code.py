@@ -20,7 +20,8 @@ from transformers import activations, masking_utils
 from transformers.models.bert import modeling_bert
 
 import seqfuse.torch as sf
-from seqfuse.torch import _blocks, _hugging_face
+from seqfuse.torch.convert import hugging_face
+from seqfuse.torch.modules import _blocks
 
 PADDING = torch.arange(5) >= torch.tensor([[5], [2]])
 
@@ -324,7 +325,7 @@ def test_a_block_that_fails_its_trial_runs_its_stock_code(kind, convert):
     """As if a new release had changed what the block computes."""
     make, x = MODELS[kind]
     stock = make().eval()
-    activations = _hugging_face._families.ACTIVATIONS, _blocks._ACTIVATIONS
+    activations = hugging_face._families.ACTIVATIONS, _blocks._ACTIVATIONS
     with (
         mock.patch.dict(_blocks._TRIALS, clear=True),
         mock.patch.dict(activations[0], GELUActivation="relu"),
@@ -339,7 +340,7 @@ def test_a_block_that_fails_its_trial_runs_its_stock_code(kind, convert):
 def test_an_unknown_transformers_gets_the_general_tier(convert):
     stock = bert()
     with mock.patch.object(
-        _hugging_face._internals, "transformers", types.SimpleNamespace(__version__="6.0.0")
+        hugging_face._internals, "transformers", types.SimpleNamespace(__version__="6.0.0")
     ):
         ours = convert(copy.deepcopy(stock))
     with our_calls() as calls:

@@ -21,7 +21,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import seqfuse.torch as sf
-from seqfuse.torch import _blocks
+from seqfuse.torch.modules import _blocks
 
 LAYERS = PACKABLE | {
     "Linear": (lambda: nn.Linear(8, 6), (X,)),

@@ -65,9 +65,9 @@ def test_storage_is_measured_without_calling_python():
     calls = []
 
     class Watched(torch.Tensor):
-        def untyped_storage(self):
+        def storage_offset(self):
             calls.append(self)
-            return super().untyped_storage()
+            return super().storage_offset()
 
     seqfuse.layer_norm(x=view(4).as_subclass(Watched), y=view(4))
     assert not calls

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import seqfuse.torch as sf
-from seqfuse.torch._operators import Operator
+from seqfuse.torch.dispatch._operators import Operator
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 

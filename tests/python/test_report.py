@@ -13,7 +13,7 @@ from support import assert_same_state, packed
 from torch import nn
 
 import seqfuse.torch as sf
-from seqfuse.torch import _compare
+from seqfuse.torch.convert import _compare
 
 
 @pytest.fixture(autouse=True)

@@ -1,31 +1,34 @@
 """Drop-in PyTorch modules, and ``accelerate`` to put them into an existing model."""
 
 from seqfuse.torch import functional
-from seqfuse.torch._attention import MultiheadAttention
-from seqfuse.torch._compare import Comparison, compare
-from seqfuse.torch._convert import accelerate, freeze, restore
-from seqfuse.torch._decoder_layer import TransformerDecoderLayer
-from seqfuse.torch._encoder_layer import TransformerEncoderLayer
-from seqfuse.torch._feed_forward import FusedFeedForward
-from seqfuse.torch._gru import GRU, GRUCell
-from seqfuse.torch._layers import Embedding, LayerNorm, Linear, RMSNorm
-from seqfuse.torch._lstm import LSTM, LSTMCell
-from seqfuse.torch._param_attr import (
+from seqfuse.torch.convert._compare import Comparison, compare
+from seqfuse.torch.convert._in_place import accelerate, freeze, restore
+from seqfuse.torch.convert._report import Report, report
+from seqfuse.torch.functional import KeyValueCache
+from seqfuse.torch.modules._attention import MultiheadAttention
+from seqfuse.torch.modules._decoder_layer import TransformerDecoderLayer
+from seqfuse.torch.modules._encoder_layer import TransformerEncoderLayer
+from seqfuse.torch.modules._feed_forward import FusedFeedForward
+from seqfuse.torch.modules._gru import GRU, GRUCell
+from seqfuse.torch.modules._layers import Embedding, LayerNorm, Linear, RMSNorm
+from seqfuse.torch.modules._lstm import LSTM, LSTMCell
+from seqfuse.torch.modules._param_attr import (
     L1Decay,
     L2Decay,
     ParamAttr,
     optimizer_groups,
     parameters_to_clip,
 )
-from seqfuse.torch._report import Report, report
-from seqfuse.torch._rnn import RNN, RNNCell
-from seqfuse.torch._sharding import (
+from seqfuse.torch.modules._rnn import RNN, RNNCell
+from seqfuse.torch.modules._sharding import (
     gather_state_dict,
     join_state_dicts,
     register_ring,
     shard_state_dict,
 )
-from seqfuse.torch.functional import KeyValueCache
+from seqfuse.torch.stored._old_paths import register_old_paths
+
+register_old_paths()
 
 __all__ = [
     "GRU",

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from seqfuse._native import ArgumentError
 from seqfuse.torch._internals import is_tracing
-from seqfuse.torch._operators import ATTENTION, MULTI_HEAD_ATTENTION, Tensors
-from seqfuse.torch._support import as_tensor, draw_seed, run_with_products, split_arguments
+from seqfuse.torch.dispatch._calls import as_tensor, draw_seed, run_with_products, split_arguments
+from seqfuse.torch.dispatch._operators import ATTENTION, MULTI_HEAD_ATTENTION, Tensors
 
 Integers = Tensor | Sequence[int] | None
 Window = tuple[int | None, int | None]

@@ -5,15 +5,15 @@ from torch import Tensor
 
 from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
-from seqfuse.torch._frozen import transpose_of
-from seqfuse.torch._operators import DROPOUT, ENCODER, FEED_FORWARD, LINEAR, Tensors
-from seqfuse.torch._sharding import ring_size
-from seqfuse.torch._support import (
+from seqfuse.torch.dispatch._calls import (
     as_tensor,
     draw_seed,
     run_with_products,
     split_arguments,
 )
+from seqfuse.torch.dispatch._operators import DROPOUT, ENCODER, FEED_FORWARD, LINEAR, Tensors
+from seqfuse.torch.frozen._weight import transpose_of
+from seqfuse.torch.modules._sharding import ring_size
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:

@@ -4,10 +4,15 @@ import torch
 from torch import Tensor
 
 from seqfuse import _native
-from seqfuse.torch._autograd import needs_more_than_kernels
-from seqfuse.torch._frozen import values_of
 from seqfuse.torch._internals import has_no_memory, is_tracing
-from seqfuse.torch._operators import ALLOCATOR, EMBEDDING, SPARSE_EMBEDDING_BACKWARD, Options
+from seqfuse.torch.dispatch._autograd import needs_more_than_kernels
+from seqfuse.torch.dispatch._operators import (
+    ALLOCATOR,
+    EMBEDDING,
+    SPARSE_EMBEDDING_BACKWARD,
+    Options,
+)
+from seqfuse.torch.frozen._weight import values_of
 
 _RENORM = _native.operators["embedding_renorm"]
 

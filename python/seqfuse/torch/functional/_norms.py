@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from seqfuse._native import ArgumentError
-from seqfuse.torch._operators import LAYER_NORM, Tensors
+from seqfuse.torch.dispatch._operators import LAYER_NORM, Tensors
 
 
 def default_rms_epsilon(dtype: torch.dtype) -> float:

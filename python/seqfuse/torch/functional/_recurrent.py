@@ -5,8 +5,8 @@ from torch import Tensor
 
 from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
-from seqfuse.torch._operators import GRU, LSTM, RNN, Operator, Options, Tensors
-from seqfuse.torch._support import draw_seed, run_with_products, split_arguments
+from seqfuse.torch.dispatch._calls import draw_seed, run_with_products, split_arguments
+from seqfuse.torch.dispatch._operators import GRU, LSTM, RNN, Operator, Options, Tensors
 
 
 def lstm(

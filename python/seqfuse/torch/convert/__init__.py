@@ -1,0 +1,1 @@
+"""Converting a model in place, and telling the user what came of it."""

@@ -1,0 +1,134 @@
+"""Converting a model in place: accelerate, freeze and restore.
+
+A module is converted by attaching our methods to the instance. Its type, its config, its
+Parameter objects and its state_dict stay as they are.
+"""
+
+import warnings
+from collections import defaultdict
+from typing import Any, TypeVar
+
+from torch import nn
+
+from seqfuse._native import ArgumentError
+from seqfuse.torch._internals import CAN_FREEZE, parameters_of
+from seqfuse.torch.convert._roles import (
+    LAYERS,
+    hugging_face,
+    module_of,
+    packable_weights,
+    role_for,
+)
+from seqfuse.torch.frozen._rounding import EXACT, check_precision, precision_for
+from seqfuse.torch.frozen._weight import can_freeze, freeze_weight, repair, unfreeze_weight
+from seqfuse.torch.guard._attachment import Role, attach, detach, has_foreign_forward
+from seqfuse.torch.modules._sublayers import TRANSFORMER_LAYERS, blocks_of, has_extra_attention
+
+Model = TypeVar("Model")  # A module, or a transformers pipeline.
+
+_STOCK = {layer.ours: layer.code.kind for layer in LAYERS}
+
+
+def accelerate(model: Model, *, skip_padding: bool = False) -> Model:
+    """Makes the model and its submodules compute with seqfuse, in place, and returns it.
+
+    With ``skip_padding``, a Hugging Face encoder computes only its real tokens, and its last hidden
+    state is zero at the masked ones.
+    """
+    _accelerate(module_of(model), skip_padding)
+    return model
+
+
+def _accelerate(model: nn.Module, skip_padding: bool) -> None:
+    for parameter in model.parameters():
+        repair(parameter)
+    theirs, found = hugging_face(), False
+    for module in model.modules():
+        role = Role.NONE if has_foreign_forward(module) else role_for(module)
+        if role is not Role.NONE:
+            attach(module, role=role).skips_padding |= skip_padding
+        found |= any(packable_weights(module)) or isinstance(module, nn.Linear)
+        found |= role not in (Role.NONE, Role.LAYER, Role.RMS_NORM, Role.DROPOUT)
+    for module in model.modules():  # The trials run now, so that no call has to wait for one.
+        if isinstance(module, TRANSFORMER_LAYERS):
+            blocks_of(module)
+        elif theirs:
+            theirs.examine(module)
+    if not found:
+        warnings.warn(
+            "seqfuse found no linear, recurrent or attention layer to convert. It cannot see into "
+            "TorchScript or quantised modules; print seqfuse.torch.report(model) for the rest.",
+            stacklevel=3,
+        )
+
+
+def freeze(model: Model, *, precision: str | None = None, skip_padding: bool = False) -> Model:
+    """Accelerates the model, puts it in eval mode and packs its weights, in place. Returns it.
+
+    With ``precision="int8"`` or ``"bfloat16"``, the products round their operands to that. Inputs
+    and results keep their dtypes, and the Parameters keep their values.
+    """
+    root, precision = module_of(model), EXACT if precision is None else precision
+    check_precision(precision)
+    modules, theirs, rounds = list(root.modules()), hugging_face(), precision != EXACT
+    if rounds and not CAN_FREEZE:
+        raise NotImplementedError(f"freeze: this release of PyTorch lacks what {precision} needs")
+    for weight, _ in (found for module in modules for found in packable_weights(module, rounds)):
+        if weight is not None and precision_for(weight.dtype, precision) != precision:
+            raise ArgumentError(
+                f"freeze: a float64 weight is always exact; for {precision}, call .float() first"
+            )
+    root.eval()
+    _accelerate(root, skip_padding)
+    weights = _weights_to_freeze(modules, rounds)
+    # The methods come first, so that the model is right wherever this is interrupted.
+    for module in modules:
+        if any(id(p) in weights for p in module.parameters()):
+            attach(module, frozen=True)
+            if theirs and theirs.is_base_model(module) and not has_foreign_forward(module):
+                attach(module, role=Role.TRANSFORMERS_MODEL)
+    for weight, is_in_out, is_tied in weights.values():
+        freeze_weight(weight, is_in_out, is_tied, precision)
+    for module in modules if theirs else ():
+        theirs.examine(module)
+    return model
+
+
+def _weights_to_freeze(modules: list[nn.Module], rounds: bool) -> dict[int, tuple[Any, bool, bool]]:
+    """By id: each weight, whether it is [in, out], and whether it is tied to a table."""
+    uses: dict[int, set[bool | None]] = defaultdict(set)
+    for module in modules:
+        is_in_out = {id(weight): order for weight, order in packable_weights(module, rounds)}
+        for weight in parameters_of(module).values():
+            uses[id(weight)].add(is_in_out.get(id(weight)))
+    return {
+        id(weight): (weight, True in use, None in use)
+        for module in modules
+        for weight in parameters_of(module).values()
+        if len((use := uses[id(weight)]) - {None}) == 1 and can_freeze(weight)
+    }
+
+
+def restore(model: Model) -> Model:
+    """Unpacks the weights and returns to stock PyTorch, in place. Returns the model.
+
+    One of seqfuse's own modules becomes its stock twin, unless it uses options that PyTorch lacks.
+    """
+    root = module_of(model)
+    for weight in root.parameters():
+        unfreeze_weight(weight)
+        repair(weight)
+    theirs = hugging_face()
+    for module in root.modules():
+        if theirs:
+            theirs.migrate_config(module)
+        if type(module) in _STOCK and not _has_extras(module):
+            module.__class__ = _STOCK[type(module)]
+        detach(module)
+    return model
+
+
+def _has_extras(module: nn.Module) -> bool:
+    if isinstance(module, TRANSFORMER_LAYERS):
+        return has_extra_attention(module)
+    return hasattr(module, "_has_extras") and module._has_extras()  # type: ignore[operator]

@@ -1,0 +1,95 @@
+"""Hugging Face models. This package is imported only once transformers has been."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from seqfuse.torch._transformers import REGISTRY, implementation_of, is_recognised
+from seqfuse.torch.convert._forward import forward_through
+from seqfuse.torch.convert._interception import names_used
+from seqfuse.torch.convert.hugging_face import _layer, _model, _padding, _rotary_model, _stack
+from seqfuse.torch.convert.hugging_face._attention import is_wrapped, wrap_sdpa
+from seqfuse.torch.convert.hugging_face._families import family_of
+from seqfuse.torch.convert.hugging_face._parts import learn_code
+from seqfuse.torch.guard._attachment import Method, Role, role_of
+from seqfuse.torch.stored._format1_transformers import migrate_config
+
+__all__ = [
+    "examine",
+    "is_base_model",
+    "methods_for",
+    "migrate_config",
+    "role_for",
+    "why_stock",
+]
+
+_FORWARDS: dict[Role, Method] = {
+    Role.TRANSFORMERS_LAYER: _layer.forward,
+    Role.TRANSFORMERS_STACK: _stack.forward,
+    Role.TRANSFORMERS_MODEL: _model.forward,
+    Role.POOLING: _padding.classifier_forward,
+}
+
+
+def role_for(module: nn.Module) -> Role:
+    kind: type = type(module)
+    family = family_of(kind)
+    if family and is_recognised():
+        if kind.__name__ in family.layers:
+            return Role.TRANSFORMERS_LAYER
+        if (encoder := family.text_encoder) and kind.__name__ == (encoder.stack or encoder.model):
+            return Role.TRANSFORMERS_STACK
+    if _padding.pools(kind) and is_recognised():
+        return Role.POOLING
+    return Role.TRANSFORMERS_ATTENTION if REGISTRY in names_used(kind) else Role.NONE
+
+
+def is_base_model(module: nn.Module) -> bool:
+    family = family_of(type(module))
+    encoder = family.text_encoder if family else None
+    return encoder is not None and type(module).__name__ == encoder.model and is_recognised()
+
+
+def methods_for(role: Role, kind: Any) -> dict[str, Method]:
+    if role is Role.TRANSFORMERS_ATTENTION:
+        wrap_sdpa()
+        return {}
+    family, ours = family_of(kind), _FORWARDS[role]
+    if not is_recognised():
+        return {}
+    if family is None:
+        return _padding.sentence_methods(kind) if role is Role.POOLING else {}
+    learn_code(family)
+    if role is Role.TRANSFORMERS_STACK and family.text_encoder and family.text_encoder.rotary:
+        ours = _rotary_model.forward
+
+    def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        return ours(self, family, *arguments, **keywords)
+
+    return {"forward": forward_through(forward, like=kind.forward)}
+
+
+def why_stock(module: nn.Module) -> str:
+    family = family_of(type(module))
+    if family and role_of(module) is Role.TRANSFORMERS_LAYER:
+        parts = _layer.parts_of(module, family)
+        if isinstance(parts, str):
+            return parts
+        is_half = any(weight.dtype == torch.float16 for weight in module.parameters())
+        return "it clamps float16 values" if is_half and parts.layout.clamps_float16 else ""
+    name = implementation_of(getattr(module, "config", None))
+    if name not in (None, "sdpa"):
+        return f"its attention implementation is {name}"
+    return "" if is_wrapped() else "another attention function is registered as sdpa"
+
+
+def examine(module: nn.Module) -> None:
+    migrate_config(module)
+    if role_of(module) is Role.TRANSFORMERS_ATTENTION:
+        wrap_sdpa()  # Again, if another function has been registered since.
+    family = family_of(type(module))
+    if family and role_of(module) is Role.TRANSFORMERS_LAYER:
+        _layer.parts_of(module, family)
+    elif family and role_of(module) is Role.TRANSFORMERS_MODEL:
+        _model.operands_of(module, family)

@@ -1,0 +1,164 @@
+"""transformers' dynamic cache as the attention operator's.
+
+The operator appends in place, where stock copies the whole cache at every step. So a layer's keys
+and values become the start of a larger buffer. They are extended only while the layer alone can
+reach that buffer. So, as in stock, no tensor that anybody holds shares memory with later keys.
+"""
+
+import sys
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from seqfuse.torch._internals import CAN_COUNT_OWNERS, count_owners
+from seqfuse.torch._transformers import (
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+)
+from seqfuse.torch.dispatch._operators import MULTI_HEAD_ATTENTION, Options, Tensors
+from seqfuse.torch.guard._known_code import KnownCode
+
+_CACHE_CODE = KnownCode(DynamicCache, ["update"])
+_LAYER_CODE = {
+    kind: KnownCode(kind, ["update"]) for kind in (DynamicLayer, DynamicSlidingWindowLayer)
+}
+_NEXT = ("next_key_cache", "next_value_cache", "next_cache_lengths")
+
+
+class _Room(NamedTuple):
+    place: tuple[Any, ...]
+    capacity: int
+
+
+_ROOMS: WeakKeyDictionary[Any, _Room] = WeakKeyDictionary()
+
+
+def _place_of(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
+    return keys.data_ptr(), values.data_ptr(), keys.stride(), values.stride()
+
+
+def _count_holders(layer: Any) -> int:
+    """A number that rises with each reference to its keys, its values or their memory."""
+    return sum(sys.getrefcount(t) + count_owners(t) for t in (layer.keys, layer.values))
+
+
+_SOLE_HOLDER = _count_holders(
+    SimpleNamespace(keys=torch.empty(1, device="cpu"), values=torch.empty(1, device="cpu"))
+)
+
+
+class Entry:
+    """What one attention block has in a cache. Nothing there changes before ``commit``."""
+
+    def __init__(self, layer: Any, flags: dict[int, bool] | None = None, index: int = 0) -> None:
+        """``flags`` say of each layer whether cross attention has stored its keys."""
+        self.layer, self.flags, self.index = layer, flags, index
+        self.length = layer.keys.shape[2] if layer.is_initialized and layer.keys.numel() else 0
+        self.is_complete = bool(flags and flags.get(index))
+        # This comes before the entry holds them too.
+        self.is_shared = layer in _ROOMS and self.length and _count_holders(layer) > _SOLE_HOLDER
+        self.keys, self.values = layer.keys, layer.values
+        self.capacity = 0
+
+    def attend(self, tensors: Tensors, options: Options) -> Tensor:
+        x: Any = tensors["query"]
+        source: Any = tensors.get("key", x)
+        if self.is_complete:
+            tensors["key"] = source[:, :0]
+        elif self.length:
+            self._extend(source.shape[1])
+        else:
+            shape = x.shape[0], options["n_key_heads"], source.shape[1], options["head_dim"]
+            self.keys, self.values = x.new_empty(shape), x.new_empty(shape)
+        tensors["key_cache"], tensors["value_cache"] = self.keys, self.values
+        tensors["cache_lengths"] = torch.full(x.shape[:1], self.length, device="cpu")
+        if torch.is_grad_enabled():
+            y, self.keys, self.values, *_ = MULTI_HEAD_ATTENTION(tensors, options, ("y", *_NEXT))
+            return y
+        tensors["next_key_cache"], tensors["next_value_cache"] = self.keys, self.values
+        return MULTI_HEAD_ATTENTION(tensors, options, ("y", "next_cache_lengths"))[0]
+
+    def _extend(self, count: int) -> None:
+        keys, values, length = self.keys, self.values, self.length + count
+        room, infers = _ROOMS.get(self.layer), not torch.is_grad_enabled()
+        is_ours = CAN_COUNT_OWNERS and room is not None and room.place == _place_of(keys, values)
+        if room and is_ours and infers and room.capacity >= length and not self.is_shared:
+            self.capacity = room.capacity
+        else:
+            # A beam search replaces the tensors at every step, so room in them would be wasted.
+            spare = length // 4 + 32 if infers and (is_ours or room is None) else 0
+            self.capacity = length + spare if infers else 0
+            more = (0, 0, 0, count + spare)
+            keys, values = (nn.functional.pad(t, more).contiguous() for t in (keys, values))
+        if infers:  # A view would keep its base alive, which would count as a holder.
+            keys, values = (
+                t.as_strided((*t.shape[:2], length, t.shape[3]), t.stride()).data
+                for t in (keys, values)
+            )
+        self.keys, self.values = keys, values
+
+    def commit(self) -> None:
+        if self.is_complete:
+            return
+        if not self.layer.is_initialized:
+            self.layer.lazy_initialization(self.keys, self.values)
+        self.layer.keys, self.layer.values = self.keys, self.values
+        if self.layer.is_sliding:
+            self._slide()
+        if self.capacity:
+            _ROOMS[self.layer] = _Room(_place_of(self.keys, self.values), self.capacity)
+        if self.flags is not None:
+            self.flags[self.index] = True
+
+    def _slide(self) -> None:
+        """Keeps only the keys that the next token will see."""
+        layer, length = self.layer, self.keys.shape[2]
+        layer.cumulative_length += length - self.length
+        if length >= layer.sliding_window:
+            kept = slice(1 - layer.sliding_window, None)
+            layer.keys, layer.values = self.keys[:, :, kept], self.values[:, :, kept]
+
+
+def _layer_of(cache: Any, index: Any) -> Any:
+    """None unless updating the cache would do nothing but append to this layer."""
+    if type(cache) is not DynamicCache or cache.offloading or _CACHE_CODE.why_changed(cache):
+        return None
+    if not isinstance(index, int) or index < 0:
+        return None
+    layers = cache.layers
+    while len(layers) <= index and cache.layer_class_to_replicate is not None:
+        layers.append(cache.layer_class_to_replicate())
+    layer: Any = layers[index] if index < len(layers) else None
+    code = _LAYER_CODE.get(type(layer))
+    is_plain = code and not (code.why_changed(layer) or getattr(layer, "record_past", False))
+    return layer if is_plain else None
+
+
+def own_entry(cache: Any, core: Any, may_be_pair: bool) -> Entry | None:
+    """Self attention's, or None if the cache is of a kind that only the stock code can use."""
+    if may_be_pair and type(cache) is EncoderDecoderCache:
+        cache = cache.self_attention_cache
+    layer = _layer_of(cache, core.layer_idx)
+    # A position bias would need the number of tokens that have slid out.
+    return None if layer is None or (may_be_pair and layer.is_sliding) else Entry(layer)
+
+
+def cross_entry(cache: Any, core: Any) -> Entry | None:
+    if type(cache) is not EncoderDecoderCache:
+        return None
+    layer = _layer_of(cache.cross_attention_cache, core.layer_idx)
+    entry = (
+        None
+        if layer is None or layer.is_sliding
+        else Entry(layer, cache.is_updated, core.layer_idx)
+    )
+    return entry if entry and entry.is_complete == bool(entry.length) else None
+
+
+def empty_cache(is_pair: bool) -> Any:
+    return EncoderDecoderCache(DynamicCache(), DynamicCache()) if is_pair else DynamicCache()

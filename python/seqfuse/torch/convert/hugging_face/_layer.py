@@ -1,0 +1,353 @@
+"""A known family's layer as an operator for each of its blocks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqfuse._native import ArgumentError
+from seqfuse.torch._internals import is_autocast_on, is_tracing
+from seqfuse.torch._transformers import checkpointer_of, collected, records_outputs
+from seqfuse.torch.convert.hugging_face import _caches
+from seqfuse.torch.convert.hugging_face._caches import Entry
+from seqfuse.torch.convert.hugging_face._families import Family
+from seqfuse.torch.convert.hugging_face._parts import Block, Parts, assemble, find_parts
+from seqfuse.torch.dispatch._calls import draw_seed, run_with_products
+from seqfuse.torch.dispatch._operators import FEED_FORWARD, MULTI_HEAD_ATTENTION, Options, Tensors
+from seqfuse.torch.dispatch._routing import lacks_kernel
+from seqfuse.torch.functional._attention import as_bias
+from seqfuse.torch.guard._attachment import Role, role_of
+from seqfuse.torch.guard._known_code import has_hooks
+from seqfuse.torch.modules._blocks import (
+    FAILED_TRIAL,
+    Examiner,
+    examined,
+    passes_trial,
+    random_values,
+)
+
+Inputs = dict[str, Any]  # A call's arguments, by the names of the stock forward.
+
+# A stack that knows its mask passes this keyword instead. It is a function from a layer's parts and
+# its input to the tensors and options that its self attention gets.
+SHORTCUT = "seqfuse_shortcut"
+
+
+class ShortcutError(Exception):
+    """A layer must run its stock code, which would let packed samples see each other.
+
+    The stack starts again without the shortcut. Its layers have no hooks, so nobody can tell.
+    """
+
+
+# Keywords that reach a layer and change nothing in it. With any other, the stock code runs.
+_IDLE_KEYWORDS = frozenset(
+    {
+        *("position_ids", "cache_position", "use_cache", "return_dict"),
+        *("output_hidden_states", "num_items_in_batch", "token_type_ids"),
+    }
+)
+_CROSS_BIAS = "encoder_decoder_position_bias"
+_COMMON_INPUTS = _IDLE_KEYWORDS | {"hidden_states", "attention_mask", SHORTCUT}
+
+
+def parts_of(layer: nn.Module, family: Family) -> Parts | str:
+    """The parts, or why the layer cannot be fused."""
+    return examined(layer, lambda _, examiner: examine(layer, family, examiner), records_outputs)
+
+
+def examine(layer: Any, family: Family, examiner: Examiner) -> Parts | str:
+    parts = find_parts(layer, family, examiner)
+    if isinstance(parts, str):
+        return parts
+
+    def both_ways(twin: Any, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
+        twins = assemble(twin, parts.layout, parts.feed_forward.options["activation"])
+        for ours, stock in _trial_inputs(twin, twins, generator):
+            results = _fused(twins, ours), type(twin).forward(twin, **stock)
+            if type(results[0]) is not type(results[1]):
+                raise TypeError
+            yield from zip(*(_tensors_in(result) for result in results), strict=True)
+            caches = (inputs.get(twins.cache_name) or () for inputs in (ours, stock))
+            yield from zip(*(_tensors_in(tuple(cache)) for cache in caches), strict=True)
+
+    return parts if passes_trial(layer, both_ways) else FAILED_TRIAL
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [] if value is None else [value]
+
+
+def _trial_inputs(
+    layer: Any, parts: Parts, generator: torch.Generator
+) -> Iterator[tuple[Inputs, Inputs]]:
+    """Ours and stock's, which differ in their caches. The second call continues the first."""
+    layout, options = parts.layout, parts.attention.options
+    caches = [_caches.empty_cache(parts.cross_attention is not None) for _ in range(2)]
+    # Chunking needs a multiple of its size.
+    tokens = 3 * max(1, *(getattr(m, "chunk_size_feed_forward", 0) for m in layer.modules()))
+    memory = random_values(generator, 2, 4, options["d_model"])
+
+    def values(*shape: int) -> Tensor:
+        return random_values(generator, *shape)
+
+    for is_first in (True, False):
+        keys = tokens if is_first or not layout.is_decoder else 2 * tokens
+        inputs: Inputs = {
+            "hidden_states": values(2, tokens, options["d_model"]),
+            "attention_mask": None if is_first else values(2, 1, tokens, keys),
+        }
+        if layout.positions == "rotary":
+            angles = values(1, tokens, options["head_dim"])
+            inputs["position_embeddings"] = angles.cos(), angles.sin()
+        if layout.positions == "relative" and is_first:
+            inputs["position_bias"] = values(1, options["n_heads"], tokens, keys)
+        if layout.takes_is_causal:
+            inputs["is_causal"] = not parts.is_causal
+        if parts.cross_attention:
+            inputs["encoder_hidden_states"] = memory
+            inputs["encoder_attention_mask"] = None if is_first else values(2, 1, tokens, 4)
+        ours, stock = (
+            inputs | ({parts.cache_name: cache} if layout.is_decoder else {}) for cache in caches
+        )
+        yield ours, stock
+
+
+def asks_for(output: str, config: Any, inputs: Inputs) -> bool:
+    asked = inputs.get("output_" + output)
+    if asked is None:
+        asked = getattr(config, "output_" + output, False)
+    return asked not in (False, None) or any(name.endswith(output) for name in collected())
+
+
+def _takes_input(parts: Parts, name: str) -> bool:
+    layout = parts.layout
+    if name == "is_causal":
+        return layout.takes_is_causal
+    if name == "position_embeddings":
+        return layout.positions == "rotary"
+    if name == "position_bias":
+        return layout.positions == "relative"
+    if name in ("encoder_hidden_states", "encoder_attention_mask"):
+        return layout.cross_attention is not None
+    if name == _CROSS_BIAS:
+        return layout.cross_attention is not None and layout.positions == "relative"
+    return name == parts.cache_name and layout.is_decoder
+
+
+def takes(parts: Parts, inputs: Inputs) -> bool:
+    """Whether the fused layer knows what to do with each of these."""
+    for name, value in inputs.items():
+        if value is None or name in _COMMON_INPUTS or _takes_input(parts, name):
+            continue
+        if value is not False or (name == "is_causal" and parts.is_causal):
+            return False
+    return not asks_for("attentions", parts.config, inputs)
+
+
+def is_known_mask(mask: Any, parts: Parts) -> bool:
+    """Eager attention adds a mask to the scores even if it is boolean."""
+    if not (isinstance(mask, Tensor) and mask.dim() == 4):
+        return mask is None
+    return not parts.is_eager if mask.dtype == torch.bool else mask.is_floating_point()
+
+
+def forward(layer: Any, family: Family, /, *arguments: Any, **keywords: Any) -> Any:
+    """It runs the stock code whenever that might do anything else."""
+    parts = parts_of(layer, family)
+    if not isinstance(parts, str):
+        inputs = dict(zip(parts.positional_names, arguments, strict=False)) | keywords
+        if len(inputs) == len(arguments) + len(keywords) and takes(parts, inputs):
+            try:
+                checkpoint = checkpointer_of(layer)
+                result = (
+                    _checkpointed(parts, inputs, checkpoint)
+                    if checkpoint
+                    else _fused(parts, inputs)
+                )
+            except ArgumentError:  # Stock takes more, such as mixed dtypes, and has its own errors.
+                result = None
+            if result is not None:
+                return result
+    if SHORTCUT in keywords:
+        raise ShortcutError
+    return type(layer).forward(layer, *arguments, **keywords)
+
+
+def _checkpointed(parts: Parts, inputs: Inputs, checkpoint: Any) -> Any:
+    names = [name for name, value in inputs.items() if isinstance(value, Tensor)]
+    if inputs.get(parts.cache_name) is not None or _operands(parts, inputs) is None:
+        return None
+    return checkpoint(
+        lambda *tensors: _fused(parts, inputs | dict(zip(names, tensors, strict=True))),
+        *[inputs[name] for name in names],
+    )
+
+
+def _operands(parts: Parts, inputs: Inputs) -> list[Any] | None:
+    """Each block's parameters, or None if the kernels are not for these tensors."""
+    x, memory = inputs.get("hidden_states"), inputs.get("encoder_hidden_states")
+    if not isinstance(x, Tensor) or lacks_kernel(x, "multi_head_attention") or x.dim() != 3:
+        return None
+    if parts.layout.clamps_float16 and x.dtype == torch.float16:
+        return None
+    if not is_known_mask(inputs.get("attention_mask"), parts):
+        return None
+    if parts.layout.positions == "rotary":
+        angles = inputs.get("position_embeddings")
+        if not isinstance(angles, tuple) or angles[0].requires_grad or angles[1].requires_grad:
+            return None
+    blocks = [parts.attention, parts.feed_forward]
+    if parts.cross_attention and memory is not None:
+        if not is_known_mask(inputs.get("encoder_attention_mask"), parts) or memory.dim() != 3:
+            return None
+        blocks.append(parts.cross_attention)
+    operands = [block.tensors() for block in blocks]
+    return None if any(tensors is None for tensors in operands) else operands
+
+
+def _fused(parts: Parts, inputs: Inputs) -> Any:
+    """What the stock forward returns, or None if that has to run."""
+    operands = _operands(parts, inputs)
+    entries = operands and _entries(parts, inputs, crosses=len(operands) == 3)
+    if not (operands and entries):
+        return None
+    own, cross = entries
+    x, bias = _self_attention(parts, inputs, operands[0], own)
+    cross_bias = None
+    if parts.cross_attention and len(operands) == 3:
+        x, cross_bias = _cross_attention(
+            parts, parts.cross_attention, inputs, x, operands[2], cross
+        )
+    tensors, options = (
+        _with_data("x", x, parts.feed_forward, operands[1]),
+        parts.feed_forward.options,
+    )
+    weight = tensors["weight1"]
+    x = run_with_products(FEED_FORWARD, tensors, options, weight=weight, keeps_residual=True)[0]
+    for entry in entries:  # Only now is it certain that the stock code will not run instead.
+        if entry:
+            entry.commit()
+    if parts.layout.returns == "biases":
+        return x, bias, cross_bias
+    return (x,) if parts.layout.returns == "tuple" else x
+
+
+def _is_causal(parts: Parts, inputs: Inputs) -> bool:
+    """Eager attention is causal only by its mask, and sdpa only without one."""
+    if parts.is_eager or inputs.get("attention_mask") is not None:
+        return False
+    asked = inputs.get("is_causal")
+    return (
+        bool(parts.is_causal if asked is None else asked) and inputs["hidden_states"].shape[1] > 1
+    )
+
+
+def _entries(
+    parts: Parts, inputs: Inputs, crosses: bool
+) -> tuple[Entry | None, Entry | None] | None:
+    """Those of self attention and of cross attention, or None if the cache is left to stock."""
+    x, cache = inputs["hidden_states"], inputs.get(parts.cache_name)
+    if cache is None:
+        return None, None
+    if is_tracing() or is_autocast_on() or not x.is_cpu or not x.numel():
+        return None
+    own = _caches.own_entry(cache, parts.attention.core, parts.cross_attention is not None)
+    # After cached keys, sdpa's own causal mask is not the one that ends on the last key.
+    if own is None or (own.length and _is_causal(parts, inputs)):
+        return None
+    if not (parts.cross_attention and crosses):
+        return own, None
+    cross = _caches.cross_entry(cache, parts.cross_attention.core)
+    return None if cross is None else (own, cross)
+
+
+def _self_attention(
+    parts: Parts, inputs: Inputs, tensors: Tensors, entry: Entry | None
+) -> tuple[Tensor, Tensor | None]:
+    """The block's output, and its position bias."""
+    x, bias = inputs["hidden_states"], inputs.get("position_bias")
+    if parts.layout.returns == "biases" and bias is None:
+        past = entry.length if entry else 0
+        bias = _position_bias(parts.attention, x, past + x.shape[1], past)
+    if SHORTCUT in inputs:
+        masks, options = inputs[SHORTCUT](parts, x)
+    else:
+        masks = _masks(inputs.get("attention_mask"), bias, x)
+        options = {"causal": True} if _is_causal(parts, inputs) else {}
+    if parts.layout.positions == "rotary":
+        tensors["rotary_cos"], tensors["rotary_sin"] = inputs["position_embeddings"]
+    return _attend(parts.attention, x, tensors | masks, entry, options), bias
+
+
+def _cross_attention(
+    parts: Parts, block: Block, inputs: Inputs, x: Tensor, tensors: Tensors, entry: Entry | None
+) -> tuple[Tensor, Tensor | None]:
+    memory, bias = inputs["encoder_hidden_states"], inputs.get(_CROSS_BIAS)
+    if parts.layout.returns == "biases" and bias is None:
+        bias = _no_bias(block, x, entry.length if entry and entry.is_complete else memory.shape[1])
+    tensors |= _masks(inputs.get("encoder_attention_mask"), bias, x) | {"key": memory}
+    return _attend(block, x, tensors, entry, {}), bias
+
+
+def _with_data(slot: str, x: Tensor, block: Block, tensors: Tensors) -> Tensors:
+    """An operator takes its data first."""
+    seed = {"seed": draw_seed(x, True, None)} if block.drops else {}
+    return {slot: x, **tensors, **seed}
+
+
+def _attend(
+    block: Block, x: Tensor, tensors: Tensors, entry: Entry | None, options: Options
+) -> Tensor:
+    tensors = _with_data("query", x, block, tensors)
+    options = block.options | options if options else block.options
+    if entry:
+        return entry.attend(tensors, options)
+    weight = tensors["output_weight"]
+    return run_with_products(
+        MULTI_HEAD_ATTENTION, tensors, options, weight=weight, keeps_residual=True
+    )[0]
+
+
+def _position_bias(block: Block, x: Tensor, keys: int, past: int) -> Tensor:
+    """As T5 makes it for a layer that is given none."""
+    if block.core.has_relative_attention_bias:
+        return block.core.compute_bias(x.shape[1], keys, device=x.device, past_seen_tokens=past)
+    return _no_bias(block, x, keys)
+
+
+def _no_bias(block: Block, x: Tensor, keys: int) -> Tensor:
+    return x.new_zeros(1, block.options["n_heads"], x.shape[1], keys)
+
+
+def _masks(mask: Tensor | None, bias: Tensor | None, x: Tensor) -> Tensors:
+    if mask is None:
+        return {} if bias is None else {"score_bias": bias}
+    if mask.dtype != torch.bool:
+        return {"score_bias": as_bias(mask if bias is None else bias + mask, x)}
+    if bias is None:
+        return {"keep_pairs": mask}
+    # Stock hides by a finite bias here, so a query that sees no key attends to all of them.
+    if is_tracing() or not mask.is_cpu or not mask.any(3).all():
+        return {"score_bias": torch.where(mask, bias, torch.finfo(bias.dtype).min)}
+    return {"keep_pairs": mask, "score_bias": bias}
+
+
+def plain_parts(layers: Any, family: Family, keywords: Inputs) -> list[Parts]:
+    """Each layer's parts, if all will run fused and nothing will look between them."""
+    found = []
+    for layer in layers:
+        if role_of(layer) is not Role.TRANSFORMERS_LAYER or has_hooks(layer, records_outputs):
+            return []
+        parts = parts_of(layer, family)
+        if isinstance(parts, str) or not takes(parts, keywords):
+            return []
+        if asks_for("hidden_states", parts.config, keywords):
+            return []
+        if parts.attention.tensors() is None or parts.feed_forward.tensors() is None:
+            return []
+        found.append(parts)
+    return found

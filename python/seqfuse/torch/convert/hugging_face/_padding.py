@@ -1,0 +1,163 @@
+"""When a text encoder may leave out its padding, and where its real tokens are."""
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+from torch import Tensor, nn
+
+from seqfuse.torch import functional
+from seqfuse.torch._internals import is_tracing
+from seqfuse.torch._transformers import records_outputs
+from seqfuse.torch.convert.hugging_face._families import Family, family_of
+from seqfuse.torch.convert.hugging_face._parts import at, kinds_of
+from seqfuse.torch.guard._attachment import Method, attachment_of, on_owner
+from seqfuse.torch.guard._known_code import KnownCode
+from seqfuse.torch.modules._blocks import CODE, NORMS, Examiner
+
+# Estimates of the padding, in tokens and as a share, that repays gathering the real tokens' keys.
+LEAST_PADDING = 64
+_LEAST_SHARE = 1 / 8
+
+# sentence-transformers' models, and the method of each that returns nothing of single tokens.
+_POOLING_METHODS = {"SentenceTransformer": "encode", "CrossEncoder": "predict"}
+
+# The model whose call is under way, if it reads only real tokens. The same encoder may be called
+# by itself too, so this is a matter of the call and not of the module.
+_POOLING: ContextVar[Any] = ContextVar("pooling", default=None)
+
+
+@dataclass(frozen=True)
+class RealTokens:
+    """Where they lie in the flattened batch, and where each sample starts among them."""
+
+    places: Tensor
+    offsets: Tensor
+    batch: tuple[int, ...]
+
+    @staticmethod
+    def of(real: Tensor) -> "RealTokens":
+        offsets = nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+        return RealTokens(real.flatten().nonzero().squeeze(1), offsets, real.shape)
+
+    def among(self, x: Tensor) -> Tensor:
+        """[batch, tokens, width] as [1, real tokens, width]."""
+        return functional.embedding(self.places, x.flatten(0, 1))[None]
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """[real tokens, width] as [batch, tokens, width], with zeros for the padding."""
+        zeros = rows.new_zeros(self.batch[0] * self.batch[1], rows.shape[1])
+        return zeros.index_copy_(0, self.places, rows).unflatten(0, self.batch)
+
+    def padded_in(self, result: Any) -> Any:
+        """A model's result for the packed batch, as that for the padded one."""
+        if isinstance(result, tuple):
+            return self.padded(result[0][0]), *result[1:]
+        result.last_hidden_state = self.padded(result.last_hidden_state[0])
+        return result
+
+
+def is_worth_packing_keys(real: Tensor, least_padding: int = LEAST_PADDING) -> bool:
+    padding = real.numel() - int(real.sum())
+    return padding >= max(least_padding, _LEAST_SHARE * real.numel())
+
+
+def is_asked_to_skip(module: nn.Module) -> bool:
+    attachment = attachment_of(module)
+    return attachment is not None and attachment.skips_padding
+
+
+def may_skip(module: nn.Module, real: Tensor, is_asked: bool, needs_distances: bool) -> bool:
+    """For a base model or its stack. Packing would close up the holes in a sample."""
+    # A pooler reads the first token, whatever the mask says.
+    if not (is_asked or (real.is_cpu and _is_unseen(module) and real[:, 0].all())):
+        return False
+    if not needs_distances:
+        return True
+    starts = real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(1)
+    return bool((starts <= 1).all())
+
+
+def _is_unseen(module: nn.Module) -> bool:
+    """Whether all code between the module's output and the caller is known to pass over padding."""
+    pooling, examiner = _POOLING.get(), Examiner(records_outputs)
+    if pooling is None:
+        return False
+    is_classifier = family_of(type(pooling)) is not None
+    model = pooling.base_model if is_classifier else _pooled_model(pooling, examiner)
+    family = family_of(type(model))
+    encoder = family and family.text_encoder
+    if not (family and encoder and type(model).__name__ == encoder.model):
+        return False
+    stack = at(model, encoder.layers.rpartition(".")[0])  # It may be the model itself.
+    readers = [model, stack, encoder.pooler and at(model, encoder.pooler)]
+    readers += [pooling, encoder.head and at(pooling, encoder.head)] if is_classifier else []
+    return module in (model, stack) and not any(
+        examiner.why_not_plain("", reader, kinds_of(reader, family) + NORMS)
+        for reader in readers
+        if reader is not None
+    )
+
+
+def _is_of_sentence_transformers(kind: type) -> bool:
+    return kind.__module__.startswith("sentence_transformers.")
+
+
+def _pooled_model(pooling: Any, examiner: Examiner) -> Any:
+    """The transformers model of a sentence-transformers one, if pooling is all that reads it."""
+    children = list(pooling.children())
+    names = [type(child).__name__ for child in children]
+    if names[:2] != ["Transformer", "Pooling"] or not {"Dense", "Normalize"}.issuperset(names[2:]):
+        return None
+    for module in (pooling, *children):
+        kind = type(module)
+        if not _is_of_sentence_transformers(kind):
+            return None
+        if kind not in CODE:
+            CODE[kind] = KnownCode(kind, ["forward"])
+        reads_tokens = getattr(module, "module_input_name", "") == "token_embeddings"
+        if examiner.why_not_plain("", module, (kind,)) or reads_tokens:
+            return None
+    return children[0].auto_model
+
+
+def pools(kind: type) -> bool:
+    if _is_of_sentence_transformers(kind):
+        return kind.__name__ in _POOLING_METHODS
+    family = family_of(kind)
+    return bool(family and family.text_encoder and kind.__name__ == family.text_encoder.classifier)
+
+
+def _while_pooling(
+    model: Any, method: Callable[..., Any], /, *arguments: Any, **keywords: Any
+) -> Any:
+    outer = _POOLING.get()
+    try:  # Ctrl-C may come just after any call.
+        _POOLING.set(model)
+        return method(model, *arguments, **keywords)
+    finally:
+        _POOLING.set(outer)
+
+
+def classifier_forward(model: Any, _: Family, /, *arguments: Any, **keywords: Any) -> Any:
+    if is_tracing():
+        return type(model).forward(model, *arguments, **keywords)
+    return _while_pooling(model, type(model).forward, *arguments, **keywords)
+
+
+def sentence_methods(kind: Any) -> dict[str, Method]:
+    name = _POOLING_METHODS[kind.__name__]
+    signature = inspect.signature(getattr(kind, name))
+
+    @wraps(getattr(kind, name))
+    def method(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        stock = getattr(type(self), name)
+        given = dict(zip(signature.parameters, (self, *arguments), strict=False)) | keywords
+        if given.get("output_value", "sentence_embedding") != "sentence_embedding":
+            return stock(self, *arguments, **keywords)
+        return _while_pooling(self, stock, *arguments, **keywords)
+
+    return {name: on_owner(method)}

@@ -1,0 +1,1 @@
+"""Bringing each call to a kernel, to torch.library or to its decomposition, with its gradient."""

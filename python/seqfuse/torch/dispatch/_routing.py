@@ -1,0 +1,85 @@
+"""Which tensors the kernels can take. Stock PyTorch computes with the rest."""
+
+import os
+import sys
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn import Parameter
+
+from seqfuse._native import is_dense_on_cpu
+from seqfuse.torch._internals import TRACED_TENSORS, is_tracing
+from seqfuse.torch.cuda import OPERATORS as ON_GPU
+from seqfuse.torch.frozen._weight import TUNED_FLOATS, FrozenWeight
+
+ORDINARY_TENSORS = (Tensor, Parameter, FrozenWeight, *TRACED_TENSORS)
+ORDINARY_OR_NONE = frozenset((*ORDINARY_TENSORS, type(None)))
+
+SURVEYED = (Tensor, Parameter, FrozenWeight, torch.strided, TUNED_FLOATS)  # See quick_checks.cc.
+# The sizes at which stock and seqfuse take about as long.
+BREAK_EVEN: dict[str, float] = {
+    # In multiply-adds of a product with a square matrix. Above it, the reference code is slower.
+    "float64": 1 << 12,
+    # In elements, and for "linear" in multiply-adds. Below them, a layer that trains does not win
+    # back the 10 microseconds that autograd spends on a function written in Python.
+    "embedding": 1 << 18,
+    "layer_norm": 1 << 17,
+    "linear": 1 << 16,
+}
+_TRACING = os.environ.get("SEQFUSE_TRACE") == "1"
+
+
+def why_no_kernel(data: Tensor, operator: str) -> str:
+    """Why the operator has no kernel for such data, or nothing if it has one."""
+    if type(data) not in ORDINARY_TENSORS:
+        return f"the tensor is a {type(data).__name__}"
+    if not data.is_cpu:
+        if not data.is_cuda:
+            return f"there is no back end for {data.device.type}"
+        if operator not in ON_GPU:
+            return "the back end for cuda is not built, or is untested and not forced"
+        if data.dtype == torch.float64:
+            return "there is no back end for float64 on cuda"
+    if data.is_complex():
+        return f"there is no back end for {data.dtype}"
+    if data.is_nested or data.layout != torch.strided:
+        return "the tensor is nested or sparse"
+    return ""
+
+
+def why_left_to_stock(data: Tensor, operator: str) -> str:
+    """The same, where stock can compute the call too."""
+    reason = why_no_kernel(data, operator)
+    return "stock is quicker in float64" if not reason and is_slow_float64(data) else reason
+
+
+def lacks_kernel(data: Tensor, operator: str) -> bool:
+    """Whether there is no fast one. The module then calls its stock forward, and so matches it."""
+    if not is_dynamo_compiling() and is_dense_on_cpu(data, SURVEYED):
+        return False
+    reason = why_left_to_stock(data, operator)
+    if reason:
+        trace_stock(operator, reason)
+    return bool(reason)
+
+
+def is_slow_float64(data: Tensor) -> bool:
+    """The reference serves float64, and but for tiny sizes takes ten times as long as stock."""
+    if data.dtype != torch.float64 or not data.dim():
+        return False
+    return is_compiling() or data.numel() * data.size(-1) >= BREAK_EVEN["float64"]
+
+
+def is_eager_training() -> bool:
+    """A traced program has no Python in its steps, and its sizes may be symbolic."""
+    return is_grad_enabled() and not is_tracing()
+
+
+def trace_stock(operator: str, reason: str) -> None:
+    if _TRACING and not is_compiling():
+        print(f"seqfuse: {operator} ran stock PyTorch: {reason}", file=sys.stderr)
+
+
+def is_exporting_onnx() -> bool:
+    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()

@@ -1,0 +1,212 @@
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from seqfuse.torch.dispatch.decompositions._attention import attention
+from seqfuse.torch.dispatch.decompositions._call import Call, Outputs
+from seqfuse.torch.dispatch.decompositions._dense import affine, linear
+from seqfuse.torch.dispatch.decompositions._layer_norm import BlockNorm, layer_norm
+from seqfuse.torch.dispatch.decompositions._sequences import Sequences
+from seqfuse.torch.dispatch.decompositions._values import checked, only, widened
+
+
+def _batched(x: Tensor) -> Tensor:
+    return x if x.dim() == 3 else x[None]
+
+
+def _heads(rows: Tensor, width: int) -> Tensor:
+    """``[batch, tokens, heads * width]`` as ``[batch, heads, tokens, width]``."""
+    return rows.unflatten(2, (rows.shape[2] // width, width)).transpose(1, 2)
+
+
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None, may_be_hidden: bool) -> Tensor:
+    """In the weight's gradient, a hidden row's NaN would survive its product with zero.
+
+    So a row that is not finite goes round the product, and comes out as NaN.
+    """
+    if not (may_be_hidden and torch.is_grad_enabled()):
+        return affine(x, weight, bias)
+    finite = x.isfinite().all(-1, keepdim=True)
+    return affine(only(finite, x), weight, bias) + torch.where(finite, 0, math.nan).to(x.dtype)
+
+
+def _appended(cache: Tensor, tokens: Tensor, starts: Tensor, old: Tensor, new: Tensor) -> Tensor:
+    """The cache with each sample's tokens between its ``old`` and its ``new`` length."""
+    places = torch.arange(cache.shape[2], device=cache.device)
+    replaced = (places >= old[:, None]) & (places < new[:, None])
+    # The other places read a row of padding, which is there even if no token is.
+    rows = functional.pad(tokens.flatten(0, 1), (0, 0, 1, 0))
+    spread = functional.embedding(only(replaced, places + (starts - old + 1)[:, None]), rows)
+    return torch.where(replaced[:, None, :, None], _heads(spread, cache.shape[3]), cache)
+
+
+def _positioned(
+    call: Call,
+    rows: Tensor,
+    width: int,
+    norm_scale: Tensor | None,
+    epsilon: float,
+    cos: Tensor | None,
+    sin: Tensor | None,
+) -> Tensor:
+    """Projected queries or keys, with each head of that width normalised and rotated."""
+    if norm_scale is None and cos is None:
+        return rows
+    x = rows.unflatten(2, (rows.shape[2] // width, width))
+    if norm_scale is not None:
+        x = layer_norm(call, x=x, scale=norm_scale, epsilon=epsilon, rms=True)["y"]
+    if cos is not None and sin is not None:
+        x, cos, sin = widened(x), cos.detach()[:, :, None], sin.detach()[:, :, None]
+        first, second = x.chunk(2, -1)
+        x = x * cos + torch.cat([-second, first], -1) * sin
+    return x.flatten(2).to(rows.dtype)
+
+
+def _between_tokens(position_bias: Tensor, tokens: Sequences) -> Tensor:
+    """As the core's bias, which the positions in a packed batch index."""
+    if tokens.offsets is None:
+        return position_bias[None]
+    places = tokens.positions()[0]
+    places = checked(places, places < position_bias.shape[1], "position_bias must span each sample")
+    return position_bias.index_select(1, places).index_select(2, places)[None]
+
+
+def multi_head_attention(
+    call: Call,
+    *,
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    value_weight: Tensor | None = None,
+    qkv_weight: Tensor | None = None,
+    output_weight: Tensor,
+    query_bias: Tensor | None = None,
+    key_bias: Tensor | None = None,
+    value_bias: Tensor | None = None,
+    qkv_bias: Tensor | None = None,
+    output_bias: Tensor | None = None,
+    norm_scale: Tensor | None = None,
+    norm_shift: Tensor | None = None,
+    hide_keys: Tensor | None = None,
+    key_score_bias: Tensor | None = None,
+    hide_pairs: Tensor | None = None,
+    keep_pairs: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    query_lengths: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    query_offsets: Tensor | None = None,
+    key_offsets: Tensor | None = None,
+    key_cache: Tensor | None = None,
+    value_cache: Tensor | None = None,
+    cache_lengths: Tensor | None = None,
+    output_scale: Tensor | None = None,
+    query_norm_scale: Tensor | None = None,
+    key_norm_scale: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    d_model: int,
+    n_heads: int,
+    n_key_heads: int | None = None,
+    head_dim: int | None = None,
+    value_dim: int | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    alignment: str = "start",
+    window_left: int | None = None,
+    window_right: int | None = None,
+    quiet_softmax: bool = False,
+    dropout: float = 0.1,
+    output_dropout: float = 0.0,
+    add_residual: bool = False,
+    norm: str = "none",
+    epsilon: float = 1e-5,
+    normalize_before: bool = False,
+) -> Outputs:
+    heads, key_heads = n_heads // call.ring.size, (n_key_heads or n_heads) // call.ring.size
+    head_dim = head_dim or d_model // n_heads
+    value_dim = value_dim or head_dim
+    widths = [heads * head_dim, key_heads * head_dim, key_heads * value_dim]
+    if qkv_weight is not None:
+        query_weight, key_weight, value_weight = qkv_weight.split(widths)
+    if qkv_bias is not None:
+        query_bias, key_bias, value_bias = qkv_bias.split(widths)
+    assert query_weight is not None and key_weight is not None and value_weight is not None
+
+    x, device = _batched(query), query.device
+    real = Sequences("query_", x.shape[0], x.shape[1], device, query_lengths).real()
+    real = real if real is None else real[..., None]
+    x = only(real, x)
+    block_norm = BlockNorm(call, norm, normalize_before, norm_scale, norm_shift, epsilon)
+    u = call.ring.share(block_norm.before(x))
+
+    masks = (hide_keys, key_score_bias, hide_pairs, keep_pairs, score_bias, key_lengths)
+    may_be_hidden = key is not None and any(mask is not None for mask in masks)
+    if key is None:
+        key, key_lengths, key_offsets = u, query_lengths, query_offsets
+    else:
+        key = call.ring.share(_batched(key))
+    value = key if value is None else call.ring.share(_batched(value))
+    key = _project(key, key_weight, key_bias, may_be_hidden)
+    value = _project(value, value_weight, value_bias, may_be_hidden)
+    queries = affine(u, query_weight, query_bias)
+    queries, key = (
+        _positioned(call, rows, head_dim, head_scale, epsilon, rotary_cos, rotary_sin)
+        for rows, head_scale in ((queries, query_norm_scale), (key, key_norm_scale))
+    )
+    if score_bias is not None and score_bias.shape[1] != heads:
+        score_bias = call.ring.share(score_bias)
+    if position_bias is not None:
+        tokens = Sequences("query_", x.shape[0], x.shape[1], device, None, query_offsets)
+        score_bias = _between_tokens(position_bias, tokens)
+
+    cache = {}
+    if key_cache is None or value_cache is None or cache_lengths is None:
+        key, value = _heads(key, head_dim), _heads(value, value_dim)
+    else:
+        tokens = Sequences("key_", key.shape[0], key.shape[1], device, key_lengths, key_offsets)
+        lengths = cache_lengths + (tokens.count if tokens.lengths is None else tokens.lengths)
+        fits = (cache_lengths >= 0) & (lengths >= 0) & (lengths <= key_cache.shape[2])
+        lengths = checked(lengths, fits, "cache_lengths and the new tokens must fit the capacity")
+        key = _appended(key_cache, key, tokens.starts(), cache_lengths, lengths)
+        value = _appended(value_cache, value, tokens.starts(), cache_lengths, lengths)
+        cache = {"next_key_cache": key, "next_value_cache": value, "next_cache_lengths": lengths}
+        key_lengths, key_offsets, alignment = lengths, None, "end"
+
+    outputs = attention(
+        call,
+        query=_heads(queries, head_dim),
+        key=key,
+        value=value,
+        hide_keys=hide_keys,
+        key_bias=key_score_bias,
+        hide_pairs=hide_pairs,
+        keep_pairs=keep_pairs,
+        bias=score_bias,
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        query_offsets=query_offsets,
+        key_offsets=key_offsets,
+        scale=scale,
+        causal=causal,
+        alignment=alignment,
+        window_left=window_left,
+        window_right=window_right,
+        quiet_softmax=quiet_softmax,
+        dropout=dropout,
+    )
+    context = outputs["y"].transpose(1, 2).flatten(2)
+    y = linear(
+        call,
+        x=context,
+        weight=output_weight,
+        bias=output_bias,
+        output_scale=output_scale,
+        dropout=output_dropout,
+    )["y"]
+    outputs["y"] = only(real, block_norm.after(y, x if add_residual else None))
+    return cache | {name: t if query.dim() == 3 else t[0] for name, t in outputs.items()}

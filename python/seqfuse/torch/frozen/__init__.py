@@ -1,0 +1,1 @@
+"""The Parameter of a frozen model, and its packed and rounded forms."""

@@ -1,0 +1,1 @@
+"""The drop-in modules. A converted stock module runs the same code."""

@@ -1,0 +1,1 @@
+"""Opening the pickles of earlier releases."""
