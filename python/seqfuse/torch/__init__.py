@@ -4,6 +4,7 @@ from seqfuse.torch import functional
 from seqfuse.torch.convert._compare import Comparison, compare
 from seqfuse.torch.convert._in_place import accelerate, freeze, restore
 from seqfuse.torch.convert._report import Report, report
+from seqfuse.torch.dispatch._rings import register_ring
 from seqfuse.torch.functional import KeyValueCache
 from seqfuse.torch.modules._attention import MultiheadAttention
 from seqfuse.torch.modules._decoder_layer import TransformerDecoderLayer
@@ -20,12 +21,7 @@ from seqfuse.torch.modules._param_attr import (
     parameters_to_clip,
 )
 from seqfuse.torch.modules._rnn import RNN, RNNCell
-from seqfuse.torch.modules._sharding import (
-    gather_state_dict,
-    join_state_dicts,
-    register_ring,
-    shard_state_dict,
-)
+from seqfuse.torch.modules._sharding import gather_state_dict, join_state_dicts, shard_state_dict
 from seqfuse.torch.stored._old_paths import register_old_paths
 
 register_old_paths()

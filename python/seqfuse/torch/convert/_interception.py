@@ -21,6 +21,7 @@ from seqfuse.torch._internals import (
     is_tracing,
     with_mode,
 )
+from seqfuse.torch._thresholds import FEW_QUERIES
 from seqfuse.torch.convert._fast_path_operators import fast_attention, fast_encoder_layer
 from seqfuse.torch.convert._forward import OurMode, forward_through
 from seqfuse.torch.dispatch._operators import GRU, LSTM, RNN
@@ -30,8 +31,6 @@ from seqfuse.torch.modules._attention import attention_like_stock
 from seqfuse.torch.modules._fast_path import may_be_taken
 from seqfuse.torch.modules._products import addmm_like_stock, linear_like_stock
 from seqfuse.torch.modules._recurrent import cell_like_stock, layers_like_stock
-
-_FEW_SAMPLES = 16
 
 
 def _replacing(
@@ -137,11 +136,10 @@ class Interception(OurMode):
 
 
 def _is_decoding_step(data: Any) -> bool:
-    """For a few lone queries, our core does not win back the time that interception takes."""
     if type(data) is not Tensor or is_tracing() or data.dim() != 3 or data.is_nested:
         return False
     samples, tokens, _ = data.shape
-    return tokens == 1 and samples <= _FEW_SAMPLES
+    return tokens == 1 and samples <= FEW_QUERIES
 
 
 def intercepting(kind: Any, operator: str) -> Callable[..., Any]:

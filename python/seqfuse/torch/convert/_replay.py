@@ -22,6 +22,7 @@ from torch.compiler import is_dynamo_compiling
 
 from seqfuse._native import Replay
 from seqfuse.torch import _internals
+from seqfuse.torch._thresholds import MOST_CALLS_BETWEEN_RECORDINGS
 from seqfuse.torch.dispatch._operators import WATCHED, Operator, Options, Run
 from seqfuse.torch.frozen._weight import FrozenWeight
 from seqfuse.torch.guard._attachment import ATTACHMENT, Method
@@ -31,8 +32,6 @@ REPLAYED = (
     *(nn.Embedding, nn.LayerNorm, nn.Linear, nn.RMSNorm),
     *(nn.LSTM, nn.LSTMCell, nn.GRU, nn.GRUCell, nn.RNN, nn.RNNCell),
 )
-# Recording takes far longer than a short call. So it is tried ever more rarely, down to this.
-_MOST_CALLS_BETWEEN_RECORDINGS = 512
 
 
 class _Library(NamedTuple):
@@ -69,7 +68,7 @@ def call_and_record(forward: Method, module: nn.Module, arguments: tuple[Any, ..
         return forward(module, *arguments)
     attachment = module.__dict__[ATTACHMENT]
     count = attachment.calls_not_replayed = attachment.calls_not_replayed + 1
-    if count & (count - 1) and count % _MOST_CALLS_BETWEEN_RECORDINGS:
+    if count & (count - 1) and count % MOST_CALLS_BETWEEN_RECORDINGS:
         return forward(module, *arguments)
     if not _is_bare(module) or _internals.is_tracing() or _internals.is_autocast_on():
         return forward(module, *arguments)

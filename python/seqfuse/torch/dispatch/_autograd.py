@@ -1,20 +1,19 @@
 """An operator's place in autograd: what a call keeps, and its backward pass."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
+from seqfuse import _native
 from seqfuse._arguments import slot_of
 from seqfuse.torch._internals import has_no_memory, is_tracing, is_transformed, saved_tensor_hooks
 from seqfuse.torch.dispatch._routing import ORDINARY_OR_NONE
 from seqfuse.torch.frozen._weight import FrozenWeight, former_values_of, values_of
-
-if TYPE_CHECKING:
-    from seqfuse.torch.dispatch._operators import Operator
 
 Options = dict[str, Any]
 
@@ -35,12 +34,49 @@ class Tape:
     outgoing: tuple[str, ...]  # The same for each input.
 
 
-class Autograd:
-    """The eager and the registered form of an operator share this."""
+class Differentiable(ABC):
+    """The half of an operator that its eager and its registered form share."""
 
-    def __init__(self, operator: "Operator") -> None:
-        self.operator = operator
+    def __init__(self, name: str, linear_in: tuple[str, ...], product: tuple[str, ...]) -> None:
+        self.name = name
+        self.native = _native.operators[name]
+        self.linear_in = linear_in
+        self.product = product
+        self.slot_names = frozenset(slot.name for slot in self.native.slots)
+        self.saved_names = tuple(slot.name for slot in self.native.slots if slot.role == "saved")
+        self.gradient: Differentiable | None = None
         self._tapes: dict[tuple[Any, ...], Tape] = {}
+
+    @abstractmethod
+    def __call__(self, tensors: Any, options: Options, wanted: tuple[str, ...]) -> Sequence[Tensor]:
+        """By whichever way suits the tensors."""
+
+    @abstractmethod
+    def dispatch(
+        self, tensors: dict[str, Tensor], options: Options, wanted: tuple[str, ...], save: bool
+    ) -> list[Tensor]:
+        """Through ``torch.ops.seqfuse``."""
+
+    @abstractmethod
+    def decomposed(
+        self,
+        tensors: dict[str, Tensor],
+        options: Options,
+        wanted: tuple[str, ...],
+        elementary: bool,
+    ) -> list[Tensor]:
+        """In stock PyTorch."""
+
+    def is_product(self, names: Iterable[str], options: Options) -> bool:
+        """Then its backward pass needs nothing of the forward one but the factors."""
+        if not self.product or any(v for name, v in options.items() if name != "allow_bfloat16"):
+            return False
+        return all(name in self.product for name in names)
+
+    def _idle_factor(self, tensors: dict[str, Tensor]) -> str | None:
+        """Each enters only the other's gradient. So a layer that does not train keeps no input."""
+        a, b, _ = self.product
+        return a if not tensors[b].requires_grad else None if tensors[a].requires_grad else b
 
     def tape(
         self, inputs: tuple[str, ...], wanted: tuple[str, ...], saves: bool, idle: str | None = None
@@ -48,19 +84,17 @@ class Autograd:
         key = inputs, wanted, saves, idle
         tape = self._tapes.get(key)
         if tape is None:
-            slots = self.operator.gradient.slot_names if self.operator.gradient else frozenset()
-            outputs = wanted + self.operator.saved_names if saves else wanted
+            slots = self.gradient.slot_names if self.gradient else frozenset()
+            outputs = wanted + self.saved_names if saves else wanted
             # A call that saves nothing keeps all its inputs, to run again.
             names = inputs + outputs if saves else inputs
-            unneeded = [n for n in self.operator.linear_in if n not in slots] if saves else [idle]
+            unneeded = [n for n in self.linear_in if n not in slots] if saves else [idle]
             kept = {
                 i: name
                 for i, name in enumerate(names)
                 if (name not in unneeded if i < len(inputs) else slot_of(name) in slots)
             }
-            has_gradient = [
-                self.operator.gradient is None or "grad." + name in slots for name in outputs
-            ]
+            has_gradient = [self.gradient is None or "grad." + name in slots for name in outputs]
             incoming = tuple(
                 "grad." + name if has else None
                 for name, has in zip(outputs, has_gradient, strict=True)
@@ -109,8 +143,8 @@ class Autograd:
     def backward(
         self, ctx: Any, needed: Sequence[bool], gradients: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
-        if self.operator.gradient is None:
-            raise RuntimeError(f"seqfuse's {self.operator.name} has no derivative of its own")
+        if self.gradient is None:
+            raise RuntimeError(f"seqfuse's {self.name} has no derivative of its own")
         _, tape, options, *_ = ctx.call
         saved = list(ctx.saved_tensors)
         for place, former in ctx.frozen:
@@ -140,9 +174,9 @@ class Autograd:
         gradients: Sequence[Tensor | None],
     ) -> list[Tensor | None]:
         _, tape, options, shape, dtype = ctx.call
-        backward = self.operator.gradient
+        backward = self.gradient
         assert backward is not None
-        if not (tape.saves or tape.idle or self.operator.is_product(tape.inputs, options)):
+        if not (tape.saves or tape.idle or self.is_product(tape.inputs, options)):
             tape, kept = self._run_again(dict(zip(tape.inputs, kept, strict=True)), options, tape)
         tensors: Any = dict(zip(tape.kept_names, kept, strict=True))
         for name in tape.unread:
@@ -173,7 +207,7 @@ class Autograd:
         ):
             # A tensor that is given twice gets a gradient for each place.
             places = {name: values_of(tensor).view_as(tensor) for name, tensor in inputs.items()}
-            outputs = self.operator.decomposed(places, options, wanted, elementary=True)
+            outputs = self.decomposed(places, options, wanted, elementary=True)
         pairs = [
             (y, g)
             for y, g in zip(outputs, gradients, strict=False)
@@ -196,7 +230,7 @@ class Autograd:
         self, inputs: dict[str, Tensor], options: Options, tape: Tape
     ) -> tuple[Tape, list[Tensor]]:
         tape = self.tape(tape.inputs, tape.wanted, True)
-        everything = (*inputs.values(), *self.operator.dispatch(inputs, options, tape.wanted, True))
+        everything = (*inputs.values(), *self.dispatch(inputs, options, tape.wanted, True))
         return tape, [everything[place] for place in tape.kept]
 
 
@@ -220,9 +254,9 @@ def needs_more_than_kernels(gradients: Sequence[Tensor | None]) -> bool:
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
-        autograd, inputs, options, tape, returned = call
-        outputs = autograd.operator.run(inputs, options, tape.wanted, tape.saves)
-        autograd.remember(ctx, tape, options, tensors, outputs)
+        operator, inputs, options, tape, returned = call
+        outputs = operator.run(inputs, options, tape.wanted, tape.saves)
+        operator.remember(ctx, tape, options, tensors, outputs)
         return tuple(outputs[:returned])
 
     @staticmethod

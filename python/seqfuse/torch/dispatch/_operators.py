@@ -3,7 +3,7 @@
 All of it is derived from the operators' descriptions, so nothing here knows any one operator.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from threading import get_ident
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from seqfuse.torch._internals import (
     without_subclass_overrides,
 )
 from seqfuse.torch.cuda import resources_for_call
-from seqfuse.torch.dispatch._autograd import Autograd, apply_eager
+from seqfuse.torch.dispatch._autograd import Differentiable, apply_eager
 from seqfuse.torch.dispatch._autograd import Options as Options
 from seqfuse.torch.dispatch._routing import (
     ORDINARY_TENSORS,
@@ -81,7 +81,7 @@ class Run(NamedTuple):
 WATCHED: dict[int, list[Run]] = {}  # For each thread that is recording a call, what it has run.
 
 
-class Operator:
+class Operator(Differentiable):
     """A call takes one of three ways.
 
     1. Straight to ``run`` and ``backward``, if all tensors are ordinary and nothing is tracing.
@@ -103,14 +103,9 @@ class Operator:
 
         ``product`` names a, b and c, if with no other input or option the operator is a · b + c.
         """
-        self.name = name
-        self.native = _native.operators[name]
+        super().__init__(name, linear_in, product)
         self.cheap_to_keep = cheap_to_keep
-        self.linear_in = linear_in
-        self.product = product
         self.option_names = tuple(option.name for option in self.native.options)
-        self.slot_names = frozenset(slot.name for slot in self.native.slots)
-        self.saved_names = tuple(slot.name for slot in self.native.slots if slot.role == "saved")
         # A backward operator takes no packed weight.
         self.packable = frozenset(
             s.name for s in self.native.slots if s.packable and self.native.backward
@@ -126,7 +121,6 @@ class Operator:
             (o.name, o.cpu_only) for o in self.native.options if o.cpu_only
         )
         self.gradient = Operator(self.native.backward) if self.native.backward else None
-        self.autograd = Autograd(self)
         self.registered = self._register(name, differentiable=True)
         # torch.library's autograd layer takes a third of a short call's time, even with it off.
         self.inference = self._register(f"{name}_inference") if self.gradient else self.registered
@@ -160,8 +154,8 @@ class Operator:
             given = {name: t if type(t) is Tensor else t.view_as(t) for name, t in given.items()}
         if self.is_product(given, options):
             save, idle = False, self._idle_factor(given)
-        tape = self.autograd.tape(tuple(given), wanted + self.cheap_to_keep * save, save, idle)
-        return apply_eager((self.autograd, operands, options, tape, len(wanted)), *given.values())
+        tape = self.tape(tuple(given), wanted + self.cheap_to_keep * save, save, idle)
+        return apply_eager((self, operands, options, tape, len(wanted)), *given.values())
 
     def run(
         self, tensors: Any, options: Options, wanted: tuple[str, ...], save: bool
@@ -233,17 +227,6 @@ class Operator:
         is_frozen = FrozenWeight in map(type, tensors.values())
         return not (self.gradient is None or is_frozen or self.is_product(tensors, options))
 
-    def is_product(self, names: Iterable[str], options: Options) -> bool:
-        """Then its backward pass needs nothing of the forward one but the factors."""
-        if not self.product or any(v for name, v in options.items() if name != "allow_bfloat16"):
-            return False
-        return all(name in self.product for name in names)
-
-    def _idle_factor(self, tensors: dict[str, Tensor]) -> str | None:
-        """Each enters only the other's gradient. So a layer that does not train keeps no input."""
-        a, b, _ = self.product
-        return a if not tensors[b].requires_grad else None if tensors[a].requires_grad else b
-
     def dispatch(
         self, tensors: dict[str, Tensor], options: Options, wanted: tuple[str, ...], save: bool
     ) -> list[Tensor]:
@@ -289,14 +272,14 @@ class Operator:
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
             tensors, options, wanted, save = unpack(*inputs)
-            tape = self.autograd.tape(tuple(tensors), wanted, save)
+            tape = self.tape(tuple(tensors), wanted, save)
             ctx.mark_non_differentiable(
                 *(t for t, name in zip(output, tape.incoming, strict=True) if not name)
             )
-            self.autograd.remember(ctx, tape, options, inputs[0], output)
+            self.remember(ctx, tape, options, inputs[0], output)
 
         def backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
-            of_tensors = self.autograd.backward(ctx, ctx.needs_input_grad[0], gradients)
+            of_tensors = self.backward(ctx, ctx.needs_input_grad[0], gradients)
             return of_tensors, *[None] * (len(ctx.needs_input_grad) - 1)
 
         torch.library.impl(

@@ -10,6 +10,7 @@ from torch.nn import Parameter
 
 from seqfuse._native import is_dense_on_cpu
 from seqfuse.torch._internals import TRACED_TENSORS, is_tracing
+from seqfuse.torch._thresholds import BREAK_EVEN
 from seqfuse.torch.cuda import OPERATORS as ON_GPU
 from seqfuse.torch.frozen._weight import TUNED_FLOATS, FrozenWeight
 
@@ -17,16 +18,6 @@ ORDINARY_TENSORS = (Tensor, Parameter, FrozenWeight, *TRACED_TENSORS)
 ORDINARY_OR_NONE = frozenset((*ORDINARY_TENSORS, type(None)))
 
 SURVEYED = (Tensor, Parameter, FrozenWeight, torch.strided, TUNED_FLOATS)  # See quick_checks.cc.
-# The sizes at which stock and seqfuse take about as long.
-BREAK_EVEN: dict[str, float] = {
-    # In multiply-adds of a product with a square matrix. Above it, the reference code is slower.
-    "float64": 1 << 12,
-    # In elements, and for "linear" in multiply-adds. Below them, a layer that trains does not win
-    # back the 10 microseconds that autograd spends on a function written in Python.
-    "embedding": 1 << 18,
-    "layer_norm": 1 << 17,
-    "linear": 1 << 16,
-}
 _TRACING = os.environ.get("SEQFUSE_TRACE") == "1"
 
 

@@ -34,6 +34,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from seqfuse._native import PackedWeight, get_except_at
 from seqfuse.torch import _internals
 from seqfuse.torch._internals import is_tracing, is_transformed, without_subclass_overrides
+from seqfuse.torch._thresholds import CALLS_BEFORE_PACKING
 from seqfuse.torch.frozen._rounding import EXACT, Rounding, geometry_of, rounding_behind
 
 Result = TypeVar("Result")
@@ -45,8 +46,6 @@ FLOATS = (*TUNED_FLOATS, torch.float64)  # Only the reference code takes the las
 # _interception.py fills this in.
 REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
-# Packing and unpacking cost about as much as packed weights save in this many short calls.
-_CALLS_BEFORE_PACKING = 4
 _UNREADABLE = (
     "this code reads the memory of a frozen weight, and bypasses the Parameter that would unpack "
     "it. Give it weight.detach(), or call seqfuse.torch.restore(model) first."
@@ -275,7 +274,7 @@ def _thaw(weight: FrozenWeight) -> Tensor:
     if weight.packed:
         weight.data = _values(weight)
         vars(weight).update(_WHILE_PACKED)
-    weight.calls_to_wait = _CALLS_BEFORE_PACKING
+    weight.calls_to_wait = CALLS_BEFORE_PACKING
     return weight.data
 
 
@@ -410,7 +409,7 @@ def _use(weight: FrozenWeight) -> tuple[PackedWeight | None, Tensor]:
         if not weight.packed:
             weight.calls_to_wait -= 1
             if weight.calls_to_wait <= 0:
-                weight.calls_to_wait = _CALLS_BEFORE_PACKING
+                weight.calls_to_wait = CALLS_BEFORE_PACKING
                 _pack(weight)
         packed = weight.packed or (_rounded(weight) if weight.rounding else None)
         return packed, weight.view_as(weight)

@@ -12,8 +12,8 @@ from seqfuse.torch.dispatch._calls import (
     split_arguments,
 )
 from seqfuse.torch.dispatch._operators import DROPOUT, ENCODER, FEED_FORWARD, LINEAR, Tensors
+from seqfuse.torch.dispatch._rings import ring_size
 from seqfuse.torch.frozen._weight import transpose_of
-from seqfuse.torch.modules._sharding import ring_size
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:

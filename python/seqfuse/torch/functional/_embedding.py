@@ -43,9 +43,7 @@ class _SparseLookup(torch.autograd.Function):
             inputs, options = {"indices": indices, "weight": table}, ctx.options | {"sparse": True}
             return (
                 None,
-                EMBEDDING.autograd.differentiate(inputs, options, ("y",), (False, True), [grad_y])[
-                    1
-                ],
+                EMBEDDING.differentiate(inputs, options, ("y",), (False, True), [grad_y])[1],
                 None,
             )
         tensors = {"indices": indices.flatten(), "grad_y": grad_y.reshape(indices.numel(), width)}

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from seqfuse._native import is_dense_on_cpu
 from seqfuse.torch import functional
 from seqfuse.torch._internals import is_tracing, weight_of
+from seqfuse.torch._thresholds import BREAK_EVEN, LEAST_DROPPED, LEAST_DROPPED_WIDTH
 from seqfuse.torch.dispatch._routing import (
-    BREAK_EVEN,
     ORDINARY_TENSORS,
     SURVEYED,
     is_eager_training,
@@ -22,11 +22,6 @@ from seqfuse.torch.functional._norms import normalize
 from seqfuse.torch.modules._products import linear_like_stock, stock_is_quicker
 from seqfuse.torch.modules._sharding import Shardable, Split
 from seqfuse.torch.stored._format1 import Stored
-
-# Stock draws a mask on one thread, at 5 ns for each element. Below these sizes, our fixed cost for
-# a call or for a row undoes the gain.
-_LEAST_DROPPED = 1 << 13
-_LEAST_DROPPED_WIDTH = 16
 
 
 def _weight_for(input: Tensor, weight: Tensor) -> Tensor:
@@ -144,8 +139,8 @@ def dropout_forward(self: nn.Dropout, input: Tensor) -> Tensor:
     is_ours = (
         not (self.inplace or is_tracing())
         and is_dense_on_cpu(input, SURVEYED)
-        and input.numel() >= _LEAST_DROPPED
-        and input.size(-1) >= _LEAST_DROPPED_WIDTH
+        and input.numel() >= LEAST_DROPPED
+        and input.size(-1) >= LEAST_DROPPED_WIDTH
         and input.is_contiguous()
         and input.dim() <= 5
         and 0 < self.p < 1

@@ -17,10 +17,19 @@ from seqfuse.torch._internals import (
     is_tracing,
     weight_of,
 )
+from seqfuse.torch._thresholds import (
+    BREAK_EVEN,
+    FEW_OUTPUTS,
+    FEW_ROWS,
+    LEAST_FOR_ONEDNN,
+    LEAST_PATCH_WIDTH,
+    SMALL_PATCHED_INPUT,
+    SMALL_WEIGHT,
+    SMALL_WEIGHT_FOR_ONE_ROW,
+)
 from seqfuse.torch.dispatch._calls import run_with_products
 from seqfuse.torch.dispatch._operators import LINEAR, Options
 from seqfuse.torch.dispatch._routing import (
-    BREAK_EVEN,
     ORDINARY_OR_NONE,
     ORDINARY_TENSORS,
     is_exporting_onnx,
@@ -30,15 +39,7 @@ from seqfuse.torch.frozen._weight import FLOATS, rows_of, transpose_of
 from seqfuse.torch.guard._known_code import KnownCode, stock_code
 
 _NO_OPTIONS: Options = {}
-# With a weight this small, our fixed cost for each row is most of its time.
-_SMALL_WEIGHT = 128
-_FEW_OUTPUTS = 2
-_FEW_ROWS = 128
-_SMALL_FOR_ONE_ROW = 1 << 17  # Stock's product of a matrix and a vector starts sooner than ours.
-# In multiply-adds. Where the CPU has bfloat16 instructions, stock's product of that dtype is
-# oneDNN's, which takes longer than ours to start and then is quicker.
-_LEAST_FOR_ONEDNN = 1 << 21
-# Where we use those instructions too, which the packer shows, autocast's conversions make it even.
+# Whether we use bfloat16 instructions too. Autocast's conversions then cost oneDNN its lead.
 _HAS_BFLOAT16_DOT = (
     PackedWeight(torch.ones(1, 2, dtype=torch.float32, device="cpu"), "bfloat16").format.layout
     == "pairs"
@@ -70,7 +71,7 @@ def _fit(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def is_narrow(layer: Any) -> bool:
     """Whether an nn.Linear has so few outputs that most lanes of our vectors would be idle."""
-    return layer.out_features <= _FEW_OUTPUTS
+    return layer.out_features <= FEW_OUTPUTS
 
 
 def stock_is_quicker(x: Tensor, weight: Tensor) -> bool:
@@ -80,13 +81,15 @@ def stock_is_quicker(x: Tensor, weight: Tensor) -> bool:
     size, shape = weight.numel(), x.shape
     rows = math.prod(shape[:-1])
     # One row's gradient is an outer product, which a tile of the matrix product is bad at.
-    if rows == 1 and (size <= _SMALL_FOR_ONE_ROW or (is_grad_enabled() and weight.requires_grad)):
+    if rows == 1 and (
+        size <= SMALL_WEIGHT_FOR_ONE_ROW or (is_grad_enabled() and weight.requires_grad)
+    ):
         return True
     if rows * size < BREAK_EVEN["linear"] and is_grad_enabled():
         return True
-    if rows > _FEW_ROWS and size <= max(_SMALL_WEIGHT, _FEW_OUTPUTS * shape[-1]):
+    if rows > FEW_ROWS and size <= max(SMALL_WEIGHT, FEW_OUTPUTS * shape[-1]):
         return True
-    if rows * size < _LEAST_FOR_ONEDNN or not STOCK_HAS_BFLOAT16:
+    if rows * size < LEAST_FOR_ONEDNN or not STOCK_HAS_BFLOAT16:
         return False
     return x.is_cpu and (
         weight.dtype == torch.bfloat16 or (is_autocast_on() and not _HAS_BFLOAT16_DOT)
@@ -131,10 +134,6 @@ _CONVOLUTIONS = [
     stock_code(kind, kind.__name__.lower(), methods=[CONVOLVE])
     for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 ]
-# Gathering the patches copies runs of a kernel's width. With shorter runs than this, stock's direct
-# convolution is quicker, but for an input so small that its set-up takes most of its time.
-_LEAST_WIDTH = 8
-_SMALL_INPUT = 1 << 13
 
 
 def convolution_code(kind: type) -> KnownCode | None:
@@ -151,7 +150,7 @@ def cuts_patches(layer: Any) -> bool:
 
 
 def has_wide_patches(layer: Any) -> bool:
-    return layer.kernel_size[-1] >= _LEAST_WIDTH
+    return layer.kernel_size[-1] >= LEAST_PATCH_WIDTH
 
 
 def patches_forward(self: Any, input: Tensor) -> Tensor:
@@ -161,7 +160,7 @@ def patches_forward(self: Any, input: Tensor) -> Tensor:
         type(weight) in ORDINARY_TENSORS
         and not (lacks_kernel(input, "linear") or is_exporting_onnx())
         and cuts_patches(self)
-        and (has_wide_patches(self) or (not is_tracing() and input.numel() <= _SMALL_INPUT))
+        and (has_wide_patches(self) or (not is_tracing() and input.numel() <= SMALL_PATCHED_INPUT))
         and weight.shape[2:] == kernel
         and input.dim() - axes in (1, 2)
         and all(size >= width for size, width in zip(input.shape[-axes:], kernel, strict=True))

@@ -1,4 +1,4 @@
-"""Tensor parallelism: rings, sharded modules, and checkpoints that move between rank counts."""
+"""Tensor parallelism: sharded modules, and checkpoints that move between rank counts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,43 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from seqfuse import _native
 from seqfuse._native import ArgumentError
+from seqfuse.torch.dispatch._rings import RINGS
 
 # For a sharded parameter: the axis that is split, and how many equal bands of it are each split
 # on their own, as the three of in_proj_weight are.
 Split = tuple[int, int]
-
-
-class _Ring:
-    def __init__(self, group: Any) -> None:
-        self.group = group
-        self.rank = dist.get_rank(group)
-        self.size = dist.get_world_size(group)
-        if self.rank < 0:
-            raise ArgumentError("register_ring: this process is not in the group")
-        self.first_global_rank = dist.get_global_rank(group, 0)
-
-    def all_reduce(self, values: Tensor) -> None:
-        dist.all_reduce(values, group=self.group)
-
-    def broadcast(self, values: Tensor) -> None:
-        dist.broadcast(values, self.first_global_rank, self.group)
-
-
-_RINGS: dict[int, _Ring] = {}
-
-
-def register_ring(ring_id: int, group: Any = None) -> None:
-    """Names a ``torch.distributed`` group, by default the world, for the modules' ``ring_id``."""
-    ring = _Ring(dist.group.WORLD if group is None else group)
-    _native.register_ring(ring_id, ring)
-    _RINGS[ring_id] = ring
-
-
-def ring_size(ring_id: int) -> int:
-    """1 for an unknown ring, which the operator then refuses."""
-    return _RINGS[ring_id].size if ring_id in _RINGS else 1
 
 
 def _shard(whole: Tensor, split: Split, rank: int, nranks: int) -> Tensor:
@@ -78,9 +47,9 @@ class Shardable(nn.Module):
         """Keeps this rank's part of rank 0's parameters, so any rank count starts the same."""
         if nranks == 1 and ring_id == -1:
             return
-        if ring_id not in _RINGS:
+        if ring_id not in RINGS:
             raise ArgumentError(f"ring_id {ring_id} has not been registered; see register_ring")
-        ring = _RINGS[ring_id]
+        ring = RINGS[ring_id]
         if nranks != ring.size:
             raise ArgumentError(
                 f"nranks must be {ring.size} like the size of ring {ring_id}, got {nranks}"
@@ -147,6 +116,6 @@ def gather_state_dict(model: nn.Module) -> dict[str, Tensor]:
     for key, (split, module) in _split_keys(model).items():
         if key in whole:
             shards = [torch.empty_like(whole[key]) for _ in range(module.nranks)]
-            dist.all_gather(shards, whole[key].contiguous(), _RINGS[module.ring_id].group)
+            dist.all_gather(shards, whole[key].contiguous(), RINGS[module.ring_id].group)
             whole[key] = _join(shards, split)
     return whole

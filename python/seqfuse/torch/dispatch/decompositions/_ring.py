@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from seqfuse._native import ArgumentError
+from seqfuse.torch.dispatch._rings import RINGS
 from seqfuse.torch.dispatch.decompositions._values import widened
-from seqfuse.torch.modules._sharding import _RINGS
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # As in src/plan/ring.cc.
 
@@ -23,7 +23,7 @@ class _Crossing(torch.autograd.Function):
         if not sums or x.is_meta:
             return x.clone()
         total = (widened(x) if x.is_floating_point() else x).contiguous().clone()
-        _RINGS[ring_id].all_reduce(total)
+        RINGS[ring_id].all_reduce(total)
         return total.to(x.dtype)
 
     @staticmethod
@@ -59,10 +59,10 @@ class Ring:
 
     def __init__(self, nranks: int, ring_id: int) -> None:
         self.ring_id, self.sharded = ring_id, ring_id != -1
-        if self.sharded and ring_id not in _RINGS:
+        if self.sharded and ring_id not in RINGS:
             raise ArgumentError(f"ring_id {ring_id} has not been registered")
-        self.rank = _RINGS[ring_id].rank if self.sharded else 0
-        self.size = _RINGS[ring_id].size if self.sharded else 1
+        self.rank = RINGS[ring_id].rank if self.sharded else 0
+        self.size = RINGS[ring_id].size if self.sharded else 1
         if nranks != self.size:
             raise ArgumentError(
                 f"nranks must be {self.size} like the size of ring {ring_id}, got {nranks}"
@@ -82,5 +82,5 @@ class Ring:
         """
         if seed is None:
             seed = torch.randint(2**63 - 1, (), device=device)
-        offset = (_GOLDEN_RATIO * _RINGS[self.ring_id].first_global_rank + 2**63) % 2**64 - 2**63
+        offset = (_GOLDEN_RATIO * RINGS[self.ring_id].first_global_rank + 2**63) % 2**64 - 2**63
         return self.sum(seed + offset if self.rank == 0 else torch.zeros_like(seed))
