@@ -3,9 +3,13 @@
 from seqfuse.torch import functional
 from seqfuse.torch.convert._compare import Comparison, compare
 from seqfuse.torch.convert._in_place import accelerate, freeze, restore
+from seqfuse.torch.convert._interception import ON_FROZEN_WEIGHTS
 from seqfuse.torch.convert._report import Report, report
+from seqfuse.torch.convert._roles import METHODS_BY_ROLE
 from seqfuse.torch.dispatch._rings import register_ring
+from seqfuse.torch.frozen._weight import REPLACEMENTS
 from seqfuse.torch.functional import KeyValueCache
+from seqfuse.torch.guard._attachment import ROLES
 from seqfuse.torch.modules._attention import MultiheadAttention
 from seqfuse.torch.modules._decoder_layer import TransformerDecoderLayer
 from seqfuse.torch.modules._encoder_layer import TransformerEncoderLayer
@@ -24,6 +28,9 @@ from seqfuse.torch.modules._rnn import RNN, RNNCell
 from seqfuse.torch.modules._sharding import gather_state_dict, join_state_dicts, shard_state_dict
 from seqfuse.torch.stored._old_paths import register_old_paths
 
+# PyTorch and pickle call into the lower folders, which need these from the upper ones.
+REPLACEMENTS.update(ON_FROZEN_WEIGHTS)
+ROLES.update(METHODS_BY_ROLE)
 register_old_paths()
 
 __all__ = [

@@ -3,9 +3,8 @@
 Their code decides what is computed, so this is right for any subclass and any model.
 """
 
-import inspect
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as stock
 
 from seqfuse.torch import functional
+from seqfuse.torch._bytecode import names_used as names_used
 from seqfuse.torch._internals import (
     FAST_ATTENTION,
     FAST_ENCODER_LAYER,
@@ -26,7 +26,7 @@ from seqfuse.torch.convert._fast_path_operators import fast_attention, fast_enco
 from seqfuse.torch.convert._forward import OurMode, forward_through
 from seqfuse.torch.dispatch._operators import GRU, LSTM, RNN
 from seqfuse.torch.dispatch._routing import ORDINARY_TENSORS, is_slow_float64, why_left_to_stock
-from seqfuse.torch.frozen._weight import FLOATS, REPLACEMENTS, FrozenWeight, values_of
+from seqfuse.torch.frozen._weight import FLOATS, FrozenWeight, values_of
 from seqfuse.torch.modules._attention import attention_like_stock
 from seqfuse.torch.modules._fast_path import may_be_taken
 from seqfuse.torch.modules._products import addmm_like_stock, linear_like_stock
@@ -109,7 +109,7 @@ def _originals(value: Any) -> Any:
 _PRODUCTS = (stock.linear, stock.multi_head_attention_forward, *_RECURRENT)
 _OUTSIDE_LAYERS = _INTERCEPTED | {f: _unrounded(_INTERCEPTED[f]) for f in _PRODUCTS}
 # A frozen weight brings its products here from anywhere, and so stays packed.
-REPLACEMENTS.update(
+ON_FROZEN_WEIGHTS: dict[Any, Callable[..., Any]] = (
     {function: _OUTSIDE_LAYERS[function] for function in (stock.embedding, *_PRODUCTS)}
     | {torch.addmm: _unrounded(_replacing(addmm_like_stock, "linear", by_keyword=False))}
     | {FAST_ATTENTION: fast_attention, FAST_ENCODER_LAYER: fast_encoder_layer}
@@ -157,15 +157,3 @@ def intercepting(kind: Any, operator: str) -> Callable[..., Any]:
         return with_mode(Interception(is_layer), type(self).forward, self, *arguments, **keywords)
 
     return forward_through(forward, like=kind.forward)
-
-
-@lru_cache(256)
-def names_used(kind: type) -> frozenset[str]:
-    """The names in the code of a class's forward, and of the methods that it calls."""
-
-    def names_in(method: str) -> tuple[str, ...]:
-        function = inspect.unwrap(inspect.getattr_static(kind, method, None))
-        return function.__code__.co_names if inspect.isfunction(function) else ()
-
-    direct = names_in("forward")
-    return frozenset(direct).union(*map(names_in, direct))

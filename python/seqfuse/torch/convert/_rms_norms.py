@@ -5,17 +5,17 @@ symbols, which allow the steps of that one formula and nothing else: no other fu
 a shape or a value, and no side effect.
 """
 
-import dis
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from seqfuse.torch._bytecode import catches_exceptions
 from seqfuse.torch._internals import children_of, is_tracing, parameters_of, weight_of
 from seqfuse.torch.dispatch._operators import LAYER_NORM
 from seqfuse.torch.dispatch._routing import ORDINARY_TENSORS, lacks_kernel
@@ -101,12 +101,6 @@ _TORCH = SimpleNamespace(
 )
 
 
-def _catches(code: CodeType) -> bool:
-    """A handler would hide a step that the symbols refuse. Before Python 3.11 it has an opcode."""
-    sets_up = any(step.opname == "SETUP_FINALLY" for step in dis.get_instructions(code))
-    return sets_up or bool(getattr(code, "co_exceptiontable", None))
-
-
 class _Sealed:
     """An object whose attributes are what a function says, and cannot be set."""
 
@@ -133,8 +127,8 @@ def _confined(module: nn.Module, dtype: torch.dtype, examiner: Examiner, name: s
             raise TypeError
     code = getattr(kind, name)
     examiner.watch([(kind, name, code)], list)
-    if not isinstance(code, FunctionType) or code.__closure__ or _catches(code.__code__):
-        raise TypeError
+    if not isinstance(code, FunctionType) or code.__closure__ or catches_exceptions(code):
+        raise TypeError  # A handler would hide a step that the symbols refuse.
     names = {"torch": _TORCH} if code.__globals__.get("torch") is torch else {}
     function = FunctionType(code.__code__, names | {"__builtins__": {}}, name, code.__defaults__)
     return MethodType(function, _Sealed(partial(_confined, module, dtype, examiner)))

@@ -1,5 +1,6 @@
 """What each kind of stock module is given when it is converted, and which weights it can pack."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from seqfuse.torch._bytecode import may_call
 from seqfuse.torch._internals import (
     ATTENTION_BLOCK,
     CROSS_ATTENTION_BLOCK,
@@ -18,9 +20,8 @@ from seqfuse.torch.convert import _rms_norms
 from seqfuse.torch.convert._forward import forward_through
 from seqfuse.torch.convert._interception import intercepting
 from seqfuse.torch.frozen._weight import FrozenWeight
-from seqfuse.torch.guard._attachment import ROLES, Method, Role, on_owner, role_of
+from seqfuse.torch.guard._attachment import Method, Role, on_owner, role_of
 from seqfuse.torch.guard._known_code import KnownCode, stock_code
-from seqfuse.torch.guard._reach import calls_attention, calls_linear
 from seqfuse.torch.modules import _products
 from seqfuse.torch.modules._attention import MultiheadAttention
 from seqfuse.torch.modules._blocks import CODE
@@ -97,8 +98,18 @@ def overrides(kind: type, code: KnownCode) -> bool:
 def _multiplies_itself(kind: type) -> bool:
     """A subclass of nn.Linear whose forward never comes to the stock function."""
     return (
-        issubclass(kind, nn.Linear) and overrides(kind, CODE[nn.Linear]) and not calls_linear(kind)
+        issubclass(kind, nn.Linear)
+        and overrides(kind, CODE[nn.Linear])
+        and not may_call(kind.forward, "linear", kind)
     )
+
+
+def _calls_attention(module: nn.Module) -> bool:
+    """This only chooses where to intercept, which costs time. A wrong answer changes no result."""
+    kind = type(module)
+    held = [value for name, value in vars(module).items() if name != "forward" and callable(value)]
+    starts = (inspect.getattr_static(kind, "forward"), *held)
+    return any(may_call(start, "scaled_dot_product_attention", kind) for start in starts)
 
 
 def role_for(module: nn.Module) -> Role:
@@ -115,7 +126,7 @@ def role_for(module: nn.Module) -> Role:
         return Role.PATCHES if _products.cuts_patches(module) else Role.NONE
     if (theirs := hugging_face()) and (role := theirs.role_for(module)) is not Role.NONE:
         return role
-    if not calls_attention(module):
+    if not _calls_attention(module):
         return Role.RMS_NORM if _rms_norms.is_rms_norm(module) else Role.NONE
     # Under interception a stock stack would keep its padding, and give other values there.
     has_stack = any(isinstance(inner, nn.TransformerEncoder) for inner in module.modules())
@@ -142,6 +153,7 @@ def _hugging_face_methods(role: Role, kind: type) -> dict[str, Method]:
 
 
 _METHODS: dict[Role, Callable[[Any], dict[str, Method]]] = {
+    Role.NONE: lambda _: {},
     Role.LAYER: _layer_methods,
     Role.DROPOUT: lambda _: {"forward": forward_through(dropout_forward, CODE[nn.Dropout])},
     Role.CONV1D: lambda kind: _product_methods(
@@ -163,7 +175,7 @@ _METHODS: dict[Role, Callable[[Any], dict[str, Method]]] = {
         )
     },
 }
-ROLES.update({role: cache(methods) for role, methods in _METHODS.items()})
+METHODS_BY_ROLE = {role: cache(methods) for role, methods in _METHODS.items()}
 
 
 def packable_weights(module: nn.Module, rounds: bool = False) -> Iterator[tuple[Any, bool]]:

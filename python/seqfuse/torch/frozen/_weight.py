@@ -14,8 +14,6 @@ precision, the operators read the rounded form of a plain weight too.
 """
 
 import copy
-import dis
-import inspect
 import math
 import os
 import sys
@@ -24,7 +22,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from functools import wraps
 from pathlib import Path
-from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -33,6 +30,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from seqfuse._native import PackedWeight, get_except_at
 from seqfuse.torch import _internals
+from seqfuse.torch._bytecode import places_naming
 from seqfuse.torch._internals import is_tracing, is_transformed, without_subclass_overrides
 from seqfuse.torch._thresholds import CALLS_BEFORE_PACKING
 from seqfuse.torch.frozen._rounding import EXACT, Rounding, geometry_of, rounding_behind
@@ -43,7 +41,7 @@ TUNED_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 FLOATS = (*TUNED_FLOATS, torch.float64)  # Only the reference code takes the last.
 
 # Stock functions that seqfuse can compute, each returning NotImplemented for a call that it cannot.
-# _interception.py fills this in.
+# They run the operators, which read frozen weights. So the package's __init__.py fills this in.
 REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 _UNREADABLE = (
@@ -69,21 +67,18 @@ def _on_values(function: Callable[..., Any]) -> Any:
     return method
 
 
-def _fast_path_checks() -> Iterator[tuple[CodeType, int | None]]:
-    for kind in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
-        code = inspect.unwrap(kind.forward).__code__
-        line_at = {at: line for start, end, line in code.co_lines() for at in range(start, end)}
-        steps = (s for s in dis.get_instructions(code) if s.argval == "has_torch_function")
-        yield from ((code, line_at[step.offset]) for step in steps)
-
-
 class _hidden_from_fast_path_checks(classmethod):  # type: ignore[type-arg]
     """Stock gives other results if it sees a subclass among its weights, as _fast_path.py tells.
 
     The module that looks need not be converted: it may only hold a part that is frozen.
     """
 
-    places, other = tuple(_fast_path_checks()), nn.Parameter.__torch_function__
+    places = tuple(
+        place
+        for kind in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+        for place in places_naming(kind.forward, "has_torch_function")
+    )
+    other = nn.Parameter.__torch_function__
     __get__: Any = get_except_at
 
 

@@ -147,8 +147,9 @@ class _Attributes(dict[str, Any]):
             attachment.attributes, attachment.examined = lambda: remains, {}
 
 
-# For each role, the methods that it gives an instance of a class. _roles.py fills this in.
-ROLES: dict[Role, Callable[[type], dict[str, Method]]] = {Role.NONE: lambda _: {}}
+# For each role, the methods that it gives an instance of a class. A copy or a pickle needs
+# them here, though they come from above. So the package's __init__.py fills this in.
+ROLES: dict[Role, Callable[[type], dict[str, Method]]] = {}
 _OUR_FUNCTIONS: set[Any] = set()
 _OUR_NAMES = (
     *("forward", "new_cache", "encode", "predict"),

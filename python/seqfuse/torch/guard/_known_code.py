@@ -3,6 +3,7 @@
 A subclass, a patch or a hook may change that at any time, so we ask at every call.
 """
 
+import sys
 from collections.abc import Callable, Iterable
 from itertools import chain
 from types import BuiltinFunctionType, FunctionType
@@ -12,6 +13,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from seqfuse import _native
+from seqfuse.torch._bytecode import names_in, names_used
 from seqfuse.torch._internals import GLOBAL_HOOKS, buffers_of, children_of, hooks_of, parameters_of
 
 Attribute = tuple[Any, str, Any]  # An owner, a name, and the value that it had.
@@ -95,6 +97,22 @@ class KnownCode:
 def stock_code(kind: type, *functions: str, methods: Iterable[str] = ()) -> KnownCode:
     """A torch.nn class's forward, which calls these functions of torch.nn.functional."""
     return KnownCode(kind, ("forward", *methods), [(nn.functional, name) for name in functions])
+
+
+def library_code(kind: type) -> KnownCode:
+    """Any class's forward, with the methods and functions that it names, and their own helpers."""
+    source, names = sys.modules[kind.__module__], names_used(kind)
+    methods = [name for name in vars(kind) if name in names and callable(getattr(kind, name))]
+    found = {name: function_behind(getattr(source, name, None)) for name in names}
+    called = {n: f for n, f in found.items() if callable(f) and not isinstance(f, type | nn.Module)}
+    helpers = {
+        name
+        for function in called.values()
+        if isinstance(function, FunctionType) and function.__module__ == source.__name__
+        for name in names_in(function)
+        if isinstance(getattr(source, name, None), FunctionType)
+    }
+    return KnownCode(kind, ["forward", *methods], [(source, name) for name in {*called, *helpers}])
 
 
 def has_hooks(module: nn.Module, harmless: Callable[[Any], bool] | None = None) -> bool:
