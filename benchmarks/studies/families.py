@@ -198,7 +198,8 @@ def _measure(title: str, row: Row) -> str:
         if row.has_openvino
         else "-"
     )
-    cells += [_error(row, results[name], results["PyTorch"]) for name in ("bfloat16", "int8")]
+    for name in ("bfloat16", "int8"):  # Random weights say nothing of a trained model's error.
+        cells.append("-" if "*" in title else _error(row, results[name], results["PyTorch"]))
     return f"| {' | '.join(cells)} |"
 
 

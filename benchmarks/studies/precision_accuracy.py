@@ -17,7 +17,7 @@ from torch.nn import functional
 import seqfuse.torch as sf
 
 PRECISIONS = ("bfloat16", "int8")
-# The scheme was chosen in a trial on the first four.
+# The scheme was chosen in a trial on the first five.
 ENCODERS = (
     MINILM,
     "google-bert/bert-base-uncased",
@@ -27,6 +27,12 @@ ENCODERS = (
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "distilbert/distilbert-base-cased-distilled-squad",
     "dslim/bert-base-NER",
+)
+LANGUAGE_MODELS = (
+    "distilbert/distilgpt2",
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
 )
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -63,6 +69,26 @@ def _embeddings(pattern: str) -> Iterator[str]:
         errors = (english.error(embeddings, exact) for embeddings in rounded)
         cells = " | ".join(f"{e.mean():.1e}, {e.max():.1e}" for e in errors)
         yield f"| {checkpoint.split('/')[1]} | {cells} |"
+
+
+def _next_tokens(pattern: str) -> Iterator[str]:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    yield "\n### KL from float32: the mean, that of a first token, and top tokens that change\n"
+    yield "| Checkpoint | bfloat16 | int8 |\n|---|---|---|"
+    manual = english.paragraphs()
+    passages = [" ".join(manual[first : first + 12]) for first in range(450, 594, 12)]
+    for checkpoint in (name for name in LANGUAGE_MODELS if pattern in name):
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+        ids = torch.tensor([tokenizer(passage).input_ids[:128] for passage in passages])
+        stock = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+        exact, *rounded = (m(ids).logits.log_softmax(-1) for m in _at_each_precision(stock))
+        cells = []
+        for each in rounded:
+            divergence = (exact.exp() * (exact - each)).sum(-1)
+            changed = (exact.argmax(-1) != each.argmax(-1)).double().mean()
+            cells.append(f"{divergence.mean():.1e}, {divergence[:, 0].mean():.1e}, {changed:.1%}")
+        yield f"| {checkpoint.split('/')[1]} | {' | '.join(cells)} |"
 
 
 def _neighbours() -> Iterator[str]:
@@ -131,6 +157,25 @@ def _voice_activity() -> Iterator[str]:
     yield _row(title, [(p > 0.5) != (exact > 0.5) for p in rounded])
 
 
+def _raw_features() -> Iterator[str]:
+    """A layer's error on 128 features, as a share of how its outputs vary."""
+    torch.manual_seed(0)
+    standard, units = torch.randn(200, 128), torch.logspace(-3, 3, 128)
+    one, zero = torch.ones(128), torch.zeros(128)
+    yield "\n### Inputs of mixed units\n\n| 128 features | bfloat16 | int8 |\n|---|---|---|"
+    for title, spread, centre in (
+        ("Standardised", one, zero),
+        ("In units from 0.001 to 1,000", units, zero),
+        ("One has a mean of 100 times its deviation", one, 100 * torch.eye(128)[0]),
+        ("All have such a mean", one, 100 * one),
+    ):
+        stock = nn.Linear(128, 256)
+        stock.weight /= spread
+        stock.bias -= stock.weight @ centre
+        exact, *rounded = (m(standard * spread + centre) for m in _at_each_precision(stock))
+        yield _row(title, [(y - exact).norm() / (exact - exact.mean(0)).norm() for y in rounded])
+
+
 def _row(title: str, changes: list[Tensor]) -> str:
     return f"| {title} | {' | '.join(f'{changed.double().mean():.2%}' for changed in changes)} |"
 
@@ -140,8 +185,10 @@ def precision_accuracy(pattern: str) -> Iterator[str]:
     """A pattern picks among the checkpoints, or is "decisions"."""
     if pattern != "decisions":
         yield from _embeddings(pattern)
+        yield from _next_tokens(pattern)
     if pattern in ("", "decisions"):
         yield "\n### Decisions that differ from float32's\n\n| | bfloat16 | int8 |\n|---|---|---|"
         yield from _neighbours()
         yield from _labels()
         yield from _voice_activity()
+        yield from _raw_features()

@@ -47,22 +47,60 @@ void MultiplyByFactors(PanelValues& values, int64_t depth) {
   }
 }
 
+void Apply(BalancePlaces places, PanelValues& values, int64_t inputs) {
+  const RunBalance& balance = *places.runs;
+  balance.ForEachExactInput(
+      inputs, [&](int which, int64_t step) { (*places.exact_weights)[which] = values[step]; });
+  for (int64_t step = 0; balance.applies != 0 && step < inputs; ++step) {
+    const float factor = balance.factors[step], mean = balance.means[step];
+    const float inverse = factor == 0 ? 0 : kRotationFactors[step % kRotatedBlock] / factor;
+    for (float& value : values[step]) value = (value - mean) * inverse;
+  }
+}
+
+void Undo(BalancePlaces places, PanelValues& values, int64_t inputs) {
+  const RunBalance& balance = *places.runs;
+  for (int64_t step = 0; balance.applies != 0 && step < inputs; ++step) {
+    const float factor = balance.factors[step] / kRotationFactors[step % kRotatedBlock];
+    for (float& value : values[step]) value = value * factor + balance.means[step];
+  }
+  balance.ForEachExactInput(
+      inputs, [&](int which, int64_t step) { values[step] = (*places.exact_weights)[which]; });
+}
+
 }  // namespace
 
-void QuantizeRun(PanelValues& values, int64_t depth, void* lines) {
-  depth = RoundUp(depth, kRotatedBlock);
+void StoreBalance(const std::optional<Balance>& balance, int64_t inputs, RunBalance* runs) {
+  std::memset(runs, 0, BalanceBytes(inputs));
+  if (!balance) return;
+  for (int64_t input = 0, exact = 0; input < inputs; ++input) {
+    RunBalance& run = runs[input / kInt8Run];
+    const auto step = static_cast<int32_t>(input % kInt8Run);
+    run.applies = 1;
+    run.factors[step] = balance->factors[input] * kRotationFactors[step % kRotatedBlock];
+    if (run.factors[step] == 0) run.exact_inputs[exact++] = step + 1;
+    run.means[step] = balance->means.empty() ? 0 : balance->means[input];
+    if (run.means[step] != 0) run.has_means = 1;
+  }
+}
+
+void QuantizeRun(PanelValues& values, int64_t inputs, BalancePlaces balance, void* lines) {
+  Apply(balance, values, inputs);
+  const int64_t depth = RoundUp(inputs, kRotatedBlock);
   MultiplyByFactors(values, depth);
   Hadamard(values, depth);
 
   // The outputs are innermost and not unrolled, so that GCC takes them in vectors.
   std::array<float, kPanelWidth> ranges, poison = {}, inverses;
   ranges.fill(kLeastInt8Range);
-  for (int64_t step = 0; step < depth; ++step) {
+  for (int64_t step = 0; step < depth; step += 4) {
 #pragma GCC unroll 1
     for (int64_t i = 0; i < kPanelWidth; ++i) {
-      const float range = ranges[i], magnitude = std::abs(values[step][i]);
-      ranges[i] = magnitude > range ? magnitude : range;
-      poison[i] += 0 * magnitude;  // NaN once a value is not finite.
+      const auto size = [&](int64_t next) { return std::abs(values[step + next][i]); };
+      const auto larger = [](float a, float b) { return a > b ? a : b; };
+      ranges[i] = larger(larger(larger(size(0), size(1)), larger(size(2), size(3))), ranges[i]);
+      // NaN once a value is not finite. The rotation has spread any such over its block.
+      poison[i] += 0 * size(0);
     }
   }
   Run run;
@@ -76,24 +114,25 @@ void QuantizeRun(PanelValues& values, int64_t depth, void* lines) {
   }
   for (int64_t word = 0; word < depth / 4; ++word) {
     const int64_t first = word / kBlockWords * kRotatedBlock + word % kBlockWords;
-    std::array<uint32_t, kPanelWidth> words = {};
-    for (int byte = 0; byte < 4; ++byte) {
-      const auto& row = values[first + byte * kBlockWords];
+    std::array<uint32_t, kPanelWidth> words;
 #pragma GCC unroll 1
-      for (int64_t i = 0; i < kPanelWidth; ++i) {
+    for (int64_t i = 0; i < kPanelWidth; ++i) {
+      const auto integer = [&](int64_t byte) {
         constexpr float kRounder = 0x1.8p23f;  // Adding it leaves no fraction.
-        const auto integer = static_cast<int32_t>(row[i] * inverses[i] + kRounder - kRounder);
-        words[i] |= static_cast<uint32_t>(integer & 0xFF) << 8 * byte;
-        run.offsets[i] -= 128 * integer;
-      }
+        return static_cast<int32_t>(values[first + byte * kBlockWords][i] * inverses[i] + kRounder -
+                                    kRounder);
+      };
+      const int32_t a = integer(0), b = integer(1), c = integer(2), d = integer(3);
+      words[i] = static_cast<uint32_t>((a & 0xFF) | (b & 0xFF) << 8 | (c & 0xFF) << 16 | d << 24);
+      run.offsets[i] -= 128 * (a + b + c + d);
     }
     std::memcpy(run.integers[word], words.data(), sizeof(words));
   }
   std::memcpy(lines, &run, Run::Bytes(depth));
 }
 
-void DequantizeRun(const void* lines, int64_t depth, PanelValues& values) {
-  depth = RoundUp(depth, kRotatedBlock);
+void DequantizeRun(const void* lines, int64_t inputs, BalancePlaces balance, PanelValues& values) {
+  const int64_t depth = RoundUp(inputs, kRotatedBlock);
   Run run;
   std::memcpy(&run, lines, Run::Bytes(depth));
   for (int64_t step = 0; step < depth; ++step) {
@@ -106,6 +145,7 @@ void DequantizeRun(const void* lines, int64_t depth, PanelValues& values) {
     for (int64_t output = 0; output < kPanelWidth; ++output)
       values[step][output] *= run.scales[output];
   }
+  Undo(balance, values, inputs);
 }
 
 }  // namespace seqfuse

@@ -1,20 +1,22 @@
 // How both operands of an int8 product are rounded. This file does it for weights, and
 // cpu/matmul/quantize.cc for activations.
 //
-// 1. Each block of 64 values along the depth, padded with zeros, is multiplied by fixed random
-// signs
-//    and then by the Hadamard matrix over 64. That is a rotation, up to a factor: done to both
-//    operands it leaves their product alone, but it spreads an outlier over its whole block.
-// 2. Each run of 512 rotated values, of one token or one output, is scaled so that the largest is
+// 1. If the weight calls for it, both operands are balanced. See balance.h.
+// 2. Each block of 64 values along the depth, padded with zeros, is multiplied by fixed random
+//    signs and then by the Hadamard matrix over 64. That is a rotation, up to a factor: done to
+//    both operands it leaves their product alone, but it spreads an outlier over its whole block.
+// 3. Each run of 512 rotated values, of one token or one output, is scaled so that the largest is
 //    127, and rounded. A run's sum of products is below 2^23, so int32 and float32 both hold it.
-// 3. A run is stored as two words of header, and then 16 words for each block: word j has the
+// 4. A run is stored as two words of header, and then 16 words for each block: word j has the
 //    block's values j, j + 16, j + 32 and j + 48, the first in its lowest byte. The header has the
 //    scale, which is NaN if any value is not finite. A weight's also has -128 times the sum of its
-//    integers, which cancels the 128 that x86 needs added to the activations.
+//    integers, which cancels the 128 that x86 needs added to the activations. A token's has
+//    its exact product with the balance's means, which every output gets.
 #pragma once
 
 #include <array>
 
+#include "base/balance.h"
 #include "base/weight_format.h"
 
 namespace seqfuse {
@@ -32,11 +34,50 @@ inline constexpr float kLargestInt8 = 127;
 // A run's largest value counts as at least this, so that its scale and the inverse are both normal.
 inline constexpr float kLeastInt8Range = 0x1p-118f;
 
+// A weight's last panel is followed by one of these for each run.
+struct RunBalance {
+  std::array<float, kInt8Run> factors;  // Times kRotationFactors.
+  std::array<float, kInt8Run> means;
+  int32_t applies, has_means;  // If the weight needs no balance, all is zero.
+  // For each of the weight's exact inputs: 1 more than its place in this run, or 0.
+  std::array<int32_t, kMostExactInputs> exact_inputs;
+  std::array<int32_t, 10> padding;  // To a cache line.
+
+  // Calls body(which exact input, its place) on those among the first `inputs`.
+  template <class Body>
+  void ForEachExactInput(int64_t inputs, const Body& body) const {
+    for (int which = 0; which < kMostExactInputs; ++which) {
+      if (exact_inputs[which] > 0 && exact_inputs[which] <= inputs)
+        body(which, exact_inputs[which] - 1);
+    }
+  }
+};
+
+// And those by room for the weights of the exact inputs: one of these for each panel, the last
+// panel's at the end.
+using ExactWeights = std::array<std::array<float, kPanelWidth>, kMostExactInputs>;
+
+// The bytes of both.
+constexpr int64_t BalanceBytes(int64_t inputs) {
+  return DivideUp(inputs, kInt8Run) * int64_t{sizeof(RunBalance)} +
+         DivideUp(MostOutputsForExactInputs(inputs), kPanelWidth) * int64_t{sizeof(ExactWeights)};
+}
+
+// Where they lie, for a weight in quads or any slice of one.
+struct BalancePlaces {
+  RunBalance* runs;
+  ExactWeights* exact_weights;
+};
+BalancePlaces BalanceIn(const Tensor& packed);
+
+void StoreBalance(const std::optional<Balance>& balance, int64_t inputs, RunBalance* runs);
+
 // Some steps of depth of one panel: [depth][output]. Zeros follow them to the end of a block.
 using PanelValues = std::array<std::array<float, kPanelWidth>, kInt8Run>;
 
-// Between `depth` steps of values, which the first overwrites, and the lines of one run.
-void QuantizeRun(PanelValues& values, int64_t depth, void* lines);
-void DequantizeRun(const void* lines, int64_t depth, PanelValues& values);
+// Between `inputs` steps of values, which the first overwrites, and the lines of one run. The
+// balance is that run's and that panel's.
+void QuantizeRun(PanelValues& values, int64_t inputs, BalancePlaces balance, void* lines);
+void DequantizeRun(const void* lines, int64_t inputs, BalancePlaces balance, PanelValues& values);
 
 }  // namespace seqfuse

@@ -13,13 +13,24 @@ namespace {
 
 constexpr std::array kPrecisionNames = {"exact", "bfloat16", "int8"};
 
-// A shallower bfloat16 weight belongs to a small layer, which may well multiply in float32.
-constexpr int64_t kLeastPairedDepth = 64;
-
 // The address `count` lines into a packed weight.
 void* Line(const Tensor& packed, int64_t count) {
   return reinterpret_cast<void*>(reinterpret_cast<intptr_t>(packed.data) +
                                  count * kPanelWidth * SizeOf(EntryType(packed)));
+}
+
+int64_t OwnPanels(const Tensor& packed) {
+  return DivideUp(packed.format.first_lane + packed.shape[0], kPanelWidth);
+}
+
+// The panels between a weight's address and its balance. A slice's strides have no other use, so
+// the last one steps over the panels that were cut off its end: it is 1 more than their number.
+int64_t PanelsToBalance(const Tensor& packed) { return OwnPanels(packed) - 1 + packed.strides[1]; }
+
+BalancePlaces BalanceOfRun(const Tensor& panel, int64_t first_input) {
+  BalancePlaces places = BalanceIn(panel);
+  places.runs += first_input / kInt8Run;
+  return places;
 }
 
 // Calls body(the part of `plain` in a panel, the part of `packed` that goes with it).
@@ -43,14 +54,15 @@ Tensor ByOutput(const Tensor& panel, void* lines, DType dtype, int64_t depth) {
       .Slice(0, panel.format.first_lane, panel.shape[0]);
 }
 
-// For a panel of words: calls body(the part of `plain` in a run, room for its values, its lines).
+// For a panel of words: calls body(the part of `plain` in a run, room for its values, its lines,
+// its first input).
 void ForEachRun(const Tensor& plain, const Tensor& panel,
-                FunctionRef<void(const Tensor&, PanelValues&, void*)> body) {
+                FunctionRef<void(const Tensor&, PanelValues&, void*, int64_t)> body) {
   const Range all = {0, plain.shape[1]};
   for (int64_t first = 0; first < all.end; first += kInt8Run) {
     PanelValues values = {};
     body(plain.Slice(1, first, all.From(first, kInt8Run).size()), values,
-         Line(panel, PanelLines(panel.format.layout, first)));
+         Line(panel, PanelLines(panel.format.layout, first)), first);
   }
 }
 
@@ -69,15 +81,29 @@ void CopyRows(const Tensor& from, const Tensor& to, StripCopier copy = CopyStrip
   }
 }
 
+// CopyRows() from a run of a weight to `values`. Most are dense floats, which go several at a time.
+void Gather(const Tensor& run, const Tensor& panel, PanelValues& values) {
+  const int64_t depth = run.shape[1];
+  if (run.dtype != DType::kFloat32 || run.strides[1] != 1 || run.shape[0] < kPanelWidth)
+    return CopyRows(run, ByOutput(panel, values.data(), DType::kFloat32, depth));
+  const float* __restrict from = run.pointer<float>();
+  const int64_t stride = run.strides[0];
+  for (int64_t step = 0; step < depth; ++step) {
+    for (int64_t output = 0; output < kPanelWidth; ++output)
+      values[step][output] = from[output * stride + step];
+  }
+}
+
 void PackPanel(const Tensor& plain, const Tensor& panel) {
   if (!HoldsWords(panel.format.layout)) {
     if (plain.shape[0] < kPanelWidth) std::memset(panel.data, 0, PackedBytes(panel));
     return CopyRows(plain, ByOutput(panel, panel.data, EntryType(panel), plain.shape[1]));
   }
-  ForEachRun(plain, panel, [&](const Tensor& run, PanelValues& values, void* lines) {
+  ForEachRun(plain, panel, [&](const Tensor& run, PanelValues& values, void* lines, int64_t first) {
     const int64_t depth = run.shape[1];
-    CopyRows(run, ByOutput(panel, values.data(), DType::kFloat32, depth));
-    if (panel.format.layout == Layout::kQuads) return QuantizeRun(values, depth, lines);
+    Gather(run, panel, values);
+    if (panel.format.layout == Layout::kQuads)
+      return QuantizeRun(values, depth, BalanceOfRun(panel, first), lines);
     for (const int odd : {0, 1}) {
       const auto [halves, steps] = HalfOfPairs(lines, values, depth, odd);
       CopyRows(steps, halves);
@@ -88,10 +114,10 @@ void PackPanel(const Tensor& plain, const Tensor& panel) {
 void UnpackPanel(const Tensor& panel, const Tensor& plain, StripCopier copy) {
   if (!HoldsWords(panel.format.layout))
     return CopyRows(ByOutput(panel, panel.data, EntryType(panel), plain.shape[1]), plain, copy);
-  ForEachRun(plain, panel, [&](const Tensor& run, PanelValues& values, void* lines) {
+  ForEachRun(plain, panel, [&](const Tensor& run, PanelValues& values, void* lines, int64_t first) {
     const int64_t depth = run.shape[1];
     if (panel.format.layout == Layout::kQuads) {
-      DequantizeRun(lines, depth, values);
+      DequantizeRun(lines, depth, BalanceOfRun(panel, first), values);
     } else {
       for (const int odd : {0, 1}) {
         const auto [halves, steps] = HalfOfPairs(lines, values, depth, odd);
@@ -140,24 +166,41 @@ Tensor PackedLike(const Tensor& weight, Precision precision) {
           precision);
   Tensor packed(nullptr, weight.dtype, weight.shape);
   packed.read_only = true;
-  packed.format = {precision, Layout::kPanels};
-  if (precision == Precision::kInt8) {
-    packed.format = {precision, Layout::kQuads, WeightFormat::Scales::kPerOutput};
-  } else if (EntryType(packed) == DType::kBFloat16 && cpu::Has(cpu::kBFloat16Dot) &&
-             (precision != Precision::kExact || weight.shape[1] >= kLeastPairedDepth)) {
-    packed.format.layout = Layout::kPairs;
-  }
+  packed.format = FormatFor(weight, IsTooNarrowToRound(weight) ? Precision::kExact : precision);
   return packed;
 }
 
+WeightFormat FormatFor(const Tensor& weight, Precision precision) {
+  if (precision == Precision::kInt8)
+    return {precision, Layout::kQuads, WeightFormat::Scales::kPerOutput};
+  const bool pairs = precision == Precision::kBFloat16 ||
+                     (weight.dtype == DType::kBFloat16 && !IsTooNarrowToRound(weight));
+  return {precision, pairs && cpu::Has(cpu::kBFloat16Dot) ? Layout::kPairs : Layout::kPanels};
+}
+
 int64_t PackedBytes(const Tensor& packed) {
-  const int64_t lanes = RoundUp(packed.format.first_lane + packed.shape[0], kPanelWidth);
-  return CheckedProduct(
-      {lanes, PanelLines(packed.format.layout, packed.shape[1]), SizeOf(EntryType(packed))});
+  const int64_t lines = PanelLines(packed.format.layout, packed.shape[1]);
+  const int64_t line_bytes = kPanelWidth * SizeOf(EntryType(packed));
+  if (packed.format.layout != Layout::kQuads)
+    return CheckedProduct({OwnPanels(packed), lines, line_bytes});
+  Require(Range{1, kMaxElements}.contains(packed.strides[1]), "no packed weight has the strides ",
+          packed.strides);
+  return CheckedProduct({PanelsToBalance(packed), lines, line_bytes}) +
+         BalanceBytes(packed.shape[1]);
+}
+
+BalancePlaces BalanceIn(const Tensor& packed) {
+  const int64_t panels = PanelsToBalance(packed), inputs = packed.shape[1];
+  void* runs = Line(packed, panels * PanelLines(Layout::kQuads, inputs));
+  const intptr_t end = reinterpret_cast<intptr_t>(runs) + BalanceBytes(inputs);
+  return {static_cast<RunBalance*>(runs),
+          reinterpret_cast<ExactWeights*>(end - panels * int64_t{sizeof(ExactWeights)})};
 }
 
 void PackWeight(const Tensor& weight, const Tensor& packed) {
   if (weight.size() == 0) return;
+  if (packed.format.layout == Layout::kQuads)
+    StoreBalance(BalanceOf(weight), weight.shape[1], BalanceIn(packed).runs);
   ForEachPanel(weight, packed, ResolveThreads(0),
                [](const Tensor& plain, const Tensor& panel) { PackPanel(plain, panel); });
 }
@@ -174,6 +217,8 @@ Tensor SliceOutputs(const Tensor& weight, int64_t begin, int64_t count) {
   slice.data = Line(weight, lane / kPanelWidth * PanelLines(weight.format.layout, weight.shape[1]));
   slice.shape[0] = count;
   slice.format.first_lane = static_cast<uint8_t>(lane % kPanelWidth);
+  if (weight.format.layout == Layout::kQuads)
+    slice.strides[1] += OwnPanels(weight) - lane / kPanelWidth - OwnPanels(slice);
   return slice;
 }
 

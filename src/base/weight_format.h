@@ -18,12 +18,20 @@ using Layout = WeightFormat::Layout;
 //   kPanels  One value.
 //   kPairs   A 32-bit word of two bfloat16 values, the earlier in the high half.
 //   kQuads   A 32-bit word of four int8 values, or of a run's header. See int8_format.h.
+//
+// Panels of quads are followed by the balance of their inputs, which all of them share.
 inline constexpr int64_t kPanelWidth = 16;
 inline constexpr WeightFormat kExactPanels = {.layout = Layout::kPanels};
 
 inline constexpr int64_t kRotatedBlock = 64;
 inline constexpr int64_t kInt8Run = 512;
 inline constexpr int64_t kInt8HeaderWords = 2;
+
+// Rounding an activation takes about as long as multiplying it by one panel in float32, and int8
+// pads the inputs to a block. So such a weight would gain little or nothing, and stays exact.
+inline bool IsTooNarrowToRound(const Tensor& weight) {
+  return weight.shape[0] <= kPanelWidth || weight.shape[1] < kRotatedBlock;
+}
 
 constexpr bool HoldsWords(Layout layout) { return layout > Layout::kPanels; }
 
@@ -47,6 +55,8 @@ Precision PrecisionNamed(std::string_view name);
 bool IsKnown(const WeightFormat& format, DType dtype);
 // What `weight` would be once packed, but for its address. It refuses what cannot be packed.
 Tensor PackedLike(const Tensor& weight, Precision precision);
+// The format of a weight that is rounded to this precision on this CPU, however narrow it is.
+WeightFormat FormatFor(const Tensor& weight, Precision precision);
 // A packed weight lies in this many bytes from its address on.
 int64_t PackedBytes(const Tensor& packed);
 

@@ -6,9 +6,8 @@ import pickle
 
 import pytest
 import torch
-from models import PACKABLE, Everything, X, tokens
+from models import IDS, bert
 from support import assert_close, assert_same_state, first, packed, randomized
-from test_any_model import Tied
 from test_frozen import ALIASES, READS, WRITES, serve
 from tiny_models import tiny_inputs, tiny_model
 from torch import nn
@@ -17,10 +16,36 @@ from transformers.pytorch_utils import Conv1D
 import seqfuse
 import seqfuse.torch as sf
 
-MODELS = PACKABLE | {
-    "Linear": (lambda: nn.Linear(8, 6), (X,)),
-    "Conv1D": (lambda: Conv1D(6, 8), (X,)),
-    "patches": (lambda: nn.Conv1d(5, 6, 8, 8), (X,)),
+X = torch.randn(2, 5, 64, generator=torch.Generator().manual_seed(1), device="cpu")
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(20, 64), nn.Linear(64, 20, bias=False)
+        self.head.weight = self.table.weight
+
+    def forward(self, ids):
+        return self.head(self.table(ids))
+
+
+def layers():
+    return nn.Sequential(MODELS["encoder layer"][0](), MODELS["LSTM"][0]())
+
+
+# Each kind of module that has weights to pack, just wide enough for them to be rounded.
+MODELS = {
+    "LSTM": (lambda: nn.LSTM(64, 66, proj_size=64), (X,)),
+    "LSTMCell": (lambda: nn.LSTMCell(64, 64), (X[0],)),
+    "GRU": (lambda: nn.GRU(64, 66, bidirectional=True), (X,)),
+    "RNNCell": (lambda: nn.RNNCell(64, 64), (X[0],)),
+    "MultiheadAttention": (lambda: nn.MultiheadAttention(64, 2), (X, X, X)),
+    "encoder layer": (lambda: nn.TransformerEncoderLayer(64, 2, 72, 0.0, batch_first=True), (X,)),
+    "FusedFeedForward": (lambda: sf.FusedFeedForward(64, 72, 0.0, gated=True), (X,)),
+    "BERT": (lambda: bert(hidden_size=64, intermediate_size=72, initializer_range=0.1), (IDS,)),
+    "Linear": (lambda: nn.Linear(64, 20), (X,)),
+    "Conv1D": (lambda: Conv1D(20, 64), (X,)),
+    "patches": (lambda: nn.Conv1d(5, 20, 16, 16), (X,)),
     "tied head": (Tied, (torch.arange(6).view(2, 3),)),
 }
 
@@ -48,7 +73,7 @@ def test_results_are_rounded_and_weights_are_not(kind, precision):
 
 
 def test_a_layer_multiplies_as_a_packed_weight_does(precision):
-    layer = nn.Linear(8, 6, bias=False)
+    layer = nn.Linear(64, 20, bias=False)
     weight = seqfuse.pack_weight(layer.weight.detach().numpy(), precision)
     assert (
         serve(frozen(layer, precision), X).numpy() == seqfuse.linear(x=X.numpy(), weight=weight).y
@@ -57,15 +82,15 @@ def test_a_layer_multiplies_as_a_packed_weight_does(precision):
 
 @pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
 def test_a_narrow_model_keeps_its_dtype(narrow, precision):
-    stock, x = Everything().to(narrow).eval(), tokens()
+    stock, x = layers().to(narrow).eval(), X.to(narrow)
     y = serve(frozen(stock, precision), x)
     assert y.dtype == narrow
-    assert_close(y, stock(x), torch.bfloat16)
+    assert_close(y, first(stock(x)), torch.bfloat16)
 
 
 @pytest.mark.parametrize("read", READS)
 def test_a_read_gives_the_original_values(read):
-    stock = nn.Linear(8, 6)
+    stock = nn.Linear(64, 20)
     ours = frozen(stock).weight
     if read != "linear":  # That is a product, and so is rounded.
         assert torch.equal(READS[read](ours), READS[read](stock.weight))
@@ -123,7 +148,7 @@ def test_a_write_lands_and_is_rounded(kind, write, recwarn):
 
 @pytest.mark.parametrize("alias", ALIASES)
 def test_a_write_through_shared_memory_is_seen_by_the_next_call(alias):
-    model = frozen(nn.Linear(8, 6))
+    model = frozen(nn.Linear(64, 20))
     other = ALIASES[alias][0](model.weight)
     before = serve(model, X)
     other[len(other) - 1] = 0
@@ -148,7 +173,7 @@ def test_a_fingerprint_sees_any_bit_and_any_swap():
 
 
 def test_the_last_freeze_decides():
-    stock, x = Everything(), tokens()
+    stock, x = layers(), X
     model = copy.deepcopy(stock)
     for precision in ("int8", "bfloat16", None, "int8", "exact"):
         sf.freeze(model, precision=precision)
@@ -157,7 +182,7 @@ def test_the_last_freeze_decides():
 
 
 def test_a_part_may_have_a_precision_of_its_own():
-    model = frozen(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)))
+    model = frozen(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)))
     sf.freeze(model[1])
     assert [entry.precision for entry in sf.report(model)] == ["int8", "float32"]
 
@@ -171,14 +196,14 @@ def test_a_part_may_have_a_precision_of_its_own():
     ],
 )
 def test_a_refusal_changes_nothing(precision, dtype, message):
-    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8, dtype=dtype))
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64, dtype=dtype))
     with pytest.raises(ValueError, match=message):
         sf.freeze(model, precision=precision)
     assert model.training and sf.report(model).share == 0
 
 
 def test_the_precision_outlasts_a_change_of_dtype():
-    stock = nn.Linear(8, 6)
+    stock = nn.Linear(64, 20)
     model = frozen(stock)
     assert_close(serve(model.double(), X.double()), copy.deepcopy(stock).double()(X.double()))
     assert sf.report(model)[0].precision == "float64"
@@ -186,7 +211,7 @@ def test_the_precision_outlasts_a_change_of_dtype():
 
 
 def test_gradients_are_those_of_the_original_weights():
-    stock, x = nn.Linear(8, 6), X.clone().requires_grad_()
+    stock, x = nn.Linear(64, 20), X.clone().requires_grad_()
     assert_close(*(torch.autograd.grad(m(x).sum(), (x, m.weight)) for m in (frozen(stock), stock)))
 
 
@@ -235,7 +260,7 @@ def test_export_is_refused(kind, strict):
 
 def test_onnx_export_is_refused():
     with pytest.raises(RuntimeError, match="int8 or bfloat16 cannot be exported"):
-        torch.onnx.export(frozen(nn.Linear(8, 6)), (X,), verbose=False)
+        torch.onnx.export(frozen(nn.Linear(64, 20)), (X,), verbose=False)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "t5", "vit", "modernbert"])
@@ -260,5 +285,31 @@ def test_a_head_with_one_output_scores_a_sample_alike_in_any_batch(precision):
     stock, x = nn.Linear(384, 1), torch.randn(200, 384)
     ours = frozen(stock, precision)
     assert torch.equal(torch.cat([ours(row[None]) for row in x]), ours(x))
-    assert not torch.equal(ours(x), stock(x))
-    assert_close(sf.freeze(ours)(x), stock(x))
+    assert_close(ours(x), stock(x))
+
+
+@torch.no_grad()
+def test_a_recurrent_layer_takes_features_in_their_own_units(precision):
+    centre, spread = torch.tensor([1013.0, 12.0, 0.6]), torch.tensor([8.0, 6.0, 0.15])
+    stock, x = nn.GRU(3, 64), torch.randn(12, 9, 3) * spread + centre
+    stock.weight_ih_l0 /= spread
+    stock.bias_ih_l0 -= stock.weight_ih_l0 @ centre
+    y, expected = frozen(stock, precision)(x)[0], stock(x)[0]
+    assert 1e-5 < (y - expected).norm() / expected.norm() < 0.01
+
+
+@torch.no_grad()
+def test_a_quiet_signal_beside_a_control_input_is_kept(precision):
+    stock, x = nn.LSTM(2, 32), torch.stack([1e-3 * torch.randn(200), torch.full((200,), 0.8)], 1)
+    assert torch.equal(frozen(stock, precision)(x)[0], frozen(stock, "exact")(x)[0])
+
+
+@pytest.mark.parametrize("kind", ["Linear", "Conv1D", "GRU"])
+@torch.no_grad()
+def test_wide_inputs_may_have_any_units(kind, precision):
+    stock, units = MODELS[kind][0](), torch.logspace(-3, 3, 64)
+    for name, weight in stock.named_parameters():
+        if name == "weight" or "weight_ih" in name:
+            weight /= units[:, None] if kind == "Conv1D" else units
+    y, expected = (first(model(X * units)) for model in (frozen(stock, precision), stock))
+    assert (y - expected).norm() / expected.norm() < 0.015

@@ -54,7 +54,7 @@ class ForwardPass {
     const Range mine = team.Share(rows.size());
     const Matrix x = Matrix::Of(t_.x).Rows(rows);
     const Matrix floats = pre_norm_ ? buffers.normalized.Rows({0, rows.size()}) : x;
-    const Operand input = OperandOf(t_.weight1, floats, buffers.narrow_input);
+    const Operand input = OperandOf(Matrix::OfWeight(t_.weight1), floats, buffers.narrow_input);
     for (int64_t first = mine.begin; first < mine.end; first += 2 * kTileRows) {
       const Range some = mine.From(first, 2 * kTileRows);
       for (int64_t i = some.begin; pre_norm_ && i < some.end; ++i)
@@ -66,8 +66,9 @@ class ForwardPass {
     int64_t first = 0;
     do {  // With no hidden columns, one empty slice zeroes the product.
       const Range slice = all.From(first, buffers.hidden.columns);
-      const Operand hidden = OperandOf(
-          t_.weight2, buffers.hidden.Block({0, rows.size()}, slice - first), buffers.narrow_hidden);
+      const Operand hidden =
+          OperandOf(Matrix::OfWeight(t_.weight2).Rows(slice),
+                    buffers.hidden.Block({0, rows.size()}, slice - first), buffers.narrow_hidden);
       Expand(team, input, rows.begin, slice, hidden,
              buffers.ungated.Block({0, rows.size()}, slice - first));
       team.Barrier();
@@ -75,8 +76,7 @@ class ForwardPass {
         Narrow(hidden, mine);
         team.Barrier();
       }
-      multiply_(team, {hidden.narrowed, Matrix::OfWeight(t_.weight2).Rows(slice), y_.Rows(rows),
-                       first > 0});
+      multiply_(team, {hidden.narrowed, hidden.weight, y_.Rows(rows), first > 0});
       team.Barrier();
       first = slice.end;
     } while (first < all.end);
@@ -89,23 +89,24 @@ class ForwardPass {
   }
 
  private:
-  // A left operand as it is computed, and as its product reads it. The two may be the same.
+  // A left operand as it is computed, and as its product with `weight` reads it. The two may be the
+  // same.
   struct Operand {
-    Matrix floats, narrowed;
+    Matrix floats, narrowed, weight;
   };
-  Operand OperandOf(const Tensor& weight, const Matrix& floats, const Matrix& room) const {
-    return {floats, multiply_.NarrowedIn(room, floats, Matrix::OfWeight(weight))};
+  Operand OperandOf(const Matrix& weight, const Matrix& floats, const Matrix& room) const {
+    return {floats, multiply_.NarrowedIn(room, floats, weight), weight};
   }
   void Narrow(const Operand& operand, Range rows) const {
     if (operand.narrowed.narrowed())
-      multiply_.Narrow(operand.floats.Rows(rows), operand.narrowed.Rows(rows));
+      multiply_.Narrow(operand.floats.Rows(rows), operand.weight, operand.narrowed.Rows(rows));
   }
 
   // hidden = dropout(activation(input · weight1')), or its gated form.
   void Expand(const Team& team, const Operand& input, int64_t first_row, Range slice,
               const Operand& hidden, const Matrix& ungated) const {
-    const auto product = [&](const Tensor& weight, const Tensor& bias, const Tensor& saved,
-                             const Matrix& out, bool last) {
+    const auto product = [&](const Matrix& left, const Matrix& weight, const Tensor& bias,
+                             const Tensor& saved, const Matrix& out, bool last) {
       const auto finish = [&](Range rows, Range columns) {
         const Range global = columns + slice.begin;
         for (int64_t i = rows.begin; i < rows.end; ++i) {
@@ -123,17 +124,19 @@ class ForwardPass {
         }
         if (last && team.size() == 1 && columns.end == slice.size()) Narrow(hidden, rows);
       };
-      const bool is_alike = weight.format.layout == t_.weight1.format.layout;
-      const Matrix& left = is_alike ? input.narrowed : input.floats;
-      multiply_(team, {left, Matrix::OfWeight(weight).Columns(slice), out}, finish);
+      multiply_(team, {left, weight.Columns(slice), out}, finish);
     };
-    product(t_.weight1, t_.bias1, t_.saved_hidden, t_.gate_weight ? ungated : hidden.floats,
-            !t_.gate_weight);
+    product(input.narrowed, input.weight, t_.bias1, t_.saved_hidden,
+            t_.gate_weight ? ungated : hidden.floats, !t_.gate_weight);
     if (!t_.gate_weight) return;
+    const Matrix gate = Matrix::OfWeight(t_.gate_weight);
+    const bool alike = multiply_.NarrowsAlike(input.weight, gate);
     // A thread reads only its own part of `ungated` as long as both products are cut alike. They
-    // are not if the second half of a stacked weight starts within a panel.
-    if (t_.weight1.format != t_.gate_weight.format) team.Barrier();
-    product(t_.gate_weight, t_.gate_bias, t_.saved_gate, hidden.floats, true);
+    // are not if the second half of a stacked weight starts within a panel, or narrows the input
+    // for itself.
+    if (!alike || input.weight.format != gate.format) team.Barrier();
+    product(alike ? input.narrowed : input.floats, gate, t_.gate_bias, t_.saved_gate, hidden.floats,
+            true);
   }
 
   void FinishRow(int64_t row) const {

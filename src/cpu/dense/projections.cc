@@ -28,7 +28,7 @@ void ProjectionsKernel(Context& context, const ProjectionsTensors& t, const NoOp
           const Range some = mine.Part(i, blocks, kTileRows);
           const Matrix x = Matrix::Of(t.x).Rows(some), first = Matrix::OfWeight(t.query_weight);
           const Matrix narrowed = multiply.NarrowedIn(room[all.thread()], x, first);
-          multiply.Narrow(x, narrowed);
+          multiply.Narrow(x, first, narrowed);
           for (const ProjectionsTensors::Projection& projection : t.Each()) {
             const Matrix weight = Matrix::OfWeight(projection.weight);
             const Matrix y = Matrix::Of(projection.y).Rows(some);
@@ -37,7 +37,7 @@ void ProjectionsKernel(Context& context, const ProjectionsTensors& t, const NoOp
               for (int64_t row = strip.begin; row < strip.end; ++row)
                 AddRow(bias, y.At(row, part.begin), part.size());
             };
-            multiply(team, {weight.format.layout == first.format.layout ? narrowed : x, weight, y},
+            multiply(team, {multiply.NarrowsAlike(first, weight) ? narrowed : x, weight, y},
                      projection.bias ? add_bias : Epilogue());
           }
         }

@@ -145,7 +145,7 @@ HWY_FLATTEN void PairAlongRows(const Matrix left, const Matrix pairs) {
   }
 }
 
-void PackLeft(const Matrix& left, const Matrix& pairs) {
+void PackLeft(const Matrix& left, const Matrix& /*right*/, const Matrix& pairs) {
   if (left.dtype == DType::kBFloat16) return PairAlongRows<BFloat16>(left, pairs);
   if (left.column_stride == 1) return PairAlongRows<float>(left, pairs);
   PairRows<float>(left.Transposed(), pairs.Transposed());

@@ -7,6 +7,7 @@
 #define HWY_TARGET_INCLUDE "cpu/matmul/driver.cc"
 #include <hwy/foreach_target.h>
 
+#include "cpu/matmul/exact_inputs-inl.h"
 #include "cpu/matmul/microkernel-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -36,18 +37,21 @@ void ZeroUnlessAdding(const Product& product) {
 }
 
 HWY_INLINE Matrix RightIn(float* scratch, const Microkernel& kernel, const Matrix& right) {
-  return Matrix::Panels(scratch, right.rows, right.columns,
-                        HoldsWords(kernel.layout) ? DType::kInt32 : DType::kFloat32,
-                        {.layout = kernel.layout});
+  Matrix panels = Matrix::Panels(scratch, right.rows, right.columns,
+                                 HoldsWords(kernel.layout) ? DType::kInt32 : DType::kFloat32,
+                                 {.layout = kernel.layout});
+  panels.too_narrow = right.too_narrow;
+  return panels;
 }
 
 // It keeps the operand's order.
-HWY_INLINE Matrix PackedLeft(const Microkernel& kernel, const Matrix& left, float* scratch) {
+HWY_INLINE Matrix PackedLeft(const Microkernel& kernel, const Product& product, float* scratch) {
+  const Matrix& left = product.left;
   const int64_t depth = PanelLines(kernel.layout, left.columns);
   Matrix packed = left.column_stride == 1 ? ScratchMatrix(scratch, left.rows, depth)
                                           : ScratchMatrix(scratch, depth, left.rows).Transposed();
   packed.format.precision = kernel.precision;
-  kernel.pack_left(left, packed);
+  kernel.pack_left(left, product.right, packed);
   return packed;
 }
 
@@ -62,7 +66,7 @@ HWY_INLINE void MultiplyRun(const Microkernel& kernel, const Product& run, bool 
   const Range all = {0, run.out.rows};
   for (int64_t first = 0; first < all.end; first += kGroupRows) {
     Product group = Block(run, all.From(first, kGroupRows), {0, run.out.columns});
-    group.left = PackedLeft(kernel, group.left, scratch);
+    group.left = PackedLeft(kernel, group, scratch);
     const auto shifted = [&](Range rows) { finished(rows + first); };
     kernel.multiply(group, finished ? RowsFinished(shifted) : RowsFinished());
   }
@@ -141,6 +145,7 @@ int ChooseRowBands(int members, int64_t rows, int64_t columns, bool quantizes) {
 
 Multiplier::Multiplier(Context& context, bool may_round)
     : kernel_(may_round ? Preferred(Precision::kBFloat16) : &kFloat32Fma),
+      narrow_kernel_(context.precision() == Precision::kExact ? kernel_ : &kFloat32Fma),
       int8_kernel_(context.precision() == Precision::kInt8 ? Preferred(Precision::kInt8) : nullptr),
       weights_cached_(context.weights_cached),
       column_block_(RoundDown(
@@ -152,8 +157,11 @@ Multiplier::Multiplier(Context& context, bool may_round)
                 : context.Private<float>(kDepthBlock, Pitch(kGroupRows))) {}
 
 HWY_INLINE const Microkernel& Multiplier::KernelFor(const Matrix& right) const {
+  if (right.too_narrow) return *narrow_kernel_;
   return right.format.layout == Layout::kQuads ? *int8_kernel_ : *kernel_;
 }
+
+bool Multiplier::Rounds(const Matrix& right) const { return &KernelFor(right) != &kFloat32Fma; }
 
 bool Multiplier::Reads(DType dtype, const Matrix& right) const {
   return dtype == DType::kFloat32 ||
@@ -199,22 +207,40 @@ void Multiplier::NarrowingFirst(int thread, const Microkernel& kernel, const Pro
     const auto shifted = [&](Range some, Range columns) { epilogue(some + rows.begin, columns); };
     for (int64_t depth = 0; depth < product.right.rows; depth += kNarrowedDepth) {
       Product part = DepthBlock(block, depth, kNarrowedDepth);
-      part.left = PackedLeft(kernel, part.left, left_[thread]);
+      part.left = PackedLeft(kernel, part, left_[thread]);
       const bool last = depth + kNarrowedDepth >= product.right.rows;
       InBlocks(thread, kernel, part, last && epilogue ? Epilogue(shifted) : Epilogue());
     }
   }
 }
 
-void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue) const {
-  const Product product = Upright(given);
-  const Microkernel& kernel = given.exact ? kFloat32Fma : KernelFor(product.right);
+// All but the terms of exact inputs.
+HWY_INLINE void Multiplier::Rounded(int thread, const Microkernel& kernel, const Product& product,
+                                    Epilogue epilogue) const {
   const bool is_short = product.out.rows <= kShortRows;
   if (HoldsWords(kernel.layout) && (product.right.holds_words() || is_short) &&
       !product.left.narrowed() && product.left.column_stride == 1 && product.right.rows > 0) {
     NarrowingFirst(thread, kernel, product, epilogue);
   } else {
     InBlocks(thread, kernel, product, epilogue);
+  }
+}
+
+void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue) const {
+  const Product product = Upright(given);
+  const Microkernel& kernel = given.exact ? kFloat32Fma : KernelFor(product.right);
+  const int64_t depth = product.right.rows;
+  int64_t exact = NextRunWithExactInputs(product.right, 0);
+  if (exact == depth) return Rounded(thread, kernel, product, epilogue);
+  for (int64_t first = 0; first < depth; first = exact) {
+    const bool has_exact = first == exact;
+    if (has_exact) {
+      AddExactInputs(product, first);
+      exact = NextRunWithExactInputs(product.right, first + kInt8Run);
+    }
+    Product part = DepthBlock(product, first, exact - first);
+    part.add |= has_exact;
+    Rounded(thread, kernel, part, exact == depth ? epilogue : Epilogue());
   }
 }
 
@@ -244,31 +270,36 @@ Matrix Multiplier::NarrowedIn(const Matrix& room, const Matrix& left, const Matr
   return narrowed;
 }
 
-void Multiplier::Narrow(const Matrix& left, const Matrix& narrowed) const {
+void Multiplier::Narrow(const Matrix& left, const Matrix& right, const Matrix& narrowed) const {
   if (!narrowed.narrowed()) return;
-  const bool int8 = narrowed.format.precision == Precision::kInt8;
-  (int8 ? int8_kernel_ : kernel_)->pack_left(left, narrowed);
+  KernelFor(right).pack_left(left, right, narrowed);
+  KeepExactInputs(left, right, narrowed);
+}
+
+bool Multiplier::NarrowsAlike(const Matrix& one, const Matrix& other) const {
+  return &KernelFor(one) == &KernelFor(other) &&
+         (one.format.layout != Layout::kQuads || QuantizesAlike(one, other));
 }
 
 bool Multiplier::GainsFromPacking(const Matrix& right, int64_t rows) const {
   if (right.holds_words()) return right.format.layout == Layout::kPairs && !rounds();
-  if (!right.packed() || rounds()) return true;
+  if (!right.packed() || Rounds(right)) return true;
   return right.dtype != DType::kFloat32 && rows > kShortRows;  // Each would widen it again.
 }
 
 Matrix Multiplier::PackedIn(float* scratch, const Matrix& right) const {
-  return RightIn(scratch, *kernel_, right);
+  return RightIn(scratch, KernelFor(right), right);
 }
 
 void Multiplier::Pack(const Matrix& right, const Matrix& packed) const {
-  kernel_->pack_right(right, packed);
+  KernelFor(right).pack_right(right, packed);
 }
 
 void Multiplier::InCache(int thread, const Product& product) const {
   const bool pairs = product.right.holds_words();
   if (!pairs && product.right.rows <= kDepthBlock) return kFloat32Fma.multiply(product, {});
   if (product.right.rows <= kDepthBlock && product.left.rows <= kGroupRows) {
-    const Matrix left = PackedLeft(*kernel_, product.left, left_[thread]);
+    const Matrix left = PackedLeft(*kernel_, product, left_[thread]);
     return kernel_->multiply({left, product.right, product.out, product.add}, {});
   }
   for (int64_t depth = 0; depth < product.right.rows; depth += kDepthBlock) {

@@ -114,7 +114,7 @@ void MultiplyShort(const Product& product, float* scratch) {
 }
 
 // The driver packs only a left operand that is transposed.
-void PackLeft(const Matrix& left, const Matrix& packed) {
+void PackLeft(const Matrix& left, const Matrix& /*right*/, const Matrix& packed) {
   const Matrix from = left.Transposed(), to = packed.Transposed();
   for (int64_t depth = 0; depth < from.rows; ++depth) {
     PrefetchRow(from.At(depth + 8), from.columns);

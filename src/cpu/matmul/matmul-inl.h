@@ -77,7 +77,8 @@ inline bool IsInFloat32Panels(const Matrix& right) {
 
 // The most words that a narrowed row of this depth takes, at any precision.
 constexpr int64_t NarrowWidth(int64_t depth) {
-  return std::max(PanelLines(Layout::kPairs, depth), PanelLines(Layout::kQuads, depth));
+  return std::max(PanelLines(Layout::kPairs, depth),
+                  PanelLines(Layout::kQuads, depth) + kMostExactInputs);
 }
 
 // sums = the sum of the matrix's rows, or sums += that. Does nothing if `sums` is null.
@@ -88,13 +89,15 @@ extern const Microkernel kFloat32Fma;
 
 // The driver. It chooses each product's microkernel, and holds the scratch in which that packs its
 // operands. A weight that is packed in int8 is multiplied in int8. Any other product is in bfloat16
-// if the multiplier rounds and the CPU gains by that, and in float32 otherwise.
+// if the multiplier rounds and the CPU gains by that, and in float32 otherwise. A weight that is
+// too narrow to round is not rounded for the sake of the call's other weights.
 class Multiplier {
  public:
   explicit Multiplier(Context& context) : Multiplier(context, context.allows_bfloat16()) {}
   Multiplier(Context& context, bool may_round);
 
   bool rounds() const { return kernel_ != &kFloat32Fma; }
+  bool Rounds(const Matrix& right) const;
 
   // Whether a left operand of this dtype, stored by rows, may meet `right`.
   bool Reads(DType dtype, const Matrix& right) const;
@@ -115,7 +118,9 @@ class Multiplier {
   // NarrowedIn() shapes the result in `room`, which is NarrowWidth() wide. It gives `left` itself
   // if the product with `right` takes floats, and then Narrow() does nothing.
   Matrix NarrowedIn(const Matrix& room, const Matrix& left, const Matrix& right) const;
-  void Narrow(const Matrix& left, const Matrix& narrowed) const;
+  void Narrow(const Matrix& left, const Matrix& right, const Matrix& narrowed) const;
+  // Whether what was narrowed for one right operand serves the other.
+  bool NarrowsAlike(const Matrix& one, const Matrix& other) const;
 
   // For a caller that packs a right operand once for many products, of at most `rows` rows each.
   // PackedIn() shapes the result in PanelFloats() of scratch, and Pack() fills some columns of it.
@@ -129,12 +134,14 @@ class Multiplier {
 
  private:
   const Microkernel& KernelFor(const Matrix& right) const;
+  void Rounded(int thread, const Microkernel& kernel, const Product& product,
+               Epilogue epilogue) const;
   void InBlocks(int thread, const Microkernel& kernel, const Product& product,
                 Epilogue epilogue) const;
   void NarrowingFirst(int thread, const Microkernel& kernel, const Product& product,
                       Epilogue epilogue) const;
 
-  const Microkernel *kernel_, *int8_kernel_;
+  const Microkernel *kernel_, *narrow_kernel_, *int8_kernel_;
   bool weights_cached_;
   int64_t column_block_;
   PerThread<float> right_;

@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/function_ref.h"
+#include "base/int8_format.h"
 #include "base/weight_format.h"
 
 namespace seqfuse::cpu {
@@ -22,7 +23,9 @@ struct Matrix {
   int64_t column_stride = 1;
   DType dtype = DType::kFloat32;
   WeightFormat format;
+  bool too_narrow = false;  // It is, or is a block of, an exact weight that IsTooNarrowToRound().
   int64_t panel_stride = kPanelWidth;
+  BalancePlaces balance = {};  // Of panels of quads: the first run's, and the first panel's.
 
   static Matrix Panels(void* data, int64_t rows, int64_t columns, DType dtype = DType::kFloat32) {
     return Panels(data, rows, columns, dtype, kExactPanels);
@@ -30,7 +33,7 @@ struct Matrix {
   static Matrix Panels(void* data, int64_t rows, int64_t columns, DType entry,
                        WeightFormat format) {
     const int64_t lines = PanelLines(format.layout, rows);
-    return {data, rows, columns, kPanelWidth, 1, entry, format, lines * kPanelWidth};
+    return {data, rows, columns, kPanelWidth, 1, entry, format, false, lines * kPanelWidth};
   }
   // The last two axes of a tensor, at the given leading indices. Empty if it is left out.
   template <class... Index>
@@ -41,8 +44,12 @@ struct Matrix {
   }
   // An [out, in] weight as the [in, out] right operand of a forward product.
   static Matrix OfWeight(const Tensor& weight) {
-    if (!weight.format.packed()) return Of(weight).Transposed();
-    return Panels(weight.data, weight.shape[1], weight.shape[0], EntryType(weight), weight.format);
+    Matrix right = weight.format.packed() ? Panels(weight.data, weight.shape[1], weight.shape[0],
+                                                   EntryType(weight), weight.format)
+                                          : Of(weight).Transposed();
+    right.too_narrow = weight && !right.holds_words() && IsTooNarrowToRound(weight);
+    if (right.format.layout == Layout::kQuads) right.balance = BalanceIn(weight);
+    return right;
   }
 
   bool packed() const { return format.packed(); }
@@ -65,6 +72,10 @@ struct Matrix {
   [[gnu::always_inline]] Matrix Block(Range row_range, Range column_range) const {
     Matrix block = *this;
     block.data = At<void>(PanelLines(format.layout, row_range.begin), column_range.begin);
+    if (format.layout == Layout::kQuads) {
+      block.balance.runs += row_range.begin / kInt8Run;
+      block.balance.exact_weights += column_range.begin / kPanelWidth;
+    }
     block.rows = row_range.size();
     block.columns = column_range.size();
     return block;

@@ -24,8 +24,8 @@ struct Microkernel {
   Layout layout;
   int64_t run;  // The steps of depth that it sums before it adds to `out`.
 
-  // `packed` has the left operand's order, and its depth in words.
-  void (*pack_left)(const Matrix& left, const Matrix& packed);
+  // `packed` has the left operand's order, and its depth in words. It is to meet `right`.
+  void (*pack_left)(const Matrix& left, const Matrix& right, const Matrix& packed);
   // Null if it takes only packed weights.
   void (*pack_right)(const Matrix& right, const Matrix& packed) = nullptr;
 
@@ -55,8 +55,10 @@ inline constexpr std::array kMicrokernels = {
 
 // The pack_left of int8. An instruction that multiplies unsigned bytes by signed ones gets the
 // integers plus 128.
-void QuantizeRows(const Matrix& left, const Matrix& packed);
-void QuantizeRowsUnsigned(const Matrix& left, const Matrix& packed);
+void QuantizeRows(const Matrix& left, const Matrix& right, const Matrix& packed);
+void QuantizeRowsUnsigned(const Matrix& left, const Matrix& right, const Matrix& packed);
+// Whether those give the same for both right operands.
+bool QuantizesAlike(const Matrix& one, const Matrix& other);
 
 // Some of a product's depth, from the start of a run.
 HWY_INLINE Product DepthBlock(const Product& product, int64_t first, int64_t most = kDepthBlock) {

@@ -1,5 +1,7 @@
 // Rotating and rounding activations to int8, as base/int8_format.h lays down. Every instruction set
 // does the same operations on each value, in the same order, and so gets the same integers.
+#include <numeric>
+
 #include "base/int8_format.h"
 #include "cpu/targets.h"
 
@@ -49,11 +51,11 @@ HWY_INLINE void WithinVectors(Vec (&v)[kBlockVectors]) {
 }
 
 // Returns the larger of `range` and the results' magnitudes. Compared as integers, NaN is largest.
-HWY_INLINE Words RotateBlock(const float* from, float* to, Words range) {
+HWY_INLINE Words RotateBlock(const float* from, const float* factors, float* to, Words range) {
   Vec v[kBlockVectors];
 #pragma GCC unroll 16
   for (int i = 0; i < kBlockVectors; ++i)
-    v[i] = Load(from + i * kLanes) * Load(kRotationFactors.data() + i * kLanes);
+    v[i] = Load(from + i * kLanes) * Load(factors + i * kLanes);
   WithinVectors(v);
 #pragma GCC unroll 4
   for (int distance = 1; distance < kBlockVectors; distance *= 2) {
@@ -73,27 +75,45 @@ HWY_INLINE Words RotateBlock(const float* from, float* to, Words range) {
   return range;
 }
 
+// In 16 sums, however wide a vector is.
+HWY_INLINE float ProductWithMeans(const float* from, int64_t depth, const RunBalance* balance) {
+  constexpr int64_t kSums = 16;
+  HWY_ALIGN float sums[kSums] = {};
+  ForEachVector(depth, [&](auto at) {
+    const Vec means = Load(&balance->means[at.index]);
+    float* sum = sums + at.index % kSums;
+    Store(sum, Load(sum) + at.Load(from) * means);
+  });
+  return std::accumulate(sums, sums + kSums, 0.0f);
+}
+
 // One token's run, between its rotation and its rounding.
 struct RotatedRun {
   HWY_ALIGN float values[kInt8Run];
-  float scale, inverse;
+  float scale, inverse, shared;
 
-  HWY_INLINE void Rotate(const float* from, int64_t depth, const float* upcoming) {
+  template <bool kBalanced>
+  HWY_INLINE void Rotate(const float* from, int64_t depth, const RunBalance* balance,
+                         const float* upcoming) {
+    const auto factors = [&](int64_t first) {
+      return kBalanced ? &balance->factors[first] : kRotationFactors.data();
+    };
     Words range = hn::BitCast(kWords, Splat(kLeastInt8Range));
     int64_t first = 0;
 #pragma GCC unroll 2
     for (; first + kRotatedBlock <= depth; first += kRotatedBlock) {
       PrefetchRow(upcoming + first, kRotatedBlock);
-      range = RotateBlock(from + first, values + first, range);
+      range = RotateBlock(from + first, factors(first), values + first, range);
     }
     if (first < depth) {
       FillRow(values + first, kRotatedBlock);
       CopyRow(from + first, values + first, depth - first);
-      range = RotateBlock(values + first, values + first, range);
+      range = RotateBlock(values + first, factors(first), values + first, range);
     }
     const auto largest = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kWords, range)));
     scale = largest * (1 / kLargestInt8) + largest * 0;  // The second term makes infinity NaN.
     inverse = kLargestInt8 / largest;
+    shared = kBalanced && balance->has_means != 0 ? ProductWithMeans(from, depth, balance) : 0;
   }
 
   template <bool kUnsigned>
@@ -104,6 +124,7 @@ struct RotatedRun {
     constexpr int64_t kQuarter = kRotatedBlock / 4;
     const Vec factor = Splat(inverse);
     words[0] = scale;
+    words[1] = shared;
     words += kInt8HeaderWords;
     for (int64_t first = 0; first < depth; first += kRotatedBlock) {
       for (int64_t lane = 0; lane < kQuarter; lane += kLanes, words += kLanes) {
@@ -120,8 +141,9 @@ struct RotatedRun {
 };
 
 // A run's scale takes some 60 cycles to find, in which the next row is rotated.
-template <bool kUnsigned>
-HWY_FLATTEN void Quantize(const Matrix left, const Matrix packed) {
+template <bool kUnsigned, bool kBalanced>
+HWY_NOINLINE HWY_FLATTEN void Quantize(const Matrix left, const RunBalance* balance,
+                                       const Matrix packed) {
   constexpr int64_t kAhead = 4;  // The rows may lie in another core's cache.
   RotatedRun runs[2];
   for (int64_t first = 0; first < left.columns; first += kInt8Run) {
@@ -131,19 +153,38 @@ HWY_FLATTEN void Quantize(const Matrix left, const Matrix packed) {
       PrefetchRow(left.At(row, first), depth);
     for (int64_t row = 0; row <= left.rows; ++row) {
       if (row < left.rows) {
-        runs[row % 2].Rotate(left.At(row, first), depth,
-                             left.At(std::min(row + kAhead, left.rows - 1), first));
+        runs[row % 2].Rotate<kBalanced>(left.At(row, first), depth,
+                                        kBalanced ? balance + first / kInt8Run : nullptr,
+                                        left.At(std::min(row + kAhead, left.rows - 1), first));
       }
       if (row > 0) runs[1 - row % 2].Round<kUnsigned>(depth, packed.At(row - 1, word));
     }
   }
 }
 
+// Null if it has none.
+const RunBalance* BalanceFor(const Matrix& right) {
+  return right.rows > 0 && right.balance.runs->applies != 0 ? right.balance.runs : nullptr;
+}
+
+template <bool kUnsigned>
+void Quantize(const Matrix& left, const Matrix& right, const Matrix& packed) {
+  const RunBalance* balance = BalanceFor(right);
+  balance ? Quantize<kUnsigned, true>(left, balance, packed)
+          : Quantize<kUnsigned, false>(left, balance, packed);
+}
+
 }  // namespace
 
-void QuantizeRows(const Matrix& left, const Matrix& packed) { Quantize<false>(left, packed); }
-void QuantizeRowsUnsigned(const Matrix& left, const Matrix& packed) {
-  Quantize<true>(left, packed);
+void QuantizeRows(const Matrix& left, const Matrix& right, const Matrix& packed) {
+  Quantize<false>(left, right, packed);
+}
+void QuantizeRowsUnsigned(const Matrix& left, const Matrix& right, const Matrix& packed) {
+  Quantize<true>(left, right, packed);
+}
+
+bool QuantizesAlike(const Matrix& one, const Matrix& other) {
+  return BalanceFor(one) == BalanceFor(other);
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

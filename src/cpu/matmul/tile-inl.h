@@ -77,7 +77,8 @@ class Tile {
         const auto sums = hn::BitCast(hn::RebindToSigned<FloatTag>(), sums_[row][vector]);
         const Vec scale =
             Splat(left[row * left_stride]) * LoadFromPanels(right, panel_stride, vector);
-        sums_[row][vector] = hn::ConvertTo(kFloats, sums) * scale;
+        sums_[row][vector] =
+            hn::ConvertTo(kFloats, sums) * scale + Splat(left[row * left_stride + 1]);
       });
     }
   }

@@ -560,8 +560,8 @@ class BackwardPass {
     };
     const SumColumns columns(cell);
     const Range gates = cell.input_gates, apart = {gates.end - cell.apart_biases, gates.end};
-    for (const TensorList list : {grad_.bias_ih, grad_.gate_norm_shift}) total(list, gates, 0);
-    for (const TensorList list : {grad_.bias_hh, grad_.recurrent_norm_shift}) {
+    for (const TensorList& list : {grad_.bias_ih, grad_.gate_norm_shift}) total(list, gates, 0);
+    for (const TensorList& list : {grad_.bias_hh, grad_.recurrent_norm_shift}) {
       total(list, {0, apart.begin}, 0);
       total(list, apart, columns.apart_bias);
     }

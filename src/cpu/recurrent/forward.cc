@@ -113,6 +113,7 @@ class ForwardPass {
       Begin();
       const LayerInput input(r_, sorted_, t_.x, layer_, pass_.outputs_, pass_.Plane(layer_ - 1));
       const Matrix inputs = pass_.inputs_[team_.leader()].Columns({0, input.width()});
+      const Matrix weight_ih = pass_.weight_ih_[unit_.index];
       const bool alone = slice_.rows == 1 && pass_.TakesLoneRows() && recurrent_.is_one_block();
       if (alone) PadGates(recurrent_.weight(), pass_.lone_weight_[team_.thread()]);
       const SequenceWalk longest = unit_.Walk(sorted_.sample(slice_.first));
@@ -126,9 +127,10 @@ class ForwardPass {
         }
         team_.Barrier();
         pass_.multiply_(team_, {.left = inputs.Rows({0, tokens}),
-                                .right = pass_.weight_ih_[unit_.index],
+                                .right = weight_ih,
                                 .out = products_.Block({0, tokens}, r_.cell.input_gates)});
-        if (chunk.size() > 1) team_.Barrier();  // A lone step's product is cut like this one.
+        // A lone step's product is cut like this one, if their weights have one format.
+        if (chunk.size() > 1 || weight_ih.format != recurrent_.weight().format) team_.Barrier();
         for (int64_t taken = chunk.begin, token = 0; taken < chunk.end; ++taken) {
           const int64_t step = longest.Step(taken), rows = alone ? 1 : Rows(step);
           const EvenRows products = EvenRows::Of(products_).From(token);

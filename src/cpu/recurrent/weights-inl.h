@@ -131,7 +131,7 @@ class StepProduct {
     constexpr int64_t kFirstLevelFloats = 8 << 10;
     const Matrix& weight = largest.right;
     is_one_block_ =
-        team.size() == 1 && !multiply.rounds() && IsInFloat32Panels(weight) &&
+        team.size() == 1 && !multiply.Rounds(weight) && IsInFloat32Panels(weight) &&
         weight.format.first_lane == 0 && weight.rows <= kDepthBlock &&
         (largest.out.rows <= kFewRows || weight.rows * weight.columns <= kFirstLevelFloats);
   }

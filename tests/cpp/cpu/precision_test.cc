@@ -14,14 +14,14 @@ namespace {
 
 // Each is multiplied in another way: in place, streamed, tall, and in several blocks.
 constexpr std::array<int64_t, 5> kRowCounts = {1, 3, 20, 110, 200};
-constexpr std::array<int64_t, 9> kDepths = {1, 3, 63, 64, 65, 384, 513, 1024, 1601};
+constexpr std::array<int64_t, 7> kDepths = {64, 65, 127, 384, 513, 1024, 1601};
 
 std::vector<double> Project(const Tensor& x, const Tensor& weight, std::optional<int> index = {}) {
   const auto result = Linear::Call({}, {.implementation_index = index}, {.x = x, .weight = weight});
   return Values(result.y);
 }
 
-double Norm(const std::vector<double>& matrix, int64_t row, int64_t width, Range part) {
+double Length(const std::vector<double>& matrix, int64_t row, int64_t width, Range part) {
   const auto first = matrix.begin() + row * width + part.begin;
   return std::sqrt(std::inner_product(first, first + part.size(), first, 0.0));
 }
@@ -29,7 +29,7 @@ double Norm(const std::vector<double>& matrix, int64_t row, int64_t width, Range
 double RelativeError(std::vector<double> actual, const std::vector<double>& expected) {
   std::ranges::transform(actual, expected, actual.begin(), std::minus());
   const Range all = {0, std::ssize(actual)};
-  return Norm(actual, 0, 0, all) / Norm(expected, 0, 0, all);
+  return Length(actual, 0, 0, all) / Length(expected, 0, 0, all);
 }
 
 // The bound of docs/precision.md, for one token and one output. Rounding to bfloat16 moves a vector
@@ -41,16 +41,35 @@ double Bound(Precision precision, const std::vector<double>& x, int64_t token,
   for (int64_t first = 0; first < depth; first += kInt8Run) {
     const Range run = Range{0, depth}.From(first, kInt8Run);
     const auto moved = [&](const std::vector<double>& matrix, int64_t row) {
-      if (precision == Precision::kBFloat16) return 0x1p-8 * Norm(matrix, row, depth, run);
+      if (precision == Precision::kBFloat16) return 0x1p-8 * Length(matrix, row, depth, run);
       double longest = 0;
       for (int64_t block = first; block < run.end; block += kRotatedBlock)
-        longest = std::max(longest, Norm(matrix, row, depth, run.From(block, kRotatedBlock)));
+        longest = std::max(longest, Length(matrix, row, depth, run.From(block, kRotatedBlock)));
       return longest / 254 * std::sqrt(double(RoundUp(run.size(), kRotatedBlock)));
     };
-    const double a = Norm(x, token, depth, run), b = Norm(weight, output, depth, run);
+    const double a = Length(x, token, depth, run), b = Length(weight, output, depth, run);
     bound += (a + moved(x, token)) * (b + moved(weight, output)) - a * b * (1 - 0x1p-16);
   }
   return bound;
+}
+
+// Multiplies each column by its unit, from 1/1000 to 1000, to this power.
+Tensor InUnits(const Tensor& matrix, int power) {
+  for (int64_t i = 0; i < matrix.size(); ++i) {
+    const int64_t column = i % matrix.shape[1];
+    matrix.at<float>(i / matrix.shape[1], column) *=
+        std::pow(10.0f, float(power * (column % 7 - 3)));
+  }
+  return matrix;
+}
+
+// Gives every output nearly the same weight for the second input and the last, as GPT-2's head has.
+Tensor Shared(const Tensor& weight) {
+  for (int64_t row = 0; row < weight.shape[0]; ++row) {
+    for (const int64_t column : {int64_t{1}, weight.shape[1] - 1})
+      weight.at<float>(row, column) = 0.1f + weight.at<float>(row, column) / 1000;
+  }
+  return weight;
 }
 
 class LowPrecision : public testing::TestWithParam<Precision> {
@@ -99,6 +118,7 @@ TEST_P(LowPrecision, StaysWithinItsBound) {
 TEST_P(LowPrecision, ATokenHasTheSameBitsInAnyBatch) {
   for (const int64_t depth : {65, 384, 1601}) {
     const Tensor x = random.Normal({400, depth}), weight = random.Weight(600, depth);
+    if (depth != 384) Shared(InUnits(weight, -1));
     ForEachMicrokernel([&](int index) {
       const PackedWeight packed(weight, GetParam());
       const std::vector<double> all = Project(x, packed, index);
@@ -131,7 +151,7 @@ TEST_P(LowPrecision, WhatIsNotFiniteStaysSoAndStaysInItsToken) {
 }
 
 TEST_P(LowPrecision, TakesEverySliceOfAWeight) {
-  const PackedWeight packed(random.Weight(70, 600), GetParam());
+  const PackedWeight packed(InUnits(random.Weight(70, 600), -1), GetParam());
   const Tensor bias = random.Normal({70});
   const std::vector<double> stored = Values(packed);
   for (const int64_t rows : kRowCounts) {
@@ -167,6 +187,59 @@ TEST_P(LowPrecision, RefusesWhatCannotBeRounded) {
   ExpectError([&] { Project(weight, forged); }, "has a format that no packed weight");
 }
 
+TEST_P(LowPrecision, ANarrowWeightStaysExact) {
+  for (const auto& [outputs, inputs] : {std::pair{200, 4}, {200, 63}, {1, 600}, {16, 600}}) {
+    const Tensor x = random.Normal({20, inputs}), weight = random.Weight(outputs, inputs);
+    const PackedWeight packed(weight, GetParam());
+    EXPECT_EQ(packed.format.precision, Precision::kExact);
+    EXPECT_EQ(Project(x, packed), Project(x, weight));
+  }
+  EXPECT_EQ(PackedWeight(random.Weight(17, 64), GetParam()).format.precision, GetParam());
+}
+
+// The recurrent weight is zero, so that only the input's product shows.
+TEST_P(LowPrecision, ANarrowWeightStaysExactBesideARoundedOne) {
+  const std::array plain = {random.Weight(256, 4)}, zeros = {random.Normal({256, 64}, 0)};
+  const std::array narrow = {PackedWeight(plain[0], GetParam())},
+                   wide = {PackedWeight(zeros[0], GetParam())};
+  for (const auto& [steps, batch] : {std::pair{1, 1}, {1, 40}, {30, 1}, {30, 40}}) {
+    const Tensor x = random.Normal({steps, batch, 4});
+    const auto run = [&](TensorList weight_ih, TensorList weight_hh) {
+      const auto result =
+          Lstm::Call({.threads = 2}, {}, {.x = x, .weight_ih = weight_ih, .weight_hh = weight_hh},
+                     {.state_size = 64});
+      return Values(result.y);
+    };
+    const std::vector<double> exact = run(plain, zeros);
+    EXPECT_LT(RelativeError(run(narrow, wide), exact), 1e-6) << steps << " x " << batch;
+    EXPECT_EQ(run(plain, wide), run(narrow, wide));
+  }
+}
+
+TEST_P(LowPrecision, InputsMayHaveAnyUnits) {
+  for (const int64_t depth : kDepths) {
+    for (const int64_t outputs : {17, 300}) {
+      const Tensor x = InUnits(random.Normal({20, depth}), 1);
+      const Tensor weight = InUnits(random.Weight(outputs, depth), -1);
+      const PackedWeight packed(weight, GetParam());
+      EXPECT_LT(RelativeError(Project(x, packed), Project(x, weight)), 0.015) << depth;
+      EXPECT_LT(RelativeError(Values(packed), Values(weight)), 0.015) << depth;
+    }
+  }
+}
+
+TEST_P(LowPrecision, OutputsMayHaveAnyUnits) {
+  for (const int power : {0, 1}) {
+    const Tensor x = InUnits(random.Normal({200, 128}), power);
+    const Tensor weight = InUnits(random.Weight(40, 128), -power);
+    for (int64_t i = 0; i < 128; ++i) weight.at<float>(0, i) *= 1e6f;
+    const PackedWeight packed(weight, GetParam());
+    EXPECT_LT(
+        RelativeError(Project(x, SliceOutputs(packed, 1, 39)), Project(x, weight.Slice(0, 1, 39))),
+        0.015);
+  }
+}
+
 // In bfloat16, keys near 300 would be 2 apart.
 TEST_P(LowPrecision, AnOffsetOfAllKeysStillCancels) {
   const PackedWeight weight(random.Weight(64, 64), GetParam());
@@ -187,7 +260,7 @@ TEST_P(LowPrecision, AnEncodersSampleAlwaysHasTheSameBits) {
   const std::vector<PackedWeight> square(2,
                                          PackedWeight(random.Weight(kWidth, kWidth), GetParam())),
       up(2, PackedWeight(random.Weight(700, kWidth), GetParam())),
-      down(2, PackedWeight(random.Weight(kWidth, 700), GetParam()));
+      down(2, PackedWeight(Shared(random.Weight(kWidth, 700)), GetParam()));
   const std::array tables = {random.Normal({50, kWidth})};
   const auto encode = [&](const Tensor& ids, const Tensor& hidden, const Tensor& offsets,
                           int threads) {
@@ -219,7 +292,9 @@ class Int8 : public LowPrecision {};
 
 TEST_F(Int8, EveryMicrokernelGivesTheSameBits) {
   for (const int64_t depth : kDepths) {
-    const PackedWeight packed(random.Weight(150, depth), Precision::kInt8);
+    const Tensor weight = random.Weight(150, depth);
+    const PackedWeight packed(depth % 2 == 0 ? weight : Shared(InUnits(weight, -1)),
+                              Precision::kInt8);
     for (const int64_t rows : kRowCounts) {
       const Tensor x = random.Normal({rows, depth});
       const std::vector<double> expected = Project(x, packed);
@@ -228,21 +303,123 @@ TEST_F(Int8, EveryMicrokernelGivesTheSameBits) {
   }
 }
 
+// A softmax sees only how the outputs differ, which is far less than what they share.
+TEST_F(Int8, WhatAllOutputsShareIsNotRounded) {
+  const Tensor x = random.Normal({1, 700}), weight = Shared(random.Weight(300, 700));
+  x.at<float>(0, 1) = 900, x.at<float>(0, 699) = 500;
+  const PackedWeight packed(weight, Precision::kInt8);
+  std::vector<double> actual = Project(x, packed), exact = Project(x, weight);
+  for (std::vector<double>* logits : {&actual, &exact}) {
+    for (double& logit : *logits) logit -= 140;
+  }
+  EXPECT_LT(RelativeError(actual, exact), 0.015);
+}
+
+// A weight with a few outsize entries, as language models have. They lie in the first run, in the
+// third twice, and at the very end.
+constexpr std::array<int64_t, 4> kPeakedInputs = {3, 1030, 1100, 1600};
+Tensor Peaked(const Tensor& weight) {
+  for (const int64_t input : kPeakedInputs) weight.at<float>(input % 50, input) = 0.7f;
+  return weight;
+}
+
+TEST_F(Int8, AMassiveActivationIsMultipliedExactly) {
+  const Tensor weight = Peaked(random.Weight(70, 1601));
+  const PackedWeight packed(weight, Precision::kInt8);
+  EXPECT_LT(RelativeError(Values(packed), Values(weight)), 0.01);
+  for (const int64_t rows : kRowCounts) {
+    const Tensor x = random.Normal({rows, 1601});
+    for (int64_t row = 0; row < rows; ++row) x.at<float>(row, kPeakedInputs[row % 4]) = 3000;
+    const std::vector<double> y = Project(x, packed);
+    EXPECT_LT(RelativeError(y, Project(x, weight)), 1e-4) << rows;
+    ForEachMicrokernel([&](int index) { ASSERT_EQ(Project(x, packed, index), y); });
+    const auto whole = Linear::Call({.x = x, .weight = packed});
+    EXPECT_EQ(Project(x, SliceOutputs(packed, 19, 30)), Values(whole.y.Slice(1, 19, 30)));
+  }
+}
+
+// The block cuts the depth in one way or another, and narrows the hidden values itself.
+TEST_F(Int8, AFeedForwardBlockKeepsExactInputsAsALinearLayerDoes) {
+  const PackedWeight up(random.Weight(1601, 70), Precision::kInt8),
+      down(Peaked(random.Weight(70, 1601)), Precision::kInt8);
+  FeedForwardOptions options;
+  options.activation = Activation::kNone, options.norm = Norm::kNone, options.add_residual = false;
+  for (const int64_t rows : kRowCounts) {
+    FeedForwardTensors t = {.x = random.Normal({rows, 70})};
+    t.weight1 = up, t.weight2 = down;
+    const auto hidden = Linear::Call({.x = t.x, .weight = up});
+    for (const int threads : {1, 3}) {
+      const auto block = FeedForward::Call({.threads = threads}, {}, t, options);
+      ASSERT_EQ(Values(block.y), Project(hidden.y, down)) << rows << " on " << threads;
+    }
+  }
+}
+
+// The column has one outsize entry, or is small.
+TEST_F(Int8, AnInputThatItsColumnGivesAwayHidesLessOfTheRest) {
+  for (const bool peaked : {false, true}) {
+    const Tensor x = random.Normal({50, 512}), weight = random.Weight(1024, 512);
+    for (int64_t row = 0; row < 50; ++row) x.at<float>(row, 7) = float(100 + row);
+    const auto error = [&] {
+      const PackedWeight packed(weight, Precision::kInt8);
+      std::vector<double> y = Project(x, packed);
+      std::ranges::transform(y, Project(x, weight), y.begin(), std::minus());
+      return Length(y, 0, 0, {0, std::ssize(y)});
+    };
+    const double before = error();
+    for (int64_t row = 0; !peaked && row < 1024; ++row) weight.at<float>(row, 7) /= 6;
+    if (peaked) weight.at<float>(0, 7) = 0.5f;
+    EXPECT_LT(error(), before / 2) << peaked;
+  }
+}
+
+// Each is balanced in its own way, or not at all.
+TEST_F(Int8, WeightsShareARoundedInputOnlyIfTheyRoundItAlike) {
+  const std::array weights = {PackedWeight(random.Weight(96, 96), Precision::kInt8),
+                              PackedWeight(Shared(random.Weight(96, 96)), Precision::kInt8),
+                              PackedWeight(InUnits(random.Weight(96, 96), 1), Precision::kInt8)};
+  for (const int64_t rows : kRowCounts) {
+    const Tensor x = random.Normal({rows, 96}), other = random.Normal({rows, 96});
+    Copy(x, other);
+    for (size_t i = 0; i < 9; ++i) {
+      const PackedWeight &first = weights[i / 3], &second = weights[i % 3];
+      MultiHeadAttentionTensors t = {.query = x};
+      t.query_weight = first, t.key_weight = t.value_weight = t.output_weight = second;
+      const auto self = MultiHeadAttention::Call(t, {.d_model = 96, .n_heads = 2});
+      t.key = other;
+      const auto cross = MultiHeadAttention::Call(t, {.d_model = 96, .n_heads = 2});
+      ASSERT_EQ(Values(self.y), Values(cross.y)) << i;
+
+      FeedForwardTensors f = {.x = x};
+      f.weight1 = first, f.gate_weight = second, f.weight2 = weights[0];
+      FeedForwardOptions options;
+      options.activation = Activation::kNone, options.norm = Norm::kNone,
+      options.add_residual = false;
+      const auto gated = FeedForward::Call({.threads = 2}, {}, f, options);
+      std::swap(f.weight1, f.gate_weight);
+      const auto swapped = FeedForward::Call({.threads = 1}, {}, f, options);
+      ASSERT_EQ(Values(gated.y), Values(swapped.y)) << i;
+    }
+  }
+}
+
 // A block with one value rotates to 64 of one size, so every integer is 127 or -127, and every
 // product has the same sign. In one sum these would pass 2^31.
 TEST_F(Int8, NothingSaturatesOrOverflows) {
-  constexpr int64_t kDepth = 140'032;
+  constexpr int64_t kDepth = 140'032, kRows = kRotatedBlock;
   for (const double sign : {1, -1}) {
-    std::vector<double> spikes(6 * kDepth);
+    std::vector<double> spikes(kRows * kDepth);
     for (int64_t i = 0; i < std::ssize(spikes); i += kRotatedBlock) spikes[i + i / kDepth] = 1;
-    const Array weight = FromValues({6, kDepth}, spikes);
+    const Array weight = FromValues({kRows, kDepth}, spikes);
+    spikes.resize(6 * kDepth);
     for (double& spike : spikes) spike *= sign;
     const Array x = FromValues({6, kDepth}, spikes);
     const PackedWeight packed(weight, Precision::kInt8);
     ForEachMicrokernel([&](int index) {
       const std::vector<double> y = Project(x, packed, index);
       for (size_t i = 0; i < y.size(); ++i)
-        ASSERT_NEAR(y[i], i % 7 == 0 ? sign * double(kDepth) / kRotatedBlock : 0, 0.02) << i;
+        ASSERT_NEAR(y[i], i % (kRows + 1) == 0 ? sign * double(kDepth) / kRotatedBlock : 0, 0.02)
+            << i;
     });
   }
 }

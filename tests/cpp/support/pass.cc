@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 #include <sys/mman.h>
+#include "base/weight_format.h"
 
 #include <cmath>
 #include <cstring>
@@ -117,11 +118,21 @@ void Pass::NudgeSavedState() {
   }
 }
 
+// Most random weights are too narrow to be rounded, so two problems in three round them anyway.
+// Not one of a single input, since a plan resets the stride that a slice of it would need.
+Tensor Pass::Packed(const Tensor& weight) {
+  Tensor packed = PackedLike(weight, setup_.precision);
+  if (seed_ % 3 != 0 && weight.shape[1] > 1) packed.format = FormatFor(weight, setup_.precision);
+  packed.data = packed_.emplace_back(DType::kBool, Shape{PackedBytes(packed)}).data;
+  PackWeight(weight, packed);
+  return packed;
+}
+
 Tensor Pass::Input(const Slot& slot, const Tensor& given) {
   if (slot.name == detail::kStampName && !setup_.inference) return kAllocate;
   if (!given) return given;
   if (setup_.inference && !setup_.gpu && slot.has(detail::kWeight)) {
-    const Tensor& packed = packed_.emplace_back(PackedWeight(given, setup_.precision));
+    const Tensor packed = Packed(given);
     if (!setup_.in_float64) return packed;
     const Tensor rounded = Blank(given.shape, DType::kFloat64);
     Copy(packed, rounded);

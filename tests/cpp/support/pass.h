@@ -58,6 +58,7 @@ class Pass {
   double Nudged(double value, double share);
   Tensor Nudged(const Tensor& source, double share);
   void NudgeSavedState();
+  Tensor Packed(const Tensor& weight);
   Tensor Input(const detail::Slot& slot, const Tensor& given);
   Tensor Gradient(const detail::Slot& slot, size_t entry, const Tensor& of);
   void Allocate(const detail::Description& description);
