@@ -77,43 +77,41 @@ int Survey(const nb::dict& tensors, const nb::tuple& known, const nb::dict& is_p
   return kPlain;
 }
 
-// `code` is the (name, method) of a class, "forward" first, and the attributes that those use.
-bool IsKnownCode(nb::handle module, const nb::tuple& code) {
-  const nb::object own = nb::steal(PyObject_GenericGetDict(module.ptr(), nullptr));
-  if (!own) throw nb::python_error();
-  bool is_forward = true;
-  for (const nb::handle method : nb::borrow<nb::tuple>(Item(code, 0))) {
-    const nb::handle name = Item(method, 0);
-    if (!nb::getattr(module.type(), name).is(Item(method, 1))) return false;
-    if (!std::exchange(is_forward, false) && PyDict_Contains(own.ptr(), name.ptr()) != 0)
-      return false;
-  }
-  return AttributesUnchanged(nb::borrow<nb::tuple>(Item(code, 1)));
+// The fields of a Guard; see guard/_guard.py.
+enum GuardField : uint8_t { kMethods, kAttributes, kContents, kInner, kTables };
+
+nb::tuple FieldOf(const nb::tuple& guard, GuardField field) {
+  return nb::borrow<nb::tuple>(Item(guard, field));
 }
 
-// Whether `held` is still each object's type, and then each table's keys and values with None after
-// them. It compares addresses alone, and looks ahead, since none of this is likely to be in a
-// cache.
-bool Unchanged(const nb::tuple& objects, const nb::tuple& tables, const nb::tuple& held) {
+// It compares addresses alone, and looks ahead, since none of this is likely to be in a cache.
+bool HasContents(const nb::tuple& guard, nb::handle module, nb::handle own) {
   constexpr size_t kLookahead = 8;
+  const nb::tuple contents = FieldOf(guard, kContents), tables = FieldOf(guard, kTables);
   size_t next = 0;
-  const auto matches = [&, count = held.size()](const void* now) {
+  const auto matches = [&, count = contents.size()](nb::handle now) {
     const size_t place = next++;
-    return place < count && NB_TUPLE_GET_ITEM(held.ptr(), place) == now;
+    return place < count &&
+           (Item(contents, place).is(now) || Item(contents, place).is(Py_Ellipsis));
   };
-  for (const nb::handle object : objects) {
-    if (!matches(object.type().ptr())) return false;
-  }
-  for (size_t i = 0, count = tables.size(); i < count; ++i) {
-    if (i + kLookahead < count) __builtin_prefetch(NB_TUPLE_GET_ITEM(tables.ptr(), i + kLookahead));
-    PyObject* table = NB_TUPLE_GET_ITEM(tables.ptr(), i);
-    if (PyDict_Check(table) == 0) return false;
+  const auto table_matches = [&](nb::handle table) {
+    if (PyDict_Check(table.ptr()) == 0) return false;
     PyObject *key = nullptr, *value = nullptr;
-    for (Py_ssize_t at = 0;
-         NB_DICT_GET_SIZE(table) > 0 && PyDict_Next(table, &at, &key, &value) != 0;) {
+    Py_ssize_t at = 0;
+    for (Py_ssize_t left = NB_DICT_GET_SIZE(table.ptr()); left > 0; --left) {
+      PyDict_Next(table.ptr(), &at, &key, &value);
       if (!matches(key) || !matches(value)) return false;
     }
-    if (!matches(Py_None)) return false;
+    return matches(Py_None);
+  };
+  if (!matches(module.type())) return false;
+  for (const nb::handle inner : FieldOf(guard, kInner)) {
+    if (!matches(inner.type())) return false;
+  }
+  if (!table_matches(own)) return false;
+  for (size_t i = 0, count = tables.size(); i < count; ++i) {
+    if (i + kLookahead < count) __builtin_prefetch(Item(tables, i + kLookahead).ptr());
+    if (!table_matches(Item(tables, i))) return false;
   }
   return true;
 }
@@ -147,7 +145,22 @@ nb::object FormOf(nb::handle weight, nb::handle form) {
   return operand.is_none() ? nb::object() : operand;
 }
 
-bool AttributesUnchanged(const nb::tuple& attributes) {
+nb::object DictOf(nb::handle object) {
+  nb::object own = nb::steal(PyObject_GenericGetDict(object.ptr(), nullptr));
+  if (!own) throw nb::python_error();
+  return own;
+}
+
+bool Holds(const nb::tuple& guard, nb::handle module) {
+  const nb::object own = DictOf(module);
+  bool is_first = true;
+  for (const nb::handle method : FieldOf(guard, kMethods)) {
+    const nb::handle name = Item(method, 0);
+    if (!nb::getattr(module.type(), name).is(Item(method, 1))) return false;
+    if (!std::exchange(is_first, false) && Lookup(own, name)) return false;
+  }
+  if (FieldOf(guard, kContents).size() > 0 && !HasContents(guard, module, own)) return false;
+  const nb::tuple attributes = FieldOf(guard, kAttributes);
   return std::all_of(attributes.begin(), attributes.end(), [](nb::handle attribute) {
     return nb::getattr(Item(attribute, 0), Item(attribute, 1), nb::none()).is(Item(attribute, 2));
   });
@@ -159,9 +172,7 @@ void BindQuickChecks(nb::module_& module) {
   module.def("get_except_at", GetExceptAt, nb::arg(), nb::arg().none(), nb::arg());
   module.def("survey", Survey);
   module.def("is_dense_on_cpu", IsDenseOnCpu);
-  module.def("is_known_code", IsKnownCode);
-  module.def("unchanged", Unchanged);
-  module.def("attributes_unchanged", AttributesUnchanged);
+  module.def("holds", Holds);
 }
 
 }  // namespace seqfuse::python

@@ -14,7 +14,10 @@ bool IsNegated(nb::handle tensor);
 // A frozen weight's attribute "packed" or "kept". Null if a kernel cannot read that in its place.
 nb::object FormOf(nb::handle weight, nb::handle form);
 
-// Whether each (owner, name, value) still holds.
-bool AttributesUnchanged(const nb::tuple& attributes);
+// Its __dict__.
+nb::object DictOf(nb::handle object);
+
+// Whether all that a Guard of guard/_guard.py has noted is still true of the module.
+bool Holds(const nb::tuple& guard, nb::handle module);
 
 }  // namespace seqfuse::python

@@ -17,19 +17,6 @@
 namespace seqfuse::python {
 namespace {
 
-// Whether the dict has one entry for each of `expected`, in order, under the name that this starts
-// with, and fits(the expected one, the entry's value) holds.
-template <class Fits>
-bool HasEntries(nb::handle dict, const nb::tuple& expected, const Fits& fits) {
-  if (!dict || !nb::isinstance<nb::dict>(dict) || nb::len(dict) != expected.size()) return false;
-  Py_ssize_t at = 0;
-  return std::all_of(expected.begin(), expected.end(), [&](nb::handle entry) {
-    PyObject *name = nullptr, *value = nullptr;
-    return PyDict_Next(dict.ptr(), &at, &name, &value) != 0 && Item(entry, 0).is(name) &&
-           fits(entry, nb::borrow(value));  // Held, since PyTorch lets other threads run.
-  });
-}
-
 // The fields are those of _Recording and _Library in _replay.py. It holds no tensor, so it keeps no
 // memory alive, and nothing that leads to its module, which the collector could not see.
 class Replay {
@@ -37,17 +24,15 @@ class Replay {
   Replay(const BoundOperator& op, nb::handle recording, nb::handle library)
       : description_(op.description()),
         tensors_(description_),
-        kind_(recording.attr("kind")),
         arguments_(recording.attr("arguments")),
         result_(recording.attr("result")),
         mirror_name_(recording.attr("mirror_name")),
-        settings_(recording.attr("settings")),
+        guard_(recording.attr("guard")),
         parameters_(recording.attr("parameters")),
         parameters_name_(library.attr("parameters_name")),
         allocate_(library.attr("allocate")),
         count_threads_(library.attr("count_threads")),
-        obstacles_(library.attr("obstacles")),
-        attributes_(library.attr("attributes")) {
+        obstacles_(library.attr("obstacles")) {
     for (const nb::handle input : recording.attr("inputs"))
       layouts_.push_back(ViewOf(input, held_));
     std::vector<detail::Place> places;
@@ -74,7 +59,8 @@ class Replay {
     };
     const std::unique_ptr<Replay, decltype(finish)> running(this);
     try {
-      if (!(TakeArguments(arguments_, arguments) && TakeModule(module) && IsUndisturbed()))
+      if (!(TakeArguments(arguments_, arguments) && Holds(guard_, module) &&
+            TakeParameters(module) && IsUndisturbed()))
         return nb::none();
       nb::object result = Allocate(result_);
       for (const Feed& feed : feeds_) feed.view->data = addresses_[feed.source];
@@ -124,29 +110,23 @@ class Replay {
     return operand && TakeInput(operand);
   }
 
-  bool TakeModule(nb::handle module) {
-    if (!module.type().is(kind_)) return false;
-    const nb::object own = nb::steal(PyObject_GenericGetDict(module.ptr(), nullptr));
-    if (!own) throw nb::python_error();
-    const auto is_as_set = [](nb::handle setting, nb::handle value) {
-      return Item(setting, 1).is(value) || Item(setting, 1).is(Py_Ellipsis);
-    };
-    if (!HasEntries(own, settings_, is_as_set)) return false;
-
-    const nb::object mirror = nb::borrow(Lookup(own, mirror_name_));
-    if (mirror && !(PyList_CheckExact(mirror.ptr()) && nb::len(mirror) == parameters_.size()))
-      return false;
-    Py_ssize_t index = 0;
-    return HasEntries(nb::borrow(Lookup(own, parameters_name_)), parameters_,
-                      [&](nb::handle expected, nb::handle parameter) {
-                        return (!mirror || parameter.is(PyList_GetItem(mirror.ptr(), index++))) &&
-                               TakeParameter(expected, parameter);
-                      });
+  bool TakeParameters(nb::handle module) {
+    const nb::object own = DictOf(module), table = nb::borrow(Lookup(own, parameters_name_)),
+                     mirror = nb::borrow(Lookup(own, mirror_name_));
+    const size_t count = parameters_.size();
+    if (!table || !nb::isinstance<nb::dict>(table) || nb::len(table) != count) return false;
+    if (mirror && !(PyList_CheckExact(mirror.ptr()) && nb::len(mirror) == count)) return false;
+    Py_ssize_t at = 0, index = 0;
+    return std::all_of(parameters_.begin(), parameters_.end(), [&](nb::handle expected) {
+      PyObject *name = nullptr, *parameter = nullptr;
+      return PyDict_Next(table.ptr(), &at, &name, &parameter) != 0 && Item(expected, 0).is(name) &&
+             (!mirror || parameter == PyList_GetItem(mirror.ptr(), index++)) &&
+             TakeParameter(expected, nb::borrow(parameter));  // Held, as other threads may run.
+    });
   }
 
   bool IsUndisturbed() const {
-    return AttributesUnchanged(attributes_) &&
-           std::none_of(obstacles_.begin(), obstacles_.end(),
+    return std::none_of(obstacles_.begin(), obstacles_.end(),
                         [](nb::handle ask) { return PyObject_IsTrue(ask().ptr()) != 0; });
   }
 
@@ -171,10 +151,10 @@ class Replay {
   std::vector<Tensor> layouts_;  // Of the inputs.
   std::vector<Feed> feeds_;
 
-  nb::object kind_, arguments_, result_, mirror_name_;
-  nb::tuple settings_, parameters_;
+  nb::object arguments_, result_, mirror_name_;
+  nb::tuple guard_, parameters_;
   nb::object parameters_name_, allocate_, count_threads_;
-  nb::tuple obstacles_, attributes_;
+  nb::tuple obstacles_;
 
   // Of the call that is running.
   bool is_running_ = false;

@@ -11,6 +11,7 @@ from support import accelerated, assert_close, randomized
 from torch import nn
 
 import seqfuse.torch as sf
+from seqfuse.torch.dispatch._operators import LINEAR
 
 on_gpu = pytest.mark.skipif(
     torch.get_default_device().type != "cuda", reason="needs a GPU, and pytest --device=cuda"
@@ -101,7 +102,7 @@ def test_dropout_masks_equal_the_cpus():
     def mask(device):
         tensors = {"x": torch.ones(70, 1), "weight": torch.ones(90, 1), "seed": torch.tensor(7)}
         tensors = {name: t.to(device) for name, t in tensors.items()}
-        return sf._operators.LINEAR(tensors, {"dropout": 0.5, "training": True})[0].cpu()
+        return LINEAR(tensors, {"dropout": 0.5, "training": True})[0].cpu()
 
     assert torch.equal(mask("cuda"), mask("cpu"))
 

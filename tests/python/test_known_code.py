@@ -20,6 +20,7 @@ from transformers import activations, masking_utils
 from transformers.models.bert import modeling_bert
 
 import seqfuse.torch as sf
+from seqfuse.torch import _transformers
 from seqfuse.torch.convert import hugging_face
 from seqfuse.torch.modules import _blocks
 
@@ -340,7 +341,7 @@ def test_a_block_that_fails_its_trial_runs_its_stock_code(kind, convert):
 def test_an_unknown_transformers_gets_the_general_tier(convert):
     stock = bert()
     with mock.patch.object(
-        hugging_face._internals, "transformers", types.SimpleNamespace(__version__="6.0.0")
+        _transformers, "transformers", types.SimpleNamespace(__version__="6.0.0")
     ):
         ours = convert(copy.deepcopy(stock))
     with our_calls() as calls:

@@ -8,7 +8,7 @@ from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from seqfuse._native import is_known_code
+from seqfuse._native import holds
 from seqfuse.torch._internals import (
     count_function_modes,
     function_modes,
@@ -66,7 +66,7 @@ def forward_through(
                 return as_it_is(module, *arguments, **keywords)
             if code.why_changed(module):
                 return type(module).forward(module, *arguments, **keywords)
-        elif count_function_modes() or not is_known_code(module, code.flat):
+        elif count_function_modes() or not holds(code.guard, module):
             if code.why_changed(module):
                 return type(module).forward(module, *arguments, **keywords)
             modes = function_modes()

@@ -26,6 +26,7 @@ from seqfuse.torch._thresholds import MOST_CALLS_BETWEEN_RECORDINGS
 from seqfuse.torch.dispatch._operators import WATCHED, Operator, Options, Run
 from seqfuse.torch.frozen._weight import FrozenWeight
 from seqfuse.torch.guard._attachment import ATTACHMENT, Method
+from seqfuse.torch.guard._guard import Guard, contents_of
 
 # The forwards of these ask nothing but the above.
 REPLAYED = (
@@ -40,17 +41,16 @@ class _Library(NamedTuple):
     parameters_name: str = _internals.PARAMETERS
     allocate: Callable[..., Tensor] = _internals.empty_strided_on_cpu
     count_threads: Callable[[], int] = get_num_threads
-    # Each of these must return false, and each (owner, name, value) must hold.
+    # Each of these must return false.
     obstacles: tuple[Callable[[], Any], ...] = (_internals.is_autocast_on, *_internals.TRACERS)
-    attributes: tuple[Any, ...] = (_internals.NO_FORWARD_MODE, (Operator, "run", Operator.run))
 
 
 _LIBRARY = _Library()
+_ATTRIBUTES = (_internals.NO_FORWARD_MODE, (Operator, "run", Operator.run))
 
 
 class _Recording(NamedTuple):
-    kind: type
-    settings: tuple[tuple[str, Any], ...]  # The module's dict, with ... for any value.
+    guard: Guard
     # Each one's name and type, and for a frozen weight, the attribute that the kernel reads.
     parameters: tuple[tuple[str, type, str | None], ...]
     mirror_name: str  # Of a list that, if the module has it, must hold the same parameters.
@@ -125,9 +125,9 @@ def _record(
     _require(len(operands) == len(values := [*inputs, *_leaves(result)]))
     sources, places = list(map(_memory_of, values)), list(map(_memory_of, operands.values()))
     _require(len(sources) == len(set(sources)) and set(sources) == set(places))
+    settings = {name: _setting(name, value) for name, value in attributes.items()}
     return _Recording(
-        kind,
-        tuple((name, _setting(name, value)) for name, value in attributes.items()),
+        Guard(attributes=_ATTRIBUTES, contents=contents_of([kind], [settings])),
         tuple((name, type(weight), forms[name]) for name, weight in parameters.items()),
         _internals.RECURRENT_WEIGHTS,
         _each_leaf(type, arguments),

@@ -5,18 +5,15 @@ A subclass, a patch or a hook may change that at any time, so we ask at every ca
 
 import sys
 from collections.abc import Callable, Iterable
-from itertools import chain
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from seqfuse import _native
 from seqfuse.torch._bytecode import names_in, names_used
-from seqfuse.torch._internals import GLOBAL_HOOKS, buffers_of, children_of, hooks_of, parameters_of
-
-Attribute = tuple[Any, str, Any]  # An owner, a name, and the value that it had.
+from seqfuse.torch._internals import GLOBAL_HOOKS, hooks_of
+from seqfuse.torch.guard._guard import Attribute, Guard
 
 
 def function_behind(value: Any) -> Any:
@@ -66,8 +63,8 @@ class KnownCode:
         for function in self.functions:
             if _is_shipped(found := getattr(function[0], function[1], None), function[1], library):
                 function[2] = found
-        # For _native.is_known_code(), which is why_changed() without the reason, and quicker.
-        self.flat = tuple(self.methods.items()), tuple(map(tuple, self.functions))
+        # It asks what why_changed() does, without the reason, and quicker.
+        self.guard = Guard(tuple(self.methods.items()), tuple(map(tuple, self.functions)))
 
     def why_changed(self, module: object, again: bool = False) -> str:
         """The caller answers for an instance's own ``forward``, which may be ours."""
@@ -120,44 +117,3 @@ def has_hooks(module: nn.Module, harmless: Callable[[Any], bool] | None = None) 
         if hooks and not (harmless and all(map(harmless, hooks.values()))):
             return True
     return False
-
-
-class Snapshot:
-    """A quick way to tell that nothing has changed since a block of modules was examined.
-
-    It notes which objects their types, attributes, children and hooks were, and keeps those alive,
-    so that nothing new can take an old one's address. It says nothing of what is inside a tensor.
-    The block keeps its snapshot, which therefore holds neither the block nor its dict.
-    """
-
-    def __init__(
-        self,
-        block: nn.Module,
-        attributes: Iterable[Attribute],
-        tables: Iterable[dict[Any, Any]],
-        with_parameters: bool,
-    ) -> None:
-        self._inner = tuple(block.modules())[1:]
-        self._attributes = tuple({(id(a[0]), a[1]): a for a in attributes}.values())
-        watched = [*{id(table): table for table in tables}.values(), *GLOBAL_HOOKS]
-        watched += map(vars, self._inner)
-        for module in (block, *self._inner):
-            watched += [children_of(module), *hooks_of(module)]
-            watched += [parameters_of(module), buffers_of(module)] if with_parameters else []
-        self._tables = tuple(watched)
-        self._held = _contents(self._inner, self._tables)
-        self._held_by_block = _contents((block,), (vars(block),))
-
-    def holds_for(self, block: nn.Module) -> bool:
-        return (
-            _native.unchanged((block,), (block.__dict__,), self._held_by_block)
-            and _native.unchanged(self._inner, self._tables, self._held)
-            and _native.attributes_unchanged(self._attributes)
-        )
-
-
-def _contents(objects: Iterable[Any], tables: Iterable[dict[Any, Any]]) -> tuple[Any, ...]:
-    held: list[Any] = [*map(type, objects)]
-    for table in tables:
-        held += [*chain.from_iterable(dict.items(table)), None]
-    return tuple(held)

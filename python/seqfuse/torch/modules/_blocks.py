@@ -11,10 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from seqfuse._native import holds
 from seqfuse.torch._internals import is_tracing, parameters_of, stand_in, unobserved, weight_of
 from seqfuse.torch.functional._norms import default_rms_epsilon
 from seqfuse.torch.guard._attachment import attachment_of, has_foreign_forward
-from seqfuse.torch.guard._known_code import Attribute, KnownCode, Snapshot, has_hooks, stock_code
+from seqfuse.torch.guard._guard import Attribute, snapshot_of
+from seqfuse.torch.guard._known_code import KnownCode, has_hooks, stock_code
 from seqfuse.torch.modules._attention import MultiheadAttention
 from seqfuse.torch.modules._layers import Embedding, LayerNorm, Linear, RMSNorm
 
@@ -120,11 +122,11 @@ def examined(
     attachment = attachment_of(block)
     if attachment is None or is_dynamo_compiling():
         return examine(block, Examiner(harmless_hook))
-    if (last := attachment.examined.get(topic)) and last[0].holds_for(block):
+    if (last := attachment.examined.get(topic)) and holds(last[0], block):
         return last[1]
     finding = examine(block, examiner := Examiner(harmless_hook))
     if not is_tracing():
-        snapshot = Snapshot(block, examiner.attributes, examiner.tables, with_parameters)
+        snapshot = snapshot_of(block, examiner.attributes, examiner.tables, with_parameters)
         attachment.examined[topic] = snapshot, finding
     return finding
 
