@@ -1,4 +1,4 @@
-"""A small model with every kind of module in it."""
+"""Small models that many tests share."""
 
 import torch
 from torch import nn
@@ -22,6 +22,16 @@ class Everything(nn.Module):
         x = self.layer(self.lstm(self.embedding(tokens))[0])
         x = self.rms(self.norm(self.block(self.attention(x, x, x)[0])))
         return self.cell(x.flatten(0, 1))[0]
+
+
+class Tied(nn.Module):
+    def __init__(self, **settings):
+        super().__init__()
+        self.table, self.head = nn.Embedding(20, 8, **settings), nn.Linear(8, 20, bias=False)
+        self.head.weight = self.table.weight
+
+    def forward(self, ids):
+        return self.head(self.table(ids))
 
 
 def tokens(batch=3, length=7):

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from models import X
+from models import Tied, X
 from support import (
     accelerated,
     assert_close,
@@ -185,16 +185,6 @@ def test_narrow_patches_are_ours_only_where_that_is_quicker():
         with our_calls() as calls:
             assert_close(accelerated(stock)(x), stock(x))
         assert calls == expected
-
-
-class Tied(nn.Module):
-    def __init__(self, **settings):
-        super().__init__()
-        self.table, self.head = nn.Embedding(20, 8, **settings), nn.Linear(8, 20, bias=False)
-        self.head.weight = self.table.weight
-
-    def forward(self, ids):
-        return self.head(self.table(ids))
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,10 @@
 """The examples in the README, the docs and examples/ run."""
 
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from repository import PAGES, ROOT, python
 
-ROOT = Path(__file__).parents[2]
-EXAMPLES = ROOT / "build" / "examples"
 TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
@@ -18,16 +14,11 @@ def programs_in(page):
     return ["\n".join(blocks)] if page == TUTORIAL else blocks
 
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCKS = {
     f"{page.relative_to(ROOT)}-{index}": code
     for page in PAGES
     for index, code in enumerate(programs_in(page))
 }
-
-
-def python(*arguments):
-    return subprocess.check_output([sys.executable, *arguments], text=True, cwd=ROOT)
 
 
 @pytest.mark.parametrize("name", BLOCKS)

@@ -14,10 +14,11 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import save_torch_model, snapshot_download
+from repository import EXAMPLES, ROOT, python
 from safetensors.torch import load_file, save_file, save_model
+from saved_encoders import VARIANTS, arrays, check, saved, states_of
 from support import assert_close
-from test_docs import EXAMPLES, ROOT, python
-from test_families import HOLES, LEFT, MODELS, RIGHT, TEXT_ENCODERS, TEXTS, inputs_for, tiny
+from test_families import HOLES, LEFT, RIGHT, TEXT_ENCODERS, TEXTS, inputs_for, tiny
 
 import seqfuse
 import seqfuse.torch as sf
@@ -25,34 +26,7 @@ from seqfuse import ArgumentError, load_encoder
 from seqfuse.torch.convert.hugging_face._families import FAMILIES
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-VARIANTS = {name: {} for name in MODELS if name.split()[0] in TEXT_ENCODERS} | {
-    "electra narrow": {"embedding_size": 6},
-    "bert relu": {"hidden_act": "relu", "layer_norm_eps": 0.1},
-    "bert tanh": {"hidden_act": "gelu_new"},
-    "roberta padding": {"pad_token_id": 4},
-    "mpnet padding": {"pad_token_id": 4},  # Its code ignores that.
-}
 QUERY = "encoder.layer.1.attention.self.query"
-
-
-def saved(folder, name="bert", head=transformers.AutoModel, **keywords):
-    model = tiny(name if name in MODELS else name.split()[0], head=head, **VARIANTS[name])
-    model.save_pretrained(folder, **keywords)
-    return model.base_model
-
-
-def arrays(inputs):
-    return {name: tensor.numpy() for name, tensor in inputs.items()}
-
-
-@torch.no_grad()
-def states_of(stock, inputs):
-    return stock(**inputs)[0] * inputs["attention_mask"][..., None]
-
-
-def check(folder, stock, inputs=None):
-    inputs = inputs or inputs_for(stock)
-    assert_close(torch.from_numpy(load_encoder(folder)(**arrays(inputs))), states_of(stock, inputs))
 
 
 def edit_json(path, drop=(), **changes):

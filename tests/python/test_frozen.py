@@ -14,10 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from frozen_weights import ALIASES, READS, WRITES, each, serve
 from models import PACKABLE, Everything, X, tokens
 from support import accelerated, assert_close, assert_same_state, first, packed
 from torch import nn
@@ -31,14 +31,6 @@ def matrices(model):
     return [name for name in names if "embedding" not in name]
 
 
-@torch.no_grad()
-def serve(model, *arguments):
-    """Enough calls for any weight that can be packed again to be. All must give the same bits."""
-    results = [first(model(*arguments)) for _ in range(6)]
-    assert all(torch.equal(result, results[0]) for result in results)
-    return results[0]
-
-
 def test_freeze_packs_and_keeps_results_and_state(dtype):
     stock = Everything().to(dtype).eval()
     frozen, x = sf.freeze(copy.deepcopy(stock)), tokens()
@@ -47,28 +39,6 @@ def test_freeze_packs_and_keeps_results_and_state(dtype):
     assert packed(frozen) == expected
     assert_same_state(frozen.state_dict(), stock.state_dict())
     assert packed(sf.freeze(frozen)) == expected
-
-
-READS = {
-    "arithmetic": lambda w: w @ w.T + 1,
-    "indexing": lambda w: w[1:, 2],
-    "in a list": lambda w: torch.cat([w, w]),
-    "by keyword": lambda w: torch.add(torch.ones(()), other=w),
-    "view": lambda w: w.view(-1),
-    "data": lambda w: w.data,
-    "NumPy": lambda w: torch.tensor(w.detach().numpy().copy()),
-    "list": lambda w: torch.tensor(w.tolist()),
-    "DLPack": lambda w: torch.from_dlpack(w.detach()),
-    "as a source": lambda w: torch.empty(w.shape).copy_(w),
-    "conversion": lambda w: w.double(),
-    "Parameter": nn.Parameter,
-    "as_subclass": lambda w: w.as_subclass(torch.Tensor),
-    "deepcopy": copy.deepcopy,
-    "linear": lambda w: nn.functional.linear(torch.eye(w.shape[1]), w),
-    "as a table": lambda w: sf.functional.embedding(torch.tensor([1, 0]), w),
-    "as data": lambda w: sf.functional.linear(w, torch.eye(w.shape[1])),
-    "text": lambda w: torch.tensor(list(repr(w).encode())),
-}
 
 
 @pytest.mark.parametrize("read", READS)
@@ -114,52 +84,6 @@ def test_a_checkpoint_of_a_frozen_model_is_a_stock_one():
     assert all(torch.equal(loaded[name], p) for name, p in stock.named_parameters())
 
 
-def each(write):
-    def write_all(model, donor):
-        for ours, theirs in zip(model.parameters(), donor.parameters(), strict=True):
-            write(ours, theirs.detach().clone())
-
-    return write_all
-
-
-def through_state_dict(model, donor):
-    for name, tensor in model.state_dict().items():
-        tensor.lerp_(donor.state_dict()[name], 1.0)
-
-
-def assign(model, donor):
-    for name, parameter in copy.deepcopy(donor).named_parameters():
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, parameter)
-
-
-def assign_unseen(weight, new):
-    with torch._C.DisableTorchFunction():
-        weight.data = new
-
-
-WRITES = {
-    "in place": each(lambda w, new: w.copy_(new)),
-    "data in place": each(lambda w, new: w.data.copy_(new)),
-    "data": each(lambda w, new: setattr(w, "data", new)),
-    "index": each(lambda w, new: w.__setitem__(slice(None), new)),
-    "view": each(lambda w, new: w.view(-1).copy_(new.view(-1))),
-    "out": each(lambda w, new: torch.add(new, 0, out=w)),
-    "set_": each(lambda w, new: w.set_(new)),
-    "data, unseen": each(assign_unseen),
-    "NumPy": each(lambda w, new: np.copyto(w.detach().numpy(), new.numpy())),
-    "storage": each(lambda w, new: w.untyped_storage().copy_(new.untyped_storage())),
-    "foreach": lambda m, d: torch._foreach_copy_(list(m.parameters()), list(d.parameters())),
-    "vector": lambda m, d: nn.utils.vector_to_parameters(
-        nn.utils.parameters_to_vector(d.parameters()), m.parameters()
-    ),
-    "state_dict": through_state_dict,
-    "load": lambda m, d: m.load_state_dict(d.state_dict()),
-    "load and assign": lambda m, d: m.load_state_dict(copy.deepcopy(d.state_dict()), assign=True),
-    "assignment": assign,
-}
-
-
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("kind", PACKABLE)
 @torch.no_grad()
@@ -172,20 +96,6 @@ def test_a_write_lands_whole(kind, write):
     if write not in ("vector", "load and assign", "assignment"):
         assert packed(model) == matrices(model)
     assert_same_state(model.state_dict(), donor.state_dict())
-
-
-def lend(weight):
-    array = weight.detach().numpy().copy()
-    weight.data = torch.from_numpy(array)
-    return array
-
-
-ALIASES = {
-    "tensor": (lambda w: w.detach()[1:], "shares its memory"),
-    "array": (lambda w: w.detach().numpy(), "shares its memory"),
-    "storage": (lambda w: w.untyped_storage(), "shares its memory"),
-    "lent array": (lend, "belongs to an array"),
-}
 
 
 @pytest.mark.parametrize("alias", ALIASES)

@@ -6,9 +6,9 @@ from importlib.metadata import distribution
 import numpy as np
 import pytest
 import torch
+from repository import EXAMPLES, python
 from safetensors.torch import load_file, save_file, save_model
 from support import assert_close
-from test_docs import EXAMPLES, python
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_map

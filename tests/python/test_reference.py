@@ -4,7 +4,7 @@ import inspect
 import re
 
 import pytest
-from test_docs import PAGES, ROOT
+from repository import PAGES, ROOT
 
 import seqfuse
 import seqfuse.torch as sf

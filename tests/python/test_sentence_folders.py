@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from saved_encoders import arrays, check, saved, states_of
 from support import assert_close
-from test_encoder_model import arrays, check, saved, states_of
 from test_families import HOLES, inputs_for
 from torch.nn.functional import normalize
 

@@ -5,16 +5,15 @@ import re
 import signal
 import subprocess
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from repository import ROOT
 
 import seqfuse
 from seqfuse._native import ArgumentError, Stack, StackCache
 
-ROOT = Path(__file__).parents[2]
 WIDTH = 32
 HEADS = {"d_model": WIDTH, "n_heads": 4, "add_residual": True, "norm": "rms"}
 RANDOM = np.random.default_rng(0)
