@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import seqfuse.torch as sf
 from seqfuse.torch.dispatch._operators import Operator
 from seqfuse.torch.dispatch._routing import BREAK_EVEN
+from seqfuse.torch.dispatch._stack import Stack
 
 # Relative to the largest value of a tensor. The tests' sums have at most a few hundred terms, and
 # their modules round to the dtype a handful of times in a row.
@@ -125,8 +126,26 @@ def our_calls():
         calls.append(self.name)
         return run_natively(self, *arguments)
 
-    with mock.patch.object(Operator, "run", recording):
+    def blocks(stack, _):
+        calls.extend(block.operator.name for block in stack.blocks)
+
+    with mock.patch.object(Operator, "run", recording), stack_calls(blocks):
         yield calls
+
+
+@contextlib.contextmanager
+def stack_calls(watch=lambda stack, x: None):
+    """The stacks that run inside."""
+    stacks, run_natively = [], Stack.run
+
+    def recording(self, tensors, cache):
+        y = run_natively(self, tensors, cache)
+        stacks.append(self)
+        watch(self, tensors["x"])
+        return y
+
+    with mock.patch.object(Stack, "run", recording):
+        yield stacks
 
 
 @contextlib.contextmanager
@@ -141,7 +160,10 @@ def attended_tokens():
             counts.append(tensors["query"].shape[:-1].numel())
         return run_natively(self, tensors, *arguments)
 
-    with mock.patch.object(Operator, "run", recording):
+    def of_stack(_, x):
+        counts.append(x.shape[:-1].numel())
+
+    with mock.patch.object(Operator, "run", recording), stack_calls(of_stack):
         yield counts
 
 

@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from support import assert_close, attended_tokens, our_calls, randomized
+from support import assert_close, attended_tokens, our_calls, randomized, stack_calls
 from transformers import AutoConfig, AutoModel, AutoTokenizer, DynamicCache
 
 import seqfuse.torch as sf
@@ -140,6 +140,61 @@ def test_outputs_and_gradients_are_stocks(name, implementation):
     assert_close(run(ours, **everything), run(stock, **everything))
     with torch.no_grad():
         assert_close(*(tensors_of(m(**inputs_for(m))) for m in (sf.freeze(ours), stock)))
+
+
+@every_model
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("mask", [LEFT, torch.ones_like(LEFT)], ids=["padded", "full"])
+def test_with_gradients_off_the_layers_are_one_stack_with_their_own_bits(
+    name, implementation, mask
+):
+    stock = tiny(name, implementation)
+    ours, inputs = sf.accelerate(copy.deepcopy(stock)), inputs_for(stock, mask)
+    with torch.no_grad(), stack_calls() as stacks:
+        actual = tensors_of(ours(**inputs))
+        assert len(stacks) == 1 + stock.config.is_encoder_decoder
+        assert_close(actual, tensors_of(stock(**inputs)))
+        for path, layer in ours.named_modules():
+            if re.fullmatch(r"\D*\.0", path):  # With a hook on one, each is called by itself.
+                layer.register_forward_hook(lambda *_: None)
+        one_by_one = tensors_of(ours(**inputs))
+        assert len(stacks) == 1 + stock.config.is_encoder_decoder
+    if name != "mpnet":  # By themselves its layers add the bias to the mask first.
+        assert torch.equal(actual["last_hidden_state"], one_by_one["last_hidden_state"])
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_each_step_of_greedy_generation_is_one_stack(name):
+    model = sf.freeze(tiny(name, head=GENERATORS[name]))
+    with stack_calls() as stacks:
+        generate(model, LEFT)
+    assert len(stacks) == 5 + model.config.is_encoder_decoder
+
+
+@torch.no_grad()
+def test_the_room_in_a_cache_holds_nothing_of_the_heap():
+    model = sf.freeze(tiny("llama"))
+    for _ in range(3):
+        steps(model, cache := DynamicCache(), [3] * 40)
+    steps(model, cache := DynamicCache(), [3, 4, 5])
+    keys = cache.layers[0].keys
+    assert keys.new_empty(0).set_(keys.untyped_storage()).count_nonzero() == keys.numel()
+
+
+@pytest.mark.parametrize("activation", ["gelu_fast", "gelu_accurate"])
+def test_each_gelu_that_the_loader_knows_is_fused(activation):
+    stock = tiny("bert", hidden_act=activation)
+    with our_calls() as calls:
+        assert_close(run(sf.accelerate(copy.deepcopy(stock))), run(stock))
+    assert blocks_in(calls) == blocks_of(stock)
+
+
+@torch.no_grad()
+def test_a_loop_that_leaves_out_a_layer_runs_as_it_is_written():
+    stock = tiny("llama")
+    stock.config.num_hidden_layers -= 1
+    ours, ids = sf.freeze(copy.deepcopy(stock)), torch.tensor([[3, 4, 5]])
+    assert_close(tensors_of(ours(ids)), tensors_of(stock(ids)))
 
 
 def rates_of(config):

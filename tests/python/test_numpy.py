@@ -288,3 +288,16 @@ def test_a_packed_weight_gives_its_memory_back_and_leaves_its_neighbours_whole()
         assert np.array_equal(
             seqfuse.linear(x=x, weight=survivor).y, seqfuse.linear(x=x, weight=weight).y
         )
+
+
+@pytest.mark.parametrize("takes_keywords", [True, False])
+def test_a_dlpack_capsule_with_no_version_is_taken(takes_keywords):
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+    class Producer:
+        def __dlpack__(self, **keywords):
+            if keywords and not takes_keywords:
+                raise TypeError
+            return x.T.__dlpack__()
+
+    assert np.array_equal(seqfuse.linear(x=x.T, weight=Producer()).y, x.T @ x)

@@ -72,7 +72,7 @@ def hub_functions_of(core: Any) -> dict[str, Any]:
     return getattr(core, "_kernel_funcs", {})
 
 
-def checkpointer_of(layer: Any) -> Callable[..., Any] | None:
+def checkpointer_of(layer: Any, is_called: bool = True) -> Callable[..., Any] | None:
     """The function through which the layer's stock forward would run itself now, if any.
 
     Early releases of transformers 5 do that in ``__call__``, around whatever the forward is.
@@ -80,7 +80,7 @@ def checkpointer_of(layer: Any) -> Callable[..., Any] | None:
     trains = layer.training and torch.is_grad_enabled()
     if not (trains and getattr(layer, "gradient_checkpointing", False)):
         return None
-    is_around = "__call__" in vars(_CheckpointingLayer)
+    is_around = is_called and "__call__" in vars(_CheckpointingLayer)
     return None if is_around else layer._gradient_checkpointing_func
 
 

@@ -13,7 +13,6 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as stock
 
 from seqfuse.torch import functional
-from seqfuse.torch._bytecode import names_used as names_used
 from seqfuse.torch._internals import (
     FAST_ATTENTION,
     FAST_ENCODER_LAYER,

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from seqfuse.torch._bytecode import names_used
 from seqfuse.torch._transformers import REGISTRY, implementation_of, is_recognised
 from seqfuse.torch.convert._forward import forward_through
-from seqfuse.torch.convert._interception import names_used
-from seqfuse.torch.convert.hugging_face import _layer, _model, _padding, _rotary_model, _stack
+from seqfuse.torch.convert.hugging_face import _layer, _loop, _model, _padding
 from seqfuse.torch.convert.hugging_face._attention import is_wrapped, wrap_sdpa
 from seqfuse.torch.convert.hugging_face._families import family_of
 from seqfuse.torch.convert.hugging_face._parts import learn_code
@@ -26,7 +26,7 @@ __all__ = [
 
 _FORWARDS: dict[Role, Method] = {
     Role.TRANSFORMERS_LAYER: _layer.forward,
-    Role.TRANSFORMERS_STACK: _stack.forward,
+    Role.TRANSFORMERS_STACK: _loop.forward,
     Role.TRANSFORMERS_MODEL: _model.forward,
     Role.POOLING: _padding.classifier_forward,
 }
@@ -38,7 +38,7 @@ def role_for(module: nn.Module) -> Role:
     if family and is_recognised():
         if kind.__name__ in family.layers:
             return Role.TRANSFORMERS_LAYER
-        if (encoder := family.text_encoder) and kind.__name__ == (encoder.stack or encoder.model):
+        if _loop.list_of_layers(module, family):
             return Role.TRANSFORMERS_STACK
     if _padding.pools(kind) and is_recognised():
         return Role.POOLING
@@ -61,8 +61,6 @@ def methods_for(role: Role, kind: Any) -> dict[str, Method]:
     if family is None:
         return _padding.sentence_methods(kind) if role is Role.POOLING else {}
     learn_code(family)
-    if role is Role.TRANSFORMERS_STACK and family.text_encoder and family.text_encoder.rotary:
-        ours = _rotary_model.forward
 
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         return ours(self, family, *arguments, **keywords)
@@ -91,5 +89,7 @@ def examine(module: nn.Module) -> None:
     family = family_of(type(module))
     if family and role_of(module) is Role.TRANSFORMERS_LAYER:
         _layer.parts_of(module, family)
+    elif family and role_of(module) is Role.TRANSFORMERS_STACK:
+        _loop.layers_of(module, family)
     elif family and role_of(module) is Role.TRANSFORMERS_MODEL:
         _model.operands_of(module, family)

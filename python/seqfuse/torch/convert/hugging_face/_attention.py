@@ -13,15 +13,12 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from seqfuse.torch._internals import with_mode
+from seqfuse.torch._thresholds import LEAST_DECODING
 from seqfuse.torch._transformers import HAS_REGISTRY, AttentionInterface
 from seqfuse.torch.convert._forward import has_foreign_mode
 from seqfuse.torch.convert._interception import Interception
 from seqfuse.torch.dispatch._routing import why_left_to_stock
 from seqfuse.torch.guard._attachment import attachment_of
-
-# For one query, in multiply-adds of the scores. Stock's kernel is at most 15% slower than ours
-# there, so below this it is quicker than the 25 microseconds that interception takes.
-_LEAST_DECODING = 1 << 21
 
 _WRAPPED: dict[Callable[..., Any], Callable[..., Any]] = {}
 
@@ -38,7 +35,7 @@ def is_wrapped() -> bool:
 def _repays(query: Tensor, key: Tensor) -> bool:
     if why_left_to_stock(query, "attention") or has_foreign_mode():
         return False
-    return is_compiling() or query.shape[-2] > 1 or query.numel() * key.shape[-2] >= _LEAST_DECODING
+    return is_compiling() or query.shape[-2] > 1 or query.numel() * key.shape[-2] >= LEAST_DECODING
 
 
 def wrap_sdpa() -> None:

@@ -38,16 +38,20 @@ class _Room(NamedTuple):
 _ROOMS: WeakKeyDictionary[Any, _Room] = WeakKeyDictionary()
 
 
-def _place_of(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
+def spare_room(length: int) -> int:
+    return length // 4 + 32
+
+
+def place_of(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
     return keys.data_ptr(), values.data_ptr(), keys.stride(), values.stride()
 
 
-def _count_holders(layer: Any) -> int:
+def count_holders(layer: Any) -> int:
     """A number that rises with each reference to its keys, its values or their memory."""
     return sum(sys.getrefcount(t) + count_owners(t) for t in (layer.keys, layer.values))
 
 
-_SOLE_HOLDER = _count_holders(
+_SOLE_HOLDER = count_holders(
     SimpleNamespace(keys=torch.empty(1, device="cpu"), values=torch.empty(1, device="cpu"))
 )
 
@@ -61,7 +65,7 @@ class Entry:
         self.length = layer.keys.shape[2] if layer.is_initialized and layer.keys.numel() else 0
         self.is_complete = bool(flags and flags.get(index))
         # This comes before the entry holds them too.
-        self.is_shared = layer in _ROOMS and self.length and _count_holders(layer) > _SOLE_HOLDER
+        self.is_shared = layer in _ROOMS and self.length and count_holders(layer) > _SOLE_HOLDER
         self.keys, self.values = layer.keys, layer.values
         self.capacity = 0
 
@@ -86,12 +90,12 @@ class Entry:
     def _extend(self, count: int) -> None:
         keys, values, length = self.keys, self.values, self.length + count
         room, infers = _ROOMS.get(self.layer), not torch.is_grad_enabled()
-        is_ours = CAN_COUNT_OWNERS and room is not None and room.place == _place_of(keys, values)
+        is_ours = CAN_COUNT_OWNERS and room is not None and room.place == place_of(keys, values)
         if room and is_ours and infers and room.capacity >= length and not self.is_shared:
             self.capacity = room.capacity
         else:
             # A beam search replaces the tensors at every step, so room in them would be wasted.
-            spare = length // 4 + 32 if infers and (is_ours or room is None) else 0
+            spare = spare_room(length) if infers and (is_ours or room is None) else 0
             self.capacity = length + spare if infers else 0
             more = (0, 0, 0, count + spare)
             keys, values = (nn.functional.pad(t, more).contiguous() for t in (keys, values))
@@ -111,7 +115,7 @@ class Entry:
         if self.layer.is_sliding:
             self._slide()
         if self.capacity:
-            _ROOMS[self.layer] = _Room(_place_of(self.keys, self.values), self.capacity)
+            _ROOMS[self.layer] = _Room(place_of(self.keys, self.values), self.capacity)
         if self.flags is not None:
             self.flags[self.index] = True
 

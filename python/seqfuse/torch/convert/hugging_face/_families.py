@@ -147,6 +147,8 @@ ACTIVATIONS = {
     "GELUActivation": "gelu",
     "NewGELUActivation": "gelu_tanh",
     "GELUTanh": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "AccurateGELUActivation": "gelu_tanh",
     "QuickGELUActivation": "quick_gelu",
     "SiLUActivation": "silu",
 }

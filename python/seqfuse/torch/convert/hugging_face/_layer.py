@@ -1,6 +1,6 @@
 """A known family's layer as an operator for each of its blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,16 +29,11 @@ from seqfuse.torch.modules._blocks import (
 
 Inputs = dict[str, Any]  # A call's arguments, by the names of the stock forward.
 
-# A stack that knows its mask passes this keyword instead. It is a function from a layer's parts and
-# its input to the tensors and options that its self attention gets.
-SHORTCUT = "seqfuse_shortcut"
+Attending = Callable[[Parts, Inputs, Tensor], tuple[Tensors, Options]]
 
 
-class ShortcutError(Exception):
-    """A layer must run its stock code, which would let packed samples see each other.
-
-    The stack starts again without the shortcut. Its layers have no hooks, so nobody can tell.
-    """
+class UnknownCall(Exception):
+    """A loop over the layers has to start again, with each layer called as stock calls it."""
 
 
 # Keywords that reach a layer and change nothing in it. With any other, the stock code runs.
@@ -49,7 +44,7 @@ _IDLE_KEYWORDS = frozenset(
     }
 )
 _CROSS_BIAS = "encoder_decoder_position_bias"
-_COMMON_INPUTS = _IDLE_KEYWORDS | {"hidden_states", "attention_mask", SHORTCUT}
+_COMMON_INPUTS = _IDLE_KEYWORDS | {"hidden_states", "attention_mask"}
 
 
 def parts_of(layer: nn.Module, family: Family) -> Parts | str:
@@ -155,73 +150,80 @@ def is_known_mask(mask: Any, parts: Parts) -> bool:
     return not parts.is_eager if mask.dtype == torch.bool else mask.is_floating_point()
 
 
+def by_name(parts: Parts, arguments: tuple[Any, ...], keywords: Inputs) -> Inputs:
+    """Empty if the stock forward would refuse them."""
+    inputs = dict(zip(parts.positional_names, arguments, strict=False)) | keywords
+    return inputs if len(inputs) == len(arguments) + len(keywords) else {}
+
+
 def forward(layer: Any, family: Family, /, *arguments: Any, **keywords: Any) -> Any:
     """It runs the stock code whenever that might do anything else."""
     parts = parts_of(layer, family)
     if not isinstance(parts, str):
-        inputs = dict(zip(parts.positional_names, arguments, strict=False)) | keywords
-        if len(inputs) == len(arguments) + len(keywords) and takes(parts, inputs):
-            try:
-                checkpoint = checkpointer_of(layer)
-                result = (
-                    _checkpointed(parts, inputs, checkpoint)
-                    if checkpoint
-                    else _fused(parts, inputs)
-                )
-            except ArgumentError:  # Stock takes more, such as mixed dtypes, and has its own errors.
-                result = None
-            if result is not None:
-                return result
-    if SHORTCUT in keywords:
-        raise ShortcutError
+        try:
+            result = run(parts, by_name(parts, arguments, keywords), checkpointer_of(layer))
+        except ArgumentError:  # Stock takes more, such as mixed dtypes, and has its own errors.
+            result = None
+        if result is not None:
+            return result
     return type(layer).forward(layer, *arguments, **keywords)
 
 
-def _checkpointed(parts: Parts, inputs: Inputs, checkpoint: Any) -> Any:
+def run(parts: Parts, inputs: Inputs, checkpoint: Any, instead: Attending | None = None) -> Any:
+    """What the stock forward returns, or None if that has to run."""
+    if not takes(parts, inputs):
+        return None
+    if checkpoint is None:
+        return _fused(parts, inputs, instead)
     names = [name for name, value in inputs.items() if isinstance(value, Tensor)]
     if inputs.get(parts.cache_name) is not None or _operands(parts, inputs) is None:
         return None
     return checkpoint(
-        lambda *tensors: _fused(parts, inputs | dict(zip(names, tensors, strict=True))),
+        lambda *tensors: _fused(parts, inputs | dict(zip(names, tensors, strict=True)), instead),
         *[inputs[name] for name in names],
     )
 
 
-def _operands(parts: Parts, inputs: Inputs) -> list[Any] | None:
-    """Each block's parameters, or None if the kernels are not for these tensors."""
+def has_kernels(parts: Parts, inputs: Inputs) -> bool:
     x, memory = inputs.get("hidden_states"), inputs.get("encoder_hidden_states")
     if not isinstance(x, Tensor) or lacks_kernel(x, "multi_head_attention") or x.dim() != 3:
-        return None
+        return False
     if parts.layout.clamps_float16 and x.dtype == torch.float16:
-        return None
-    if not is_known_mask(inputs.get("attention_mask"), parts):
-        return None
+        return False
     if parts.layout.positions == "rotary":
         angles = inputs.get("position_embeddings")
         if not isinstance(angles, tuple) or angles[0].requires_grad or angles[1].requires_grad:
-            return None
+            return False
+    if memory is not None and (
+        not is_known_mask(inputs.get("encoder_attention_mask"), parts) or memory.dim() != 3
+    ):
+        return False
+    return is_known_mask(inputs.get("attention_mask"), parts)
+
+
+def _operands(parts: Parts, inputs: Inputs) -> list[Any] | None:
+    """Each block's parameters, or None if the kernels are not for these tensors."""
+    if not has_kernels(parts, inputs):
+        return None
     blocks = [parts.attention, parts.feed_forward]
-    if parts.cross_attention and memory is not None:
-        if not is_known_mask(inputs.get("encoder_attention_mask"), parts) or memory.dim() != 3:
-            return None
+    if parts.cross_attention and inputs.get("encoder_hidden_states") is not None:
         blocks.append(parts.cross_attention)
     operands = [block.tensors() for block in blocks]
     return None if any(tensors is None for tensors in operands) else operands
 
 
-def _fused(parts: Parts, inputs: Inputs) -> Any:
-    """What the stock forward returns, or None if that has to run."""
+def _fused(parts: Parts, inputs: Inputs, instead: Attending | None = None) -> Any:
     operands = _operands(parts, inputs)
     entries = operands and _entries(parts, inputs, crosses=len(operands) == 3)
     if not (operands and entries):
         return None
-    own, cross = entries
-    x, bias = _self_attention(parts, inputs, operands[0], own)
-    cross_bias = None
+    (own, cross), x = entries, inputs["hidden_states"]
+    inputs = inputs | biases(parts, inputs, own.length if own else 0)
+    tensors, options = attending(parts, inputs, x, instead)
+    x = _attend(parts.attention, x, operands[0] | tensors, own, options)
     if parts.cross_attention and len(operands) == 3:
-        x, cross_bias = _cross_attention(
-            parts, parts.cross_attention, inputs, x, operands[2], cross
-        )
+        tensors = cross_masks(inputs, x) | {"key": inputs["encoder_hidden_states"]}
+        x = _attend(parts.cross_attention, x, operands[2] | tensors, cross, {})
     tensors, options = (
         _with_data("x", x, parts.feed_forward, operands[1]),
         parts.feed_forward.options,
@@ -231,12 +233,17 @@ def _fused(parts: Parts, inputs: Inputs) -> Any:
     for entry in entries:  # Only now is it certain that the stock code will not run instead.
         if entry:
             entry.commit()
+    cross_bias = inputs.get(_CROSS_BIAS) if len(operands) == 3 else None
+    return returned(parts, x, inputs.get("position_bias"), cross_bias)
+
+
+def returned(parts: Parts, x: Any, bias: Any = None, cross_bias: Any = None) -> Any:
     if parts.layout.returns == "biases":
         return x, bias, cross_bias
     return (x,) if parts.layout.returns == "tuple" else x
 
 
-def _is_causal(parts: Parts, inputs: Inputs) -> bool:
+def is_causal(parts: Parts, inputs: Inputs) -> bool:
     """Eager attention is causal only by its mask, and sdpa only without one."""
     if parts.is_eager or inputs.get("attention_mask") is not None:
         return False
@@ -257,7 +264,7 @@ def _entries(
         return None
     own = _caches.own_entry(cache, parts.attention.core, parts.cross_attention is not None)
     # After cached keys, sdpa's own causal mask is not the one that ends on the last key.
-    if own is None or (own.length and _is_causal(parts, inputs)):
+    if own is None or (own.length and is_causal(parts, inputs)):
         return None
     if not (parts.cross_attention and crosses):
         return own, None
@@ -265,32 +272,38 @@ def _entries(
     return None if cross is None else (own, cross)
 
 
-def _self_attention(
-    parts: Parts, inputs: Inputs, tensors: Tensors, entry: Entry | None
-) -> tuple[Tensor, Tensor | None]:
-    """The block's output, and its position bias."""
-    x, bias = inputs["hidden_states"], inputs.get("position_bias")
-    if parts.layout.returns == "biases" and bias is None:
-        past = entry.length if entry else 0
-        bias = _position_bias(parts.attention, x, past + x.shape[1], past)
-    if SHORTCUT in inputs:
-        masks, options = inputs[SHORTCUT](parts, x)
-    else:
-        masks = _masks(inputs.get("attention_mask"), bias, x)
-        options = {"causal": True} if _is_causal(parts, inputs) else {}
+def biases(parts: Parts, inputs: Inputs, past: int) -> Inputs:
+    """The position biases that T5's layer makes if it is given none."""
+    if parts.layout.returns != "biases":
+        return {}
+    x, memory = inputs["hidden_states"], inputs.get("encoder_hidden_states")
+    core, heads, queries = parts.attention.core, parts.attention.options["n_heads"], x.shape[1]
+    made = {}
+    if inputs.get("position_bias") is None:
+        made["position_bias"] = (
+            core.compute_bias(queries, past + queries, device=x.device, past_seen_tokens=past)
+            if core.has_relative_attention_bias
+            else x.new_zeros(1, heads, queries, past + queries)
+        )
+    if memory is not None and inputs.get(_CROSS_BIAS) is None:
+        made[_CROSS_BIAS] = x.new_zeros(1, heads, queries, memory.shape[1])
+    return made
+
+
+def attending(
+    parts: Parts, inputs: Inputs, x: Tensor, instead: Attending | None
+) -> tuple[Tensors, Options]:
+    """The masks, angles and options of self attention over x."""
+    if instead:
+        return instead(parts, inputs, x)
+    tensors = _masks(inputs.get("attention_mask"), inputs.get("position_bias"), x)
     if parts.layout.positions == "rotary":
         tensors["rotary_cos"], tensors["rotary_sin"] = inputs["position_embeddings"]
-    return _attend(parts.attention, x, tensors | masks, entry, options), bias
+    return tensors, {"causal": True} if is_causal(parts, inputs) else {}
 
 
-def _cross_attention(
-    parts: Parts, block: Block, inputs: Inputs, x: Tensor, tensors: Tensors, entry: Entry | None
-) -> tuple[Tensor, Tensor | None]:
-    memory, bias = inputs["encoder_hidden_states"], inputs.get(_CROSS_BIAS)
-    if parts.layout.returns == "biases" and bias is None:
-        bias = _no_bias(block, x, entry.length if entry and entry.is_complete else memory.shape[1])
-    tensors |= _masks(inputs.get("encoder_attention_mask"), bias, x) | {"key": memory}
-    return _attend(block, x, tensors, entry, {}), bias
+def cross_masks(inputs: Inputs, x: Tensor) -> Tensors:
+    return _masks(inputs.get("encoder_attention_mask"), inputs.get(_CROSS_BIAS), x)
 
 
 def _with_data(slot: str, x: Tensor, block: Block, tensors: Tensors) -> Tensors:
@@ -312,17 +325,6 @@ def _attend(
     )[0]
 
 
-def _position_bias(block: Block, x: Tensor, keys: int, past: int) -> Tensor:
-    """As T5 makes it for a layer that is given none."""
-    if block.core.has_relative_attention_bias:
-        return block.core.compute_bias(x.shape[1], keys, device=x.device, past_seen_tokens=past)
-    return _no_bias(block, x, keys)
-
-
-def _no_bias(block: Block, x: Tensor, keys: int) -> Tensor:
-    return x.new_zeros(1, block.options["n_heads"], x.shape[1], keys)
-
-
 def _masks(mask: Tensor | None, bias: Tensor | None, x: Tensor) -> Tensors:
     if mask is None:
         return {} if bias is None else {"score_bias": bias}
@@ -336,18 +338,16 @@ def _masks(mask: Tensor | None, bias: Tensor | None, x: Tensor) -> Tensors:
     return {"keep_pairs": mask, "score_bias": bias}
 
 
-def plain_parts(layers: Any, family: Family, keywords: Inputs) -> list[Parts]:
-    """Each layer's parts, if all will run fused and nothing will look between them."""
+def plain_parts(layers: Any, family: Family, examiner: Examiner) -> list[Parts]:
+    """Each layer's parts, if all will run fused and nothing will look between them.
+
+    Each is examined afresh, so that the examiner knows what to watch.
+    """
     found = []
     for layer in layers:
         if role_of(layer) is not Role.TRANSFORMERS_LAYER or has_hooks(layer, records_outputs):
             return []
-        parts = parts_of(layer, family)
-        if isinstance(parts, str) or not takes(parts, keywords):
-            return []
-        if asks_for("hidden_states", parts.config, keywords):
-            return []
-        if parts.attention.tensors() is None or parts.feed_forward.tensors() is None:
+        if isinstance(parts := examine(layer, family, examiner), str):
             return []
         found.append(parts)
     return found

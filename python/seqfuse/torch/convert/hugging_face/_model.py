@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
 from seqfuse.torch._internals import buffers_of, children_of, is_tracing, weight_of
+from seqfuse.torch._thresholds import LEAST_SAVING
 from seqfuse.torch._transformers import (
     implementation_of,
     masking_utils,
@@ -23,13 +24,16 @@ from seqfuse.torch._transformers import (
     records_outputs,
     tables_of,
 )
-from seqfuse.torch.convert.hugging_face import _layer, _rotary_model
+from seqfuse.torch.convert.hugging_face import _layer, _loop
 from seqfuse.torch.convert.hugging_face._families import Family, TextEncoder
 from seqfuse.torch.convert.hugging_face._padding import (
+    GLOBAL,
+    LOCAL,
     RealTokens,
     is_asked_to_skip,
     is_worth_packing_keys,
     may_skip,
+    window_of,
 )
 from seqfuse.torch.convert.hugging_face._parts import (
     Parameter,
@@ -40,15 +44,11 @@ from seqfuse.torch.convert.hugging_face._parts import (
     kinds_of,
     norm_of,
 )
-from seqfuse.torch.convert.hugging_face._rotary_model import GLOBAL, LOCAL, window_of
 from seqfuse.torch.dispatch._operators import ENCODER, LINEAR, Options, Tensors
 from seqfuse.torch.dispatch._routing import ORDINARY_TENSORS, is_slow_float64
 from seqfuse.torch.modules._blocks import CODE, Examiner, examined, passes_trial, rate_of
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-# Layer by layer, padding gets no keys or values. That repays the layers' Python from about this
-# many multiply-adds in each.
-_LEAST_SAVING = 1 << 26
 
 
 class Operands(NamedTuple):
@@ -72,8 +72,8 @@ def forward(model: Any, family: Family, /, *arguments: Any, **keywords: Any) -> 
             # It refuses layers of several shapes or dtypes, which a change of `.data` can cause.
             with suppress(ArgumentError):
                 return _encode(model, operands, ids, token_types, real, skips)
-    if family.text_encoder and family.text_encoder.rotary:
-        return _rotary_model.forward(model, family, *arguments, **keywords)
+    if family.text_encoder and not family.text_encoder.stack:
+        return _loop.forward(model, family, *arguments, **keywords)
     return type(model).forward(model, *arguments, **keywords)
 
 
@@ -103,7 +103,7 @@ def _suits_mask(operands: Operands, real: Tensor) -> bool:
     # Under eager attention's finite mask, a query that sees no key attends to all of them.
     if operands.is_eager and ("window_left" in options or not real.any(1).all()):
         return False
-    least_padding = _LEAST_SAVING // (2 * options["d_model"] ** 2)
+    least_padding = LEAST_SAVING // (2 * options["d_model"] ** 2)
     packs_keys = encoder.stack is not None and not encoder.relative_bias
     return not (packs_keys and is_worth_packing_keys(real, least_padding))
 
@@ -223,13 +223,8 @@ def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
         return None
     if rate_of(at(model, encoder.embedding_dropout)):
         return None
-    # Each layer is examined afresh, so that the examiner knows what to watch.
-    layers: list[Any] = [
-        _layer.examine(layer, family, examiner)
-        for layer in at(model, encoder.layers)
-        if type(layer).__name__ in family.layers
-    ]
-    if not _layer.plain_parts(at(model, encoder.layers), family, {}):
+    layers = _layer.plain_parts(at(model, encoder.layers), family, examiner)
+    if not layers or not all(_layer.takes(parts, {}) for parts in layers):
         return None
     if not all(
         type(p) in ORDINARY_TENSORS and p.is_cpu and not is_slow_float64(p)

@@ -7,20 +7,22 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from seqfuse.torch import functional
 from seqfuse.torch._internals import is_tracing
+from seqfuse.torch._thresholds import LEAST_PADDING, LEAST_PADDING_SHARE
 from seqfuse.torch._transformers import records_outputs
 from seqfuse.torch.convert.hugging_face._families import Family, family_of
-from seqfuse.torch.convert.hugging_face._parts import at, kinds_of
+from seqfuse.torch.convert.hugging_face._layer import Inputs, UnknownCall
+from seqfuse.torch.convert.hugging_face._parts import Parts, at, kinds_of
+from seqfuse.torch.dispatch._operators import Options, Tensors
 from seqfuse.torch.guard._attachment import Method, attachment_of, on_owner
 from seqfuse.torch.guard._known_code import KnownCode
 from seqfuse.torch.modules._blocks import CODE, NORMS, Examiner
 
-# Estimates of the padding, in tokens and as a share, that repays gathering the real tokens' keys.
-LEAST_PADDING = 64
-_LEAST_SHARE = 1 / 8
+GLOBAL, LOCAL = "full_attention", "sliding_attention"  # The types of layer.
 
 # sentence-transformers' models, and the method of each that returns nothing of single tokens.
 _POOLING_METHODS = {"SentenceTransformer": "encode", "CrossEncoder": "predict"}
@@ -52,17 +54,108 @@ class RealTokens:
         zeros = rows.new_zeros(self.batch[0] * self.batch[1], rows.shape[1])
         return zeros.index_copy_(0, self.places, rows).unflatten(0, self.batch)
 
-    def padded_in(self, result: Any) -> Any:
-        """A model's result for the packed batch, as that for the padded one."""
+
+@dataclass(frozen=True)
+class Padding:
+    """How a loop over a text encoder's layers saves work on padding, in place of their mask."""
+
+    real: Tensor  # [batch, tokens]
+    tokens: RealTokens
+    skips: bool  # Only the real tokens are computed.
+    gathers_keys: bool  # All are, but no query sees the padding, so it needs no keys or values.
+    has_final_norm: bool
+
+    @staticmethod
+    def of(owner: nn.Module, parts: Parts, inputs: Inputs) -> "Padding | None":
+        """From the inputs of the first layer."""
+        x, mask, is_asked = (
+            inputs["hidden_states"],
+            inputs.get("attention_mask"),
+            is_asked_to_skip(owner),
+        )
+        # On a GPU, counting the tokens would wait for the device.
+        real = _keys_seen(mask, x) if x.numel() and (x.is_cpu or is_asked) else None
+        if real is None:
+            return None
+        positions = parts.layout.positions
+        skips = may_skip(owner, real, is_asked, needs_distances=positions is not None)
+        gathers_keys = not (skips or positions) and is_worth_packing_keys(real)
+        # Under a finite additive mask, a sample that is all padding attends to all of it.
+        if not (skips or ((gathers_keys or positions == "relative") and real.any(1).all())):
+            return None
+        tokens = RealTokens.of(real)
+        return Padding(real, tokens, skips, gathers_keys, parts.layout.normalize_before)
+
+    def packed(self, x: Tensor) -> Tensor:
+        return self.tokens.among(x) if self.skips else x
+
+    def padded(self, x: Tensor) -> Tensor:
+        return self.tokens.padded(x[0]) if self.skips else x
+
+    def zeroed_in(self, result: Any) -> Any:
+        """A norm after the layers gives the padding its shift."""
+        if not (self.skips and self.has_final_norm):
+            return result
+        states = result[0].masked_fill(~self.real[..., None], 0)
         if isinstance(result, tuple):
-            return self.padded(result[0][0]), *result[1:]
-        result.last_hidden_state = self.padded(result.last_hidden_state[0])
+            return states, *result[1:]
+        result.last_hidden_state = states
         return result
+
+    def __call__(self, parts: Parts, inputs: Inputs, x: Tensor) -> tuple[Tensors, Options]:
+        """What a layer's self attention over x gets."""
+        tokens, tensors = self.tokens, Tensors()
+        if (bias := inputs.get("position_bias")) is not None:
+            tensors["position_bias"] = bias[0]
+        if self.gathers_keys:
+            return {"key": tokens.among(x), "key_offsets": tokens.offsets}, {}
+        if not self.skips:
+            return tensors | {"hide_keys": ~self.real}, {}
+        angles = inputs.get("position_embeddings") or ()
+        for name, table in zip(("rotary_cos", "rotary_sin"), angles, strict=False):
+            tensors[name] = table.expand(*tokens.batch, -1)[self.real][None]
+        return tensors | {"query_offsets": tokens.offsets}, self._window(parts, inputs)
+
+    def _window(self, parts: Parts, inputs: Inputs) -> Options:
+        if parts.attention_type != LOCAL:
+            return {}
+        places, seen = torch.arange(self.real.shape[1]), _seen(inputs.get("attention_mask"))
+        is_near = (places[:, None] - places).abs() <= parts.config.sliding_window
+        expected = is_near.to(self.real.device) & self.real[:, None, None]
+        if seen is None or not torch.equal(seen, expected):
+            raise UnknownCall  # The caller has made a mask of their own.
+        return window_of(parts.config)
+
+
+def window_of(config: Any) -> Options:
+    return {"window_left": config.sliding_window, "window_right": config.sliding_window}
+
+
+def _seen(mask: Any) -> Tensor | None:
+    """The mask as booleans, if it does nothing but hide."""
+    if not isinstance(mask, Tensor) or mask.requires_grad:
+        return None
+    if not mask.is_floating_point():
+        return mask if mask.dtype == torch.bool else None
+    seen = mask == 0
+    return seen if (seen | (mask <= torch.finfo(mask.dtype).min)).all() else None
+
+
+def _keys_seen(mask: Any, x: Tensor) -> Tensor | None:
+    """[batch, tokens], if the mask does nothing but hide some keys from all queries."""
+    if not isinstance(mask, Tensor) or mask.dim() != 4 or mask.numel() == 0:
+        return None
+    if mask.shape[0] not in (1, x.shape[0]) or mask.shape[3] != x.shape[1]:
+        return None
+    seen = _seen(row := mask[:, :1, :1])
+    if seen is None or not torch.equal(mask, row.expand_as(mask)):
+        return None
+    return seen[:, 0, 0].expand(x.shape[:2])
 
 
 def is_worth_packing_keys(real: Tensor, least_padding: int = LEAST_PADDING) -> bool:
     padding = real.numel() - int(real.sum())
-    return padding >= max(least_padding, _LEAST_SHARE * real.numel())
+    return padding >= max(least_padding, LEAST_PADDING_SHARE * real.numel())
 
 
 def is_asked_to_skip(module: nn.Module) -> bool:

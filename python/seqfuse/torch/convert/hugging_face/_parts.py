@@ -20,7 +20,6 @@ from seqfuse.torch._transformers import (
     sdpa_attention,
     tables_of,
 )
-from seqfuse.torch.convert._interception import names_used
 from seqfuse.torch.convert.hugging_face._attention import unwrapped
 from seqfuse.torch.convert.hugging_face._families import (
     ACTIVATIONS,
@@ -33,7 +32,7 @@ from seqfuse.torch.convert.hugging_face._families import (
 from seqfuse.torch.dispatch._operators import Options, Tensors
 from seqfuse.torch.dispatch._routing import ORDINARY_OR_NONE
 from seqfuse.torch.frozen._weight import transpose_of
-from seqfuse.torch.guard._known_code import KnownCode, function_behind
+from seqfuse.torch.guard._known_code import KnownCode, library_code
 from seqfuse.torch.modules._blocks import (
     CODE,
     DROPOUTS,
@@ -67,22 +66,7 @@ def learn_code(family: Family) -> None:
     classes = [k for k in classes if k.__module__ == family.module and issubclass(k, nn.Module)]
     classes += [getattr(activations, n) for n in ACTIVATIONS if hasattr(activations, n)]
     for kind in (kind for kind in classes if kind not in CODE):
-        source = sys.modules[kind.__module__]
-        names = names_used(kind)
-        methods = [n for n in vars(kind) if n in names and callable(getattr(kind, n))]
-        found = {name: function_behind(getattr(source, name, None)) for name in names}
-        functions = {
-            n: f for n, f in found.items() if callable(f) and not isinstance(f, type | nn.Module)
-        }
-        helpers = [
-            name
-            for function in functions.values()
-            if inspect.isfunction(function) and function.__module__ == source.__name__
-            for name in function.__code__.co_names
-            if inspect.isfunction(getattr(source, name, None))
-        ]
-        called = [(source, name) for name in {*functions, *helpers}]
-        CODE[kind] = KnownCode(kind, {"forward", *methods}, called)
+        CODE[kind] = library_code(kind)
         if kind.__name__ in family.layers:
             _positional_names(kind)
     if code := conv1d_code(Conv1D):

@@ -1,123 +1,141 @@
-"""A stack of fused layers that spends less on padding, and on a position bias."""
+"""All the layers of a model as one step of the native stack."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from seqfuse.torch._internals import is_tracing
-from seqfuse.torch.convert.hugging_face._families import Family
-from seqfuse.torch.convert.hugging_face._layer import (
-    SHORTCUT,
-    ShortcutError,
-    is_known_mask,
-    plain_parts,
+from seqfuse.torch._internals import is_autocast_on, weight_of
+from seqfuse.torch.convert.hugging_face import _layer
+from seqfuse.torch.convert.hugging_face._layer import Inputs, UnknownCall
+from seqfuse.torch.convert.hugging_face._padding import Padding
+from seqfuse.torch.convert.hugging_face._parts import Block, Parts
+from seqfuse.torch.convert.hugging_face._stack_cache import CachedStep
+from seqfuse.torch.dispatch._operators import (
+    FEED_FORWARD,
+    MULTI_HEAD_ATTENTION,
+    Operator,
+    Options,
+    Tensors,
 )
-from seqfuse.torch.convert.hugging_face._padding import (
-    RealTokens,
-    is_asked_to_skip,
-    is_worth_packing_keys,
-    may_skip,
-)
-from seqfuse.torch.dispatch._operators import Options, Tensors
-from seqfuse.torch.dispatch._routing import why_left_to_stock
-from seqfuse.torch.modules._blocks import CODE
+from seqfuse.torch.dispatch._stack import MOST_NAMES, Stack, StackBlock
+from seqfuse.torch.frozen._weight import transpose_of
 
-Shortcut = Callable[[Any, Tensor], tuple[Tensors, Options]]
+Pairs = tuple[tuple[str, Any], ...]
+# What a step gives a layer: self attention's tensors, by name, and options; and cross attention's.
+Wiring = tuple[Pairs, Pairs, Pairs | None]
+
+_MOST_STACKS = 16  # A model has one for each kind of mask that it meets.
+_MASKS = ("keep_pairs", "score_bias")
 
 
-def forward(
-    stack: Any,
-    family: Family,
-    /,
-    hidden_states: Tensor,
-    attention_mask: Any = None,
-    *arguments: Any,
-    **keywords: Any,
-) -> Any:
-    """The stock loop, with the layers told what the mask comes to."""
-    stock, x, mask = type(stack).forward, hidden_states, attention_mask
-    shortcut = None
-    if _may_shorten(stack, x) and all(argument is None for argument in arguments):
-        shortcut, packed = _shortcut(stack, family, x, mask, keywords)
-    if shortcut is not None:
-        loop = _without_position_bias(stack) if _has_position_bias(family) else stack
-        rows = packed.among(x) if packed else x
-        with suppress(ShortcutError):
-            result = stock(loop, rows, None, *arguments, **keywords, **{SHORTCUT: shortcut})
-            return packed.padded_in(result) if packed else result
-    return stock(stack, x, mask, *arguments, **keywords)
+class WiredStack:
+    """The stack for one way of wiring the layers, and where its weights are."""
+
+    def __init__(self, layers: list[Parts], wirings: tuple[Wiring, ...]) -> None:
+        self._blocks: list[StackBlock] = []
+        self._weights: list[tuple[str, nn.Module, str]] = []
+        self._transposed: list[str] = []
+        for parts, (own, options, cross) in zip(layers, wirings, strict=True):
+            self._add(MULTI_HEAD_ATTENTION, parts.attention, dict(own), dict(options))
+            if parts.cross_attention and cross is not None:
+                names = dict(cross) | {"key": "memory"}
+                self._add(MULTI_HEAD_ATTENTION, parts.cross_attention, names, {})
+            self._add(FEED_FORWARD, parts.feed_forward, {}, {})
+        self.stack = Stack(self._blocks)
+
+    def _add(self, operator: Operator, block: Block, names: dict[str, str], more: Options) -> None:
+        for slot, owner, name in block.parameters:
+            names[slot] = f"{len(self._blocks)}.{slot}"
+            self._weights.append((names[slot], owner, name))
+        self._transposed += [names[slot] for slot in block.transposed]
+        self._blocks.append(StackBlock(operator, names, block.options | more))
+
+    def weights(self) -> Tensors:
+        found = {name: weight_of(owner, own_name) for name, owner, own_name in self._weights}
+        return found | {name: transpose_of(found[name]) for name in self._transposed}
 
 
-def _without_position_bias(stack: Any) -> Any:
-    """Stock would make one for each sample."""
-    twin = object.__new__(type(stack))
-    vars(twin).update(vars(stack), compute_position_bias=lambda _: None)
-    return twin
+class Layers:
+    """A list of layers that all run fused. Its owner keeps it while nothing in them changes."""
+
+    def __init__(self, name: str, modules: list[nn.Module], parts: list[Parts]) -> None:
+        self.name, self.modules, self.parts = name, modules, parts
+        blocks = [b for p in parts for b in (p.attention, p.cross_attention, p.feed_forward) if b]
+        names = sum(len(block.parameters) for block in blocks)
+        self.may_stack = names < MOST_NAMES - 16 and not any(block.drops for block in blocks)
+        self._stacks: dict[tuple[Wiring, ...], WiredStack] = {}
+
+    def wired(self, wirings: tuple[Wiring, ...]) -> WiredStack:
+        if (found := self._stacks.get(wirings)) is None:
+            if len(self._stacks) >= _MOST_STACKS:
+                self._stacks.clear()
+            found = self._stacks[wirings] = WiredStack(self.parts, wirings)
+        return found
 
 
-def _has_position_bias(family: Family) -> bool:
-    return bool(family.text_encoder and family.text_encoder.relative_bias)
+class Step:
+    def __init__(self, layers: Layers, first: Inputs, cached: CachedStep | None) -> None:
+        self.layers, self.first, self.cached = layers, first, cached
+        self.tensors: dict[str, Any] = {}
+        self._names: dict[int, tuple[str, Tensor]] = {}  # By id. It holds them, to keep the ids.
 
+    @staticmethod
+    def of(layers: Layers, first: Inputs) -> "Step | None":
+        """None if the stack is not for a call that gives its first layer these."""
+        x, parts = first["hidden_states"], layers.parts[0]
+        infers = not (torch.is_grad_enabled() or is_autocast_on())
+        if not (layers.may_stack and infers and x.is_cpu and x.numel()):
+            return None
+        memory = first.get("encoder_hidden_states")
+        if memory is not None and len(memory) != len(x):
+            return None
+        if (cache := first.get(parts.cache_name)) is None:
+            return Step(layers, first, None)
+        cached = CachedStep.of(cache, layers.parts, crosses=memory is not None)
+        if cached is None or (cached.past and _layer.is_causal(parts, first)):
+            return None
+        return Step(layers, first, cached)
 
-def _may_shorten(stack: Any, x: Tensor) -> bool:
-    if (
-        is_tracing()
-        or why_left_to_stock(x, "multi_head_attention")
-        or x.dim() != 3
-        or not x.numel()
-    ):
-        return False
-    # On a GPU, counting the tokens would wait for the device.
-    if not (x.is_cpu or is_asked_to_skip(stack)):
-        return False
-    return type(stack) in CODE and not CODE[type(stack)].why_changed(stack)
+    def run(self, x: Tensor, calls: list[Inputs], padding: Padding | None) -> Tensor:
+        self.tensors["x"] = x
+        parts, cached = self.layers.parts[0], self.cached
+        biases = _layer.biases(parts, self.first, cached.past if cached else 0)
+        known: dict[tuple[Any, ...], Wiring] = {}  # Most layers are given the very same objects.
+        keys = [(*inputs, *map(id, inputs.values())) for inputs in calls]
+        for key, inputs, parts in zip(keys, calls, self.layers.parts, strict=True):
+            if key not in known:
+                known[key] = self._wiring(parts, inputs | biases, x, padding)
+        wired = self.layers.wired(tuple(known[key] for key in keys))
 
+        if not (cached and cached.has_memory):
+            self.tensors["memory"] = self.first.get("encoder_hidden_states")
+        tensors: dict[str, Any] = self.tensors | wired.weights()
+        if not cached:
+            return wired.stack.run(tensors, None)
+        cache = cached.native(wired.stack, x)
+        for name in {n for own, *_ in known.values() for slot, n in own if slot in _MASKS}:
+            if tensors[name].shape[-1] != cached.past + x.shape[1]:
+                raise UnknownCall
+            room = cache.capacity - tensors[name].shape[-1]
+            tensors[name] = nn.functional.pad(tensors[name], (0, room))
+        y = wired.stack.run(tensors, cache)
+        cached.commit(x.shape[1])
+        return y
 
-def _shortcut(
-    stack: Any, family: Family, x: Tensor, mask: Any, keywords: dict[str, Any]
-) -> tuple[Shortcut | None, RealTokens | None]:
-    """What gives each layer's attention its tensors, and the real tokens if only those are run."""
-    has_bias = _has_position_bias(family)
-    real = None if mask is None else _keys_seen(mask, x)
-    if real is None and not (has_bias and mask is None):
-        return None, None
-    skips = real is not None and may_skip(stack, real, is_asked_to_skip(stack), has_bias)
-    # Under a finite additive mask, a sample that is all padding attends to all of it.
-    if real is not None and not (
-        skips or ((has_bias or is_worth_packing_keys(real)) and real.any(1).all())
-    ):
-        return None, None
-    layers = plain_parts(stack.layer, family, keywords)
-    if not (layers and all(is_known_mask(mask, parts) for parts in layers)):
-        return None, None
+    def _wiring(self, parts: Parts, inputs: Inputs, x: Tensor, padding: Padding | None) -> Wiring:
+        shared = (parts.cache_name, "encoder_hidden_states")
+        is_alike = all(inputs.get(name) is self.first.get(name) for name in shared)
+        if not (is_alike and _layer.takes(parts, inputs) and _layer.has_kernels(parts, inputs)):
+            raise UnknownCall
+        own, options = _layer.attending(parts, inputs, x, padding)
+        self.tensors["token_offsets"] = own.pop("query_offsets", None)
+        crosses = inputs.get("encoder_hidden_states") is not None
+        cross = self._named(_layer.cross_masks(inputs, x)) if crosses else None
+        return self._named(own), tuple(options.items()), cross
 
-    tensors: Tensors = {"position_bias": stack.compute_position_bias(x[:1])[0]} if has_bias else {}
-    if real is None:
-        return lambda *_: (tensors, {}), None
-    if has_bias and not skips:
-        return lambda *_: (tensors | {"hide_keys": ~real}, {}), None
-    tokens = RealTokens.of(real)
-    if skips:
-        return lambda *_: (tensors | {"query_offsets": tokens.offsets}, {}), tokens
-    # No query sees the padding, so it needs no keys or values.
-    return lambda _, x: ({"key": tokens.among(x), "key_offsets": tokens.offsets}, {}), None
-
-
-def _keys_seen(mask: Any, x: Tensor) -> Tensor | None:
-    """[batch, tokens], if the mask does nothing but hide some keys from all queries."""
-    if not isinstance(mask, Tensor) or mask.dim() != 4 or mask.numel() == 0 or mask.requires_grad:
-        return None
-    if mask.shape[0] not in (1, x.shape[0]) or mask.shape[3] != x.shape[1]:
-        return None
-    row = mask[:, :1, :1]
-    if mask.is_floating_point():
-        seen = row == 0
-        only_hides = bool((seen | (row <= torch.finfo(mask.dtype).min)).all())
-    else:
-        seen, only_hides = row, mask.dtype == torch.bool
-    if only_hides and torch.equal(mask, row.expand_as(mask)):
-        return seen[:, 0, 0].expand(x.shape[:2])
-    return None
+    def _named(self, tensors: dict[str, Any]) -> Pairs:
+        for tensor in tensors.values():
+            name, _ = self._names.setdefault(id(tensor), (f"given {len(self._names)}", tensor))
+            self.tensors[name] = tensor
+        return tuple((slot, self._names[id(tensor)][0]) for slot, tensor in tensors.items())
