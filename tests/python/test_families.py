@@ -184,8 +184,9 @@ def test_the_room_in_a_cache_holds_nothing_of_the_heap():
 @pytest.mark.parametrize("activation", ["gelu_fast", "gelu_accurate"])
 def test_each_gelu_that_the_loader_knows_is_fused(activation):
     stock = tiny("bert", hidden_act=activation)
+    ours = sf.accelerate(copy.deepcopy(stock))
     with our_calls() as calls:
-        assert_close(run(sf.accelerate(copy.deepcopy(stock))), run(stock))
+        assert_close(run(ours), run(stock))
     assert blocks_in(calls) == blocks_of(stock)
 
 
@@ -283,7 +284,7 @@ def test_exporting_and_forward_derivatives(name, convert):
 @pytest.mark.parametrize("name", ["modernbert", "mpnet", "dinov2", "qwen3", "gpt2", "t5"])
 @torch.no_grad()
 def test_lower_precisions_reach_the_fused_blocks(name, precision, most):
-    stock = tiny(name)
+    stock = tiny(name, **{"d_model" if name == "t5" else "hidden_size": 64})  # Or none is rounded.
     ours = sf.freeze(copy.deepcopy(stock), precision=precision)
     with our_calls() as calls:
         actual, expected = (model(**inputs_for(model))[0] for model in (ours, stock))

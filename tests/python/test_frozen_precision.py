@@ -187,6 +187,11 @@ def test_a_part_may_have_a_precision_of_its_own():
     assert [entry.precision for entry in sf.report(model)] == ["int8", "float32"]
 
 
+def test_the_report_shows_that_a_narrow_weight_stays_exact(precision):
+    model = frozen(nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 64), nn.Linear(64, 2)), precision)
+    assert [entry.precision for entry in sf.report(model)] == ["float32", precision, "float32"]
+
+
 @pytest.mark.parametrize(
     ("precision", "dtype", "message"),
     [

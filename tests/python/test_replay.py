@@ -35,6 +35,7 @@ LAYERS = {
         lambda: nn.LSTM(8, 6, 2, batch_first=True, bidirectional=True, proj_size=4),
         lambda: (randn(3, 2, 8), None),
     ),
+    "wide lstm": (lambda: nn.LSTM(64, 64), lambda: (randn(2, 3, 64),)),
     "gru": (lambda: nn.GRU(8, 8, 2), lambda: (randn(3, 3, 8),)),
     "rnn, unbatched": (lambda: nn.RNN(8, 8), lambda: (randn(1, 8), randn(1, 8))),
     "lstm cell": (lambda: nn.LSTMCell(8, 8), lambda: (randn(3, 8), (randn(3, 8), randn(3, 8)))),
@@ -261,7 +262,7 @@ def test_tracers_and_transforms_see_the_call():
 
 
 def test_another_precision_is_obeyed():
-    ours, stock, arguments = recorded("lstm", sf.freeze)
+    ours, stock, arguments = recorded("wide lstm", sf.freeze)
     exact = ours(*arguments)[0]
     rounded = sf.freeze(copy.deepcopy(stock), precision="int8")(*arguments)[0]
     assert not torch.equal(rounded, exact)

@@ -90,7 +90,7 @@ def is_tracing() -> bool:
 
 def is_inside_compiler() -> bool:
     """In PyTorch 2.10, ``is_compiling()`` is false in the compiler's own code."""
-    return is_compiling() or bool(_compilation())
+    return is_compiling() or (bool(_compilation()) and not is_inside_export())
 
 
 def is_inside_export() -> bool:

@@ -18,8 +18,8 @@ from seqfuse.torch.convert._roles import (
     role_for,
 )
 from seqfuse.torch.dispatch._routing import why_left_to_stock
-from seqfuse.torch.frozen._rounding import EXACT, precision_for
-from seqfuse.torch.frozen._weight import FrozenWeight, why_plain
+from seqfuse.torch.frozen._rounding import EXACT
+from seqfuse.torch.frozen._weight import FrozenWeight, precision_of, why_plain
 from seqfuse.torch.guard._attachment import Role, has_foreign_forward, role_of
 from seqfuse.torch.modules import _products
 from seqfuse.torch.modules._feed_forward import FusedFeedForward
@@ -205,9 +205,8 @@ def _matrices(modules: list[nn.Module]) -> list[Any]:
 def _precision(modules: list[nn.Module]) -> str:
     names = []
     for weight in _matrices(modules):
-        asked = weight.precision if type(weight) is FrozenWeight else EXACT
-        is_exact = precision_for(weight.dtype, asked) == EXACT
-        names.append(str(weight.dtype) if is_exact else asked)
+        precision = precision_of(weight)
+        names.append(str(weight.dtype) if precision == EXACT else precision)
     names = names or [str(p.dtype) for m in modules for p in m.parameters(recurse=False)]
     return ", ".join(sorted({name.removeprefix("torch.") for name in names}))
 

@@ -314,6 +314,12 @@ def _rounded(weight: FrozenWeight) -> PackedWeight | None:
     return weight.rounding.of(_matrix(weight.data, weight.is_in_out))
 
 
+def precision_of(weight: Tensor) -> str:
+    """Of its products. The packer leaves a narrow weight exact, whatever was asked."""
+    packed = (weight.packed or _rounded(weight)) if type(weight) is FrozenWeight else None
+    return packed.format.precision if packed else EXACT
+
+
 _SOLE_OWNER = _internals.count_owners(torch.empty(1, device="cpu"))
 
 

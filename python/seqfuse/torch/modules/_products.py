@@ -41,7 +41,7 @@ from seqfuse.torch.guard._known_code import KnownCode, stock_code
 _NO_OPTIONS: Options = {}
 # Whether we use bfloat16 instructions too. Autocast's conversions then cost oneDNN its lead.
 _HAS_BFLOAT16_DOT = (
-    PackedWeight(torch.ones(1, 2, dtype=torch.float32, device="cpu"), "bfloat16").format.layout
+    PackedWeight(torch.ones(64, 64, dtype=torch.float32, device="cpu"), "bfloat16").format.layout
     == "pairs"
 )
 
