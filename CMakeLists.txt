@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(seqfuse VERSION 0.2.0 LANGUAGES CXX)
+project(seqfuse VERSION 0.3.0 LANGUAGES CXX)
 
 option(SEQFUSE_BUILD_TESTS "Build the C++ tests, examples and benchmarks" OFF)
 option(SEQFUSE_BUILD_COMMUNICATORS "Build the MPI and NCCL libraries, where they are found" ON)
