@@ -159,7 +159,7 @@ bool Holds(const nb::tuple& guard, nb::handle module) {
     if (!nb::getattr(module.type(), name).is(Item(method, 1))) return false;
     if (!std::exchange(is_first, false) && Lookup(own, name)) return false;
   }
-  if (FieldOf(guard, kContents).size() > 0 && !HasContents(guard, module, own)) return false;
+  if (!FieldOf(guard, kContents).empty() && !HasContents(guard, module, own)) return false;
   const nb::tuple attributes = FieldOf(guard, kAttributes);
   return std::all_of(attributes.begin(), attributes.end(), [](nb::handle attribute) {
     return nb::getattr(Item(attribute, 0), Item(attribute, 1), nb::none()).is(Item(attribute, 2));
