@@ -6,7 +6,7 @@ cd "$(dirname "$0")/../.."
 shared=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
 # The tests that lean most on each library's inner workings.
-of_torch=(tests/python/test_{internals,convert,frozen,replay,stored,tracing,transformer,transforms}.py)
+of_torch=(tests/python/test_{internals,convert,fast_path,frozen,lifetime,replay,stored,tracing,transformer,transforms}.py)
 of_transformers=(tests/python/test_{architectures,hugging_face}.py)
 export SEQFUSE_TEST_ARCHITECTURES=bert,distilbert,modernbert,gpt2,llama,qwen3,t5,bart,whisper,vit,clip
 # These expect every family to be fused, and an older release may have written one differently.

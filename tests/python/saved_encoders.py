@@ -3,7 +3,7 @@
 import torch
 import transformers
 from support import assert_close
-from test_families import MODELS, TEXT_ENCODERS, inputs_for, tiny
+from tiny_families import MODELS, TEXT_ENCODERS, inputs_for, tiny
 
 from seqfuse import load_encoder
 

@@ -15,6 +15,8 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 import pytest
+import torch
+import transformers
 from architecture_sweep import ROUTINGS, Outcome, compare
 from tiny_models import MODEL_CLASSES
 
@@ -40,6 +42,9 @@ def _prepare_process():
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     faulthandler.enable()
     warnings.simplefilter("ignore")
+    # transformers 5.0 can hide all keys from a padded query with a finite mask. The gradient of
+    # PyTorch's flash attention is then far from the true one, so its plain attention is the oracle.
+    torch.backends.cuda.enable_flash_sdp(not transformers.__version__.startswith("5.0."))
     gc.freeze()  # Collections would otherwise walk all of PyTorch and transformers.
 
 

@@ -18,7 +18,7 @@ from repository import EXAMPLES, ROOT, python
 from safetensors.torch import load_file, save_file, save_model
 from saved_encoders import VARIANTS, arrays, check, saved, states_of
 from support import assert_close
-from test_families import HOLES, LEFT, RIGHT, TEXT_ENCODERS, TEXTS, inputs_for, tiny
+from tiny_families import HOLES, LEFT, RIGHT, TEXT_ENCODERS, TEXTS, inputs_for, tiny
 
 import seqfuse
 import seqfuse.torch as sf

@@ -10,90 +10,27 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from support import assert_close, attended_tokens, our_calls, randomized, stack_calls
-from transformers import AutoConfig, AutoModel, AutoTokenizer, DynamicCache
+from support import assert_close, attended_tokens, our_calls, stack_calls
+from tiny_families import (
+    GENERATORS,
+    HOLES,
+    LAYERS,
+    LEFT,
+    MODELS,
+    RIGHT,
+    TEXT_ENCODERS,
+    TEXTS,
+    inputs_for,
+    tiny,
+)
+from transformers import AutoModel, AutoTokenizer, DynamicCache
 
 import seqfuse.torch as sf
 from seqfuse.torch.convert.hugging_face import _model
 from seqfuse.torch.convert.hugging_face._families import FAMILIES
 
-LAYERS = 3
-SIZES = {"hidden_size": 16, "num_hidden_layers": LAYERS, "num_attention_heads": 2}
-WIDE = SIZES | {"intermediate_size": 24}
-TOKENS = {"vocab_size": 30, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
-TEXT, IMAGE = WIDE | TOKENS, {"image_size": 8, "patch_size": 4}
-LLAMA = TEXT | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 6}
-PAIR = TOKENS | {"d_model": 16, "decoder_start_token_id": 0}
-T5 = PAIR | {"num_layers": LAYERS, "num_heads": 2, "d_kv": 6, "d_ff": 24}
-BART = PAIR | {
-    f"{side}_{name}": size
-    for side in ("encoder", "decoder")
-    for name, size in (("layers", LAYERS), ("attention_heads", 2), ("ffn_dim", 24))
-}
-
-# By model type. What follows a space tells variants apart.
-MODELS = {
-    **dict.fromkeys(["bert", "roberta", "xlm-roberta", "camembert", "mpnet"], TEXT),
-    "electra": TEXT | {"embedding_size": 16},
-    "distilbert": SIZES | TOKENS | {"hidden_dim": 24},
-    "modernbert": TEXT
-    | {"local_attention": 4, "global_attn_every_n_layers": 2, "cls_token_id": 0, "sep_token_id": 2},
-    "modernbert with biases": TEXT
-    | {
-        "attention_bias": True,
-        "mlp_bias": True,
-        "norm_bias": True,
-        "cls_token_id": 0,
-        "sep_token_id": 2,
-    },
-    **dict.fromkeys(["vit", "deit", "clip_vision_model", "siglip_vision_model"], WIDE | IMAGE),
-    "dinov2": SIZES | IMAGE,
-    "dinov2 gated": SIZES | IMAGE | {"use_swiglu_ffn": True, "drop_path_rate": 0.2},
-    "clip_text_model": TEXT,
-    **dict.fromkeys(["llama", "qwen2", "qwen3"], LLAMA),
-    "mistral": LLAMA | {"sliding_window": None},
-    "gpt2": SIZES | TOKENS | {"scale_attn_by_inverse_layer_idx": True},
-    "whisper": BART | {"num_mel_bins": 4, "max_source_positions": 5, "begin_suppress_tokens": None},
-    "bart": BART,
-    "marian": BART | {"decoder_vocab_size": 30},
-    "t5": T5,
-    "mt5": T5,  # It is gated.
-}
-GENERATORS = {
-    **dict.fromkeys(
-        ["llama", "mistral", "qwen2", "qwen3", "gpt2"], transformers.AutoModelForCausalLM
-    ),
-    **dict.fromkeys(["bart", "marian", "t5", "mt5"], transformers.AutoModelForSeq2SeqLM),
-    "whisper": transformers.AutoModelForSpeechSeq2Seq,
-}
-TEXT_ENCODERS = [name.replace("_", "-") for name, f in FAMILIES.items() if f.text_encoder]
-RIGHT = torch.arange(9) < torch.tensor([[9], [3], [6]])
-LEFT, HOLES = RIGHT.flip(1), RIGHT & (torch.arange(9) != 1)
-TEXTS = [
-    "A short one.",
-    "It was a dull, overlong film, and I left well before the end.",
-    "What a delight it was!",
-]
-
 every_model = pytest.mark.parametrize("name", MODELS)
 both_implementations = pytest.mark.parametrize("implementation", ["sdpa", "eager"])
-
-
-def tiny(name, implementation="sdpa", head=AutoModel, **settings):
-    config = AutoConfig.for_model(name.split()[0], **MODELS[name] | settings)
-    implementation = "eager" if name == "mpnet" else implementation
-    return randomized(head.from_config(config, attn_implementation=implementation)).eval()
-
-
-def inputs_for(model, mask=RIGHT):
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(3, 30, mask.shape, generator=generator)
-    inputs = {
-        "input_ids": {"input_ids": ids.masked_fill(~mask, 1), "attention_mask": mask.long()},
-        "pixel_values": {"pixel_values": torch.randn(3, 3, 8, 8, generator=generator)},
-        "input_features": {"input_features": torch.randn(3, 4, 10, generator=generator)},
-    }[model.main_input_name]
-    return inputs | ({"decoder_input_ids": ids[:, :4]} if model.config.is_encoder_decoder else {})
 
 
 def tensors_of(outputs):

@@ -6,9 +6,9 @@ import pickle
 
 import pytest
 import torch
+from frozen_weights import ALIASES, READS, WRITES, serve
 from models import IDS, bert
 from support import assert_close, assert_same_state, first, packed, randomized
-from test_frozen import ALIASES, READS, WRITES, serve
 from tiny_models import tiny_inputs, tiny_model
 from torch import nn
 from transformers.pytorch_utils import Conv1D

@@ -359,3 +359,12 @@ def test_a_layer_passes_over_no_argument(kind, convert):
         {"position_bias": torch.randn(1, 2, 5, 5)},
     ):
         assert_close(*(model.encoder.layer[0](X, **keywords) for model in (ours, stock)))
+
+
+def test_a_forward_that_a_tool_has_put_back_keeps_the_block_fused(convert):
+    stock = bert(intermediate_size=20)  # No other test has had its trial.
+    for module in stock.modules():
+        module.forward = module.forward
+    assert {entry.tier for entry in sf.report(convert(stock)) if ".layer." in entry.name} == {
+        "block"
+    }

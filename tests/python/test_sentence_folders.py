@@ -8,7 +8,7 @@ import torch
 import transformers
 from saved_encoders import arrays, check, saved, states_of
 from support import assert_close
-from test_families import HOLES, inputs_for
+from tiny_families import HOLES, inputs_for
 from torch.nn.functional import normalize
 
 from seqfuse import ArgumentError, load_encoder

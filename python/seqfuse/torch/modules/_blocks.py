@@ -164,7 +164,7 @@ def _describe(block: nn.Module) -> str:
         for name, value in _without_rates(module):
             if name == "config":
                 facts.append(_without_rates(value))
-            elif name[0] != "_" and name not in ("training", "layer_idx"):
+            elif name[0] != "_" and name not in ("training", "layer_idx", "forward"):
                 facts += [name, getattr(value, "shape", value)]
     return repr(facts)
 
@@ -194,6 +194,7 @@ def _agree(
     twin = stand_in(block, random_like)
     for module in twin.modules():
         module.training = False
+        vars(module).pop("forward", None)  # A tool may have left the class's own on the original.
     try:
         return all(
             ours.shape == stock.shape and (ours - stock).abs().max() <= 1e-4 * stock.abs().max()
