@@ -67,7 +67,7 @@ FAULTS = [
     (
         "a hidden slice that ends within a run",
         "dense/feed_forward.cc",
-        "in_words ? «kInt8Run»",
+        "in_words ? «kLongestRun»",
         "kDepthBlock",
         "*LowerPrecisions*/FeedForward",
     ),

@@ -6,6 +6,7 @@
 namespace seqfuse {
 namespace {
 
+static_assert(kInt8Run == kLongestRun, "the packer hands over one run at a time");
 constexpr int64_t kBlockWords = kRotatedBlock / 4;
 
 struct Run {
@@ -47,6 +48,12 @@ void MultiplyByFactors(PanelValues& values, int64_t depth) {
   }
 }
 
+BalancePlaces BalanceOfRun(const Tensor& panel, Range inputs) {
+  BalancePlaces places = BalanceIn(panel);
+  places.runs += inputs.begin / kInt8Run;
+  return places;
+}
+
 void Apply(BalancePlaces places, PanelValues& values, int64_t inputs) {
   const RunBalance& balance = *places.runs;
   balance.ForEachExactInput(
@@ -84,9 +91,9 @@ void StoreBalance(const std::optional<Balance>& balance, int64_t inputs, RunBala
   }
 }
 
-void QuantizeRun(PanelValues& values, int64_t inputs, BalancePlaces balance, void* lines) {
-  Apply(balance, values, inputs);
-  const int64_t depth = RoundUp(inputs, kRotatedBlock);
+void PackQuads(PanelValues& values, const Tensor& panel, Range inputs, void* lines) {
+  Apply(BalanceOfRun(panel, inputs), values, inputs.size());
+  const int64_t depth = RoundUp(inputs.size(), kRotatedBlock);
   MultiplyByFactors(values, depth);
   Hadamard(values, depth);
 
@@ -131,8 +138,8 @@ void QuantizeRun(PanelValues& values, int64_t inputs, BalancePlaces balance, voi
   std::memcpy(lines, &run, Run::Bytes(depth));
 }
 
-void DequantizeRun(const void* lines, int64_t inputs, BalancePlaces balance, PanelValues& values) {
-  const int64_t depth = RoundUp(inputs, kRotatedBlock);
+void UnpackQuads(const void* lines, const Tensor& panel, Range inputs, PanelValues& values) {
+  const int64_t depth = RoundUp(inputs.size(), kRotatedBlock);
   Run run;
   std::memcpy(&run, lines, Run::Bytes(depth));
   for (int64_t step = 0; step < depth; ++step) {
@@ -145,7 +152,7 @@ void DequantizeRun(const void* lines, int64_t inputs, BalancePlaces balance, Pan
     for (int64_t output = 0; output < kPanelWidth; ++output)
       values[step][output] *= run.scales[output];
   }
-  Undo(balance, values, inputs);
+  Undo(BalanceOfRun(panel, inputs), values, inputs.size());
 }
 
 }  // namespace seqfuse

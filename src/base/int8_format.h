@@ -21,6 +21,10 @@
 
 namespace seqfuse {
 
+inline constexpr int64_t kRotatedBlock = TraitsOf(Layout::kQuads).block;
+inline constexpr int64_t kInt8Run = TraitsOf(Layout::kQuads).run;
+inline constexpr int64_t kInt8HeaderWords = TraitsOf(Layout::kQuads).header_lines;
+
 // The signs, over 64 so that no sum of a block can overflow.
 inline constexpr std::array<float, kRotatedBlock> kRotationFactors = [] {
   constexpr uint64_t kSigns = 0x9E37'79B9'7F4A'7C15;  // The golden ratio's first bits.
@@ -71,13 +75,5 @@ struct BalancePlaces {
 BalancePlaces BalanceIn(const Tensor& packed);
 
 void StoreBalance(const std::optional<Balance>& balance, int64_t inputs, RunBalance* runs);
-
-// Some steps of depth of one panel: [depth][output]. Zeros follow them to the end of a block.
-using PanelValues = std::array<std::array<float, kPanelWidth>, kInt8Run>;
-
-// Between `inputs` steps of values, which the first overwrites, and the lines of one run. The
-// balance is that run's and that panel's.
-void QuantizeRun(PanelValues& values, int64_t inputs, BalancePlaces balance, void* lines);
-void DequantizeRun(const void* lines, int64_t inputs, BalancePlaces balance, PanelValues& values);
 
 }  // namespace seqfuse

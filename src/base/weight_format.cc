@@ -27,12 +27,6 @@ int64_t OwnPanels(const Tensor& packed) {
 // the last one steps over the panels that were cut off its end: it is 1 more than their number.
 int64_t PanelsToBalance(const Tensor& packed) { return OwnPanels(packed) - 1 + packed.strides[1]; }
 
-BalancePlaces BalanceOfRun(const Tensor& panel, int64_t first_input) {
-  BalancePlaces places = BalanceIn(panel);
-  places.runs += first_input / kInt8Run;
-  return places;
-}
-
 // Calls body(the part of `plain` in a panel, the part of `packed` that goes with it).
 void ForEachPanel(const Tensor& plain, const Tensor& packed, int threads,
                   FunctionRef<void(const Tensor&, const Tensor&)> body) {
@@ -54,23 +48,17 @@ Tensor ByOutput(const Tensor& panel, void* lines, DType dtype, int64_t depth) {
       .Slice(0, panel.format.first_lane, panel.shape[0]);
 }
 
-// For a panel of words: calls body(the part of `plain` in a run, room for its values, its lines,
-// its first input).
+// For a panel of words: calls body(some inputs, the part of `plain` that they are, room for its
+// values, its lines).
 void ForEachRun(const Tensor& plain, const Tensor& panel,
-                FunctionRef<void(const Tensor&, PanelValues&, void*, int64_t)> body) {
+                FunctionRef<void(Range, const Tensor&, PanelValues&, void*)> body) {
   const Range all = {0, plain.shape[1]};
-  for (int64_t first = 0; first < all.end; first += kInt8Run) {
+  for (int64_t first = 0; first < all.end; first += kLongestRun) {
+    const Range inputs = all.From(first, kLongestRun);
     PanelValues values = {};
-    body(plain.Slice(1, first, all.From(first, kInt8Run).size()), values,
-         Line(panel, PanelLines(panel.format.layout, first)), first);
+    body(inputs, plain.Slice(1, first, inputs.size()), values,
+         Line(panel, PanelLines(panel.format.layout, first)));
   }
-}
-
-// The even or the odd steps of `depth` that lie in pairs at `lines`, and the same among `values`.
-std::pair<Tensor, Tensor> HalfOfPairs(void* lines, PanelValues& values, int64_t depth, int odd) {
-  const Shape shape = {DivideUp(depth, 2), kPanelWidth};
-  return {Tensor(static_cast<BFloat16*>(lines) + 1 - odd, shape, {2 * kPanelWidth, 2}),
-          Tensor(values[odd].data(), shape, {2 * kPanelWidth, 1})};
 }
 
 // Copies a matrix on this thread, a row at a time.
@@ -99,33 +87,24 @@ void PackPanel(const Tensor& plain, const Tensor& panel) {
     if (plain.shape[0] < kPanelWidth) std::memset(panel.data, 0, PackedBytes(panel));
     return CopyRows(plain, ByOutput(panel, panel.data, EntryType(panel), plain.shape[1]));
   }
-  ForEachRun(plain, panel, [&](const Tensor& run, PanelValues& values, void* lines, int64_t first) {
-    const int64_t depth = run.shape[1];
+  ForEachRun(plain, panel, [&](Range inputs, const Tensor& run, PanelValues& values, void* lines) {
     Gather(run, panel, values);
-    if (panel.format.layout == Layout::kQuads)
-      return QuantizeRun(values, depth, BalanceOfRun(panel, first), lines);
-    for (const int odd : {0, 1}) {
-      const auto [halves, steps] = HalfOfPairs(lines, values, depth, odd);
-      CopyRows(steps, halves);
-    }
+    TraitsOf(panel.format.layout).pack(values, panel, inputs, lines);
   });
 }
 
 void UnpackPanel(const Tensor& panel, const Tensor& plain, StripCopier copy) {
   if (!HoldsWords(panel.format.layout))
     return CopyRows(ByOutput(panel, panel.data, EntryType(panel), plain.shape[1]), plain, copy);
-  ForEachRun(plain, panel, [&](const Tensor& run, PanelValues& values, void* lines, int64_t first) {
-    const int64_t depth = run.shape[1];
-    if (panel.format.layout == Layout::kQuads) {
-      DequantizeRun(lines, depth, BalanceOfRun(panel, first), values);
-    } else {
-      for (const int odd : {0, 1}) {
-        const auto [halves, steps] = HalfOfPairs(lines, values, depth, odd);
-        CopyRows(halves, steps);
-      }
-    }
-    CopyRows(ByOutput(panel, values.data(), DType::kFloat32, depth), run, copy);
+  ForEachRun(plain, panel, [&](Range inputs, const Tensor& run, PanelValues& values, void* lines) {
+    TraitsOf(panel.format.layout).unpack(lines, panel, inputs, values);
+    CopyRows(ByOutput(panel, values.data(), DType::kFloat32, inputs.size()), run, copy);
   });
+}
+
+// The precision that loses nothing of a dtype's values.
+Precision PrecisionOf(DType dtype) {
+  return dtype == DType::kBFloat16 ? Precision::kBFloat16 : Precision::kExact;
 }
 
 }  // namespace
@@ -143,15 +122,13 @@ Precision PrecisionNamed(std::string_view name) {
 }
 
 bool IsKnown(const WeightFormat& format, DType dtype) {
+  if (!format.packed() || static_cast<size_t>(format.layout) >= kFormatTraits.size()) return false;
+  const FormatTraits& traits = TraitsOf(format.layout);
   const bool exact = format.precision == Precision::kExact;
-  const bool int8 = format.precision == Precision::kInt8;
-  if (format.precision > Precision::kInt8 || (!exact && dtype == DType::kFloat64)) return false;
-  if (format.scales != (int8 ? WeightFormat::Scales::kPerOutput : WeightFormat::Scales::kNone))
-    return false;
-  if (format.first_lane >= kPanelWidth) return false;
-  if (int8) return format.layout == Layout::kQuads;
-  return format.layout == Layout::kPanels ||
-         (format.layout == Layout::kPairs && (!exact || dtype == DType::kBFloat16));
+  if (format.scales != traits.scales || format.first_lane >= kPanelWidth) return false;
+  if (!exact && dtype == DType::kFloat64) return false;
+  if (!HoldsWords(format.layout)) return format.precision <= Precision::kBFloat16;
+  return traits.precision == (exact ? PrecisionOf(dtype) : format.precision);
 }
 
 Tensor PackedLike(const Tensor& weight, Precision precision) {
@@ -159,8 +136,8 @@ Tensor PackedLike(const Tensor& weight, Precision precision) {
           "pack: weight must be a floating-point matrix on the cpu, got ", weight, " on ",
           weight.device);
   Require(!weight.format.packed(), "pack: weight is packed already");
-  Require(precision <= Precision::kInt8, "pack: precision must be exact, bfloat16 or int8, got ",
-          precision);
+  Require(static_cast<size_t>(precision) < kPrecisionNames.size(),
+          "pack: precision must be exact, bfloat16 or int8, got ", precision);
   Require(precision == Precision::kExact || weight.dtype != DType::kFloat64,
           "pack: a float64 weight is always exact; convert it to float32 for precision ",
           precision);
@@ -171,17 +148,19 @@ Tensor PackedLike(const Tensor& weight, Precision precision) {
 }
 
 WeightFormat FormatFor(const Tensor& weight, Precision precision) {
-  if (precision == Precision::kInt8)
-    return {precision, Layout::kQuads, WeightFormat::Scales::kPerOutput};
-  const bool pairs = precision == Precision::kBFloat16 ||
-                     (weight.dtype == DType::kBFloat16 && !IsTooNarrowToRound(weight));
-  return {precision, pairs && cpu::Has(cpu::kBFloat16Dot) ? Layout::kPairs : Layout::kPanels};
+  const bool as_it_is = precision == Precision::kExact && !IsTooNarrowToRound(weight);
+  const Precision stored = as_it_is ? PrecisionOf(weight.dtype) : precision;
+  for (const FormatTraits& traits : kFormatTraits) {
+    if (HoldsWords(traits.layout) && traits.precision == stored && cpu::Has(traits.needs))
+      return {precision, traits.layout, traits.scales};
+  }
+  return {precision, Layout::kPanels};
 }
 
 int64_t PackedBytes(const Tensor& packed) {
   const int64_t lines = PanelLines(packed.format.layout, packed.shape[1]);
   const int64_t line_bytes = kPanelWidth * SizeOf(EntryType(packed));
-  if (packed.format.layout != Layout::kQuads)
+  if (!TraitsOf(packed.format.layout).balanced)
     return CheckedProduct({OwnPanels(packed), lines, line_bytes});
   Require(Range{1, kMaxElements}.contains(packed.strides[1]), "no packed weight has the strides ",
           packed.strides);
@@ -191,7 +170,7 @@ int64_t PackedBytes(const Tensor& packed) {
 
 BalancePlaces BalanceIn(const Tensor& packed) {
   const int64_t panels = PanelsToBalance(packed), inputs = packed.shape[1];
-  void* runs = Line(packed, panels * PanelLines(Layout::kQuads, inputs));
+  void* runs = Line(packed, panels * PanelLines(packed.format.layout, inputs));
   const intptr_t end = reinterpret_cast<intptr_t>(runs) + BalanceBytes(inputs);
   return {static_cast<RunBalance*>(runs),
           reinterpret_cast<ExactWeights*>(end - panels * int64_t{sizeof(ExactWeights)})};
@@ -199,7 +178,7 @@ BalancePlaces BalanceIn(const Tensor& packed) {
 
 void PackWeight(const Tensor& weight, const Tensor& packed) {
   if (weight.size() == 0) return;
-  if (packed.format.layout == Layout::kQuads)
+  if (TraitsOf(packed.format.layout).balanced)
     StoreBalance(BalanceOf(weight), weight.shape[1], BalanceIn(packed).runs);
   ForEachPanel(weight, packed, ResolveThreads(0),
                [](const Tensor& plain, const Tensor& panel) { PackPanel(plain, panel); });
@@ -217,7 +196,7 @@ Tensor SliceOutputs(const Tensor& weight, int64_t begin, int64_t count) {
   slice.data = Line(weight, lane / kPanelWidth * PanelLines(weight.format.layout, weight.shape[1]));
   slice.shape[0] = count;
   slice.format.first_lane = static_cast<uint8_t>(lane % kPanelWidth);
-  if (weight.format.layout == Layout::kQuads)
+  if (TraitsOf(weight.format.layout).balanced)
     slice.strides[1] += OwnPanels(weight) - lane / kPanelWidth - OwnPanels(slice);
   return slice;
 }

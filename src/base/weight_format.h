@@ -3,49 +3,22 @@
 
 #include <string_view>
 
-#include "base/arithmetic.h"
 #include "base/copy.h"
+#include "base/format_traits.h"
 #include "seqfuse/tensor.h"
 
 namespace seqfuse {
 
-using Layout = WeightFormat::Layout;
-
-// A panel holds 16 outputs of an [out, in] weight, as lines with an entry for each. The last panel
-// is padded with zeros. Sixteen floats are a cache line, and a whole number of vectors on every
-// instruction set. What an entry is depends on the layout:
-//
-//   kPanels  One value.
-//   kPairs   A 32-bit word of two bfloat16 values, the earlier in the high half.
-//   kQuads   A 32-bit word of four int8 values, or of a run's header. See int8_format.h.
-//
-// Panels of quads are followed by the balance of their inputs, which all of them share.
-inline constexpr int64_t kPanelWidth = 16;
-inline constexpr WeightFormat kExactPanels = {.layout = Layout::kPanels};
-
-inline constexpr int64_t kRotatedBlock = 64;
-inline constexpr int64_t kInt8Run = 512;
-inline constexpr int64_t kInt8HeaderWords = 2;
-
 // Rounding an activation takes about as long as multiplying it by one panel in float32, and int8
 // pads the inputs to a block. So such a weight would gain little or nothing, and stays exact.
 inline bool IsTooNarrowToRound(const Tensor& weight) {
-  return weight.shape[0] <= kPanelWidth || weight.shape[1] < kRotatedBlock;
+  return weight.shape[0] <= kPanelWidth ||
+         weight.shape[1] < int64_t(TraitsOf(Layout::kQuads).block);
 }
 
-constexpr bool HoldsWords(Layout layout) { return layout > Layout::kPanels; }
-
-// The lines of a panel that hold its first `depth` values.
-constexpr int64_t PanelLines(Layout layout, int64_t depth) {
-  if (!HoldsWords(layout)) return depth;
-  if (layout == Layout::kPairs) return DivideUp(depth, 2);
-  return RoundUp(depth, kRotatedBlock) / 4 + DivideUp(depth, kInt8Run) * kInt8HeaderWords;
-}
-
-// The dtype of a packed weight's entries. Words count as int32.
-inline DType EntryType(const Tensor& packed) {
-  if (HoldsWords(packed.format.layout)) return DType::kInt32;
-  return packed.format.precision == Precision::kExact ? packed.dtype : DType::kBFloat16;
+// Whether a product with this weight first narrows its activations, which others may then share.
+inline bool NarrowsActivations(const Tensor& weight) {
+  return TraitsOf(weight.format.layout).activations != Layout::kStrided;
 }
 
 // "exact", "bfloat16" or "int8". Any other name is an error that lists these.

@@ -21,7 +21,8 @@ namespace seqfuse::cpu::HWY_NAMESPACE {
 inline constexpr int64_t kKeyBlock = kDepthBlock;
 // A strip's scores against a block of keys (13 KB) stay in the first-level cache from the first
 // product, through the softmax, to the second.
-inline constexpr int64_t kStripRows = 2 * kTileRows;
+// It is two tiles of the microkernels that InCache() uses.
+inline constexpr int64_t kStripRows = 12;
 
 // The rows of a [batch, heads, positions, width] tensor that belong to a head's queries or keys.
 inline Matrix QueryRows(const Tensor& tensor, const Head& head) {

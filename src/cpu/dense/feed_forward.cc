@@ -18,10 +18,10 @@ namespace seqfuse::cpu::HWY_NAMESPACE {
 namespace {
 
 // The weights are read once a block, so a block has enough rows to make that cost 1 or 2%.
-constexpr int64_t kBlockRows = 128 * kTileRows;
+constexpr int64_t kBlockRows = 8 * kWholeTiles;
 // With this many rows each, threads take blocks of their own and never wait for each other.
 // Half as many do if the weights are in words, and so cost less to read.
-constexpr int64_t kRowsToWorkAlone = 32 * kTileRows;
+constexpr int64_t kRowsToWorkAlone = 2 * kWholeTiles;
 // Otherwise they share each block, and take wide slices so that there are columns for all.
 constexpr int64_t kSharedSlice = 16 * kDepthBlock;
 
@@ -55,8 +55,8 @@ class ForwardPass {
     const Matrix x = Matrix::Of(t_.x).Rows(rows);
     const Matrix floats = pre_norm_ ? buffers.normalized.Rows({0, rows.size()}) : x;
     const Operand input = OperandOf(Matrix::OfWeight(t_.weight1), floats, buffers.narrow_input);
-    for (int64_t first = mine.begin; first < mine.end; first += 2 * kTileRows) {
-      const Range some = mine.From(first, 2 * kTileRows);
+    for (int64_t first = mine.begin; first < mine.end; first += 2 * multiply_.tile_rows()) {
+      const Range some = mine.From(first, 2 * multiply_.tile_rows());
       for (int64_t i = some.begin; pre_norm_ && i < some.end; ++i)
         norm_.Forward(x.At(i), norm_.Measure(x.At(i)), floats.At(i));
       Narrow(input, some);
@@ -111,7 +111,7 @@ class ForwardPass {
         const Range global = columns + slice.begin;
         for (int64_t i = rows.begin; i < rows.end; ++i) {
           float* values = out.At(i, columns.begin);
-          PrefetchRow(saved.pointer<float>(first_row + i + kTileRows, global.begin),
+          PrefetchRow(saved.pointer<float>(first_row + i + multiply_.tile_rows(), global.begin),
                       columns.size());
           ActivateRow(last ? options_.activation : Activation::kNone, precision_, values,
                       bias.pointer<float>(global.begin),
@@ -134,7 +134,7 @@ class ForwardPass {
     // A thread reads only its own part of `ungated` as long as both products are cut alike. They
     // are not if the second half of a stacked weight starts within a panel, or narrows the input
     // for itself.
-    if (!alike || input.weight.format != gate.format) team.Barrier();
+    if (!alike || !Multiplier::CutsAlike(input.weight, gate)) team.Barrier();
     product(alike ? input.narrowed : input.floats, gate, t_.gate_bias, t_.saved_gate, hidden.floats,
             true);
   }
@@ -169,14 +169,14 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& given,
   const FeedForwardTensors t = Unstacked(given, options);
   const int64_t rows = t.x.shape[0], width = t.x.shape[1], hidden = t.weight1.shape[0];
   const Multiplier multiply(context);
-  const bool in_words = HoldsWords(t.weight1.format.layout) || HoldsWords(t.weight2.format.layout);
+  const bool in_words = NarrowsActivations(t.weight1) || NarrowsActivations(t.weight2);
   const int64_t most_rows = in_words ? kNarrowedRows : kBlockRows;
   const int64_t block = std::min(rows, most_rows);
   const int64_t narrow_rows = context.allows_bfloat16() ? block : 0;
   const int64_t normalized_rows = options.normalize_before ? block : 0;
   const int64_t ungated_rows = t.gate_weight ? block : 0;
   // Slices are whole runs of the second product, so that its sums do not depend on their width.
-  const int64_t own_slice = std::min(hidden, in_words ? kInt8Run : kDepthBlock),
+  const int64_t own_slice = std::min(hidden, in_words ? kLongestRun : kDepthBlock),
                 shared_slice = std::min(hidden, kSharedSlice);
   const PrivateMatrix own_normalized(context, normalized_rows, width);
   const PrivateMatrix own_hidden(context, block, own_slice);
@@ -204,7 +204,7 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& given,
     const Intermediates own = {own_normalized[thread], own_hidden[thread], own_ungated[thread],
                                own_narrow_input[thread], own_narrow_hidden[thread]};
     for (int64_t i = 0, blocks = DivideUp(mine.size(), most_rows); i < blocks; ++i) {
-      const Range some = mine.Part(i, blocks, kTileRows);
+      const Range some = mine.Part(i, blocks, multiply.tile_rows());
       pass.Multiply(team, some, alone ? own : shared);
       if (!context.sharded()) pass.Finish(team, some);
     }

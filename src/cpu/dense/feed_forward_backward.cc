@@ -130,9 +130,10 @@ class Branch {
     const float* linear = forward_.saved_hidden.pointer<float>(row, columns.begin);
     const float* gate = forward_.saved_gate.pointer<float>(row, columns.begin);
     for (const Tensor* saved : {&forward_.saved_hidden, &forward_.saved_gate}) {
-      PrefetchRow(saved->pointer<float>(row + kTileRows, columns.begin), columns.size());
+      PrefetchRow(saved->pointer<float>(row + multiply_.tile_rows(), columns.begin),
+                  columns.size());
     }
-    PrefetchRow(hidden_.At(i + kTileRows, local.begin), columns.size());
+    PrefetchRow(hidden_.At(i + multiply_.tile_rows(), local.begin), columns.size());
     DropRow(dropout, {row}, columns, nullptr, factors);
     DifferentiateRow(options_.activation, gate ? gate : linear, hidden, slopes, columns.size());
     ForEachVector(columns.size(), [&](auto at) {

@@ -13,7 +13,7 @@ namespace seqfuse::cpu::HWY_NAMESPACE {
 // With many rows each thread takes its own. With few, each narrows them all, which is quicker than
 // sharing them, and takes a part of each weight.
 void ProjectionsKernel(Context& context, const ProjectionsTensors& t, const NoOptions&) {
-  constexpr int64_t kRowsToWorkAlone = 8 * kTileRows;
+  constexpr int64_t kRowsToWorkAlone = kWholeTiles / 2;
   const int64_t rows = t.x.shape[0], depth = t.x.shape[1];
   const Multiplier multiply(context);
   const PrivateMatrix room(context, std::min(rows, kNarrowedRows), NarrowWidth(depth));
@@ -25,7 +25,7 @@ void ProjectionsKernel(Context& context, const ProjectionsTensors& t, const NoOp
         const Team team = alone ? all.Subteam(1) : all;
         const Range mine = alone ? all.Share(rows) : Range{0, rows};
         for (int64_t i = 0, blocks = DivideUp(mine.size(), kNarrowedRows); i < blocks; ++i) {
-          const Range some = mine.Part(i, blocks, kTileRows);
+          const Range some = mine.Part(i, blocks, multiply.tile_rows());
           const Matrix x = Matrix::Of(t.x).Rows(some), first = Matrix::OfWeight(t.query_weight);
           const Matrix narrowed = multiply.NarrowedIn(room[all.thread()], x, first);
           multiply.Narrow(x, first, narrowed);

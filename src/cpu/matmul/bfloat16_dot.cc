@@ -128,7 +128,8 @@ HWY_FLATTEN void PairAlongRows(const Matrix left, const Matrix pairs) {
   for (int64_t row = 0; row < left.rows; ++row) {
     const T* from = left.At<T>(row);
     float* to = pairs.At(row);
-    if (row + 4 < left.rows && left.rows > 2 * kTileRows) PrefetchRow(left.At<T>(row + 4), depth);
+    if (row + 4 < left.rows && left.rows > int64_t{2} * PairDot::kRows)
+      PrefetchRow(left.At<T>(row + 4), depth);
     for (int64_t index = 0; index < whole; index += 2 * kLanes) {
       if constexpr (std::is_same_v<T, BFloat16>) {
         Store(to + index / 2, PairedAlong(_mm512_loadu_si512(from + index)));
@@ -153,10 +154,10 @@ void PackLeft(const Matrix& left, const Matrix& /*right*/, const Matrix& pairs) 
 
 }  // namespace
 
-constinit const Microkernel kBFloat16Pairs = {.precision = Precision::kBFloat16,
+constinit const Microkernel kBFloat16Pairs = {.layout = Layout::kPairs,
                                               .needs = kBFloat16Dot,
-                                              .layout = Layout::kPairs,
-                                              .run = kDepthBlock,
+                                              .tile = TileOf<PairDot>(),
+                                              .packs_bfloat16 = true,
                                               .pack_left = PackLeft,
                                               .pack_right = PackRight,
                                               .multiply = MultiplyStrips<PairDot>,

@@ -16,18 +16,27 @@ namespace {
 
 // The rows that share one packing of the right operand. Their sums are revisited for each block of
 // depth, so they should stay in the last-level cache.
-constexpr int64_t kBlockRows = 256 * kTileRows;
+constexpr int64_t kBlockRows = 16 * kWholeTiles;
 // The most rows of a left operand that are packed together: 6 cache lines at each depth, if it is
 // transposed.
-constexpr int64_t kGroupRows = 96;
+constexpr int64_t kGroupRows = kWholeTiles;
 // With kNarrowedRows, it takes 200 KB in int8.
 constexpr int64_t kNarrowedDepth = 1024;
 
-HWY_INLINE const Microkernel* Preferred(Precision precision) {
+HWY_INLINE const Microkernel* Preferred(Layout layout) {
   for (const Microkernel* kernel : kMicrokernels) {
-    if (kernel->precision == precision && Has(kernel->needs)) return kernel;
+    if (kernel->layout == layout && Has(kernel->needs)) return kernel;
   }
   return &kFloat32Fma;
+}
+
+// The format of its left operand.
+HWY_INLINE Layout Activations(const Microkernel& kernel) {
+  return TraitsOf(kernel.layout).activations;
+}
+
+HWY_INLINE void SetUp(const Microkernel& kernel) {
+  if (kernel.set_up != nullptr) kernel.set_up();
 }
 
 void ZeroUnlessAdding(const Product& product) {
@@ -47,10 +56,10 @@ HWY_INLINE Matrix RightIn(float* scratch, const Microkernel& kernel, const Matri
 // It keeps the operand's order.
 HWY_INLINE Matrix PackedLeft(const Microkernel& kernel, const Product& product, float* scratch) {
   const Matrix& left = product.left;
-  const int64_t depth = PanelLines(kernel.layout, left.columns);
+  const int64_t depth = PanelLines(Activations(kernel), left.columns);
   Matrix packed = left.column_stride == 1 ? ScratchMatrix(scratch, left.rows, depth)
                                           : ScratchMatrix(scratch, depth, left.rows).Transposed();
-  packed.format.precision = kernel.precision;
+  packed.narrowed_to = Activations(kernel);
   kernel.pack_left(left, product.right, packed);
   return packed;
 }
@@ -80,13 +89,14 @@ void MultiplyTall(const Microkernel& kernel, const Product& product, float* left
   const int64_t step = product.left.column_stride;
   const bool packs_left =
       HoldsWords(kernel.layout) ? !product.left.narrowed() : step > 1 && step % 32 != 16;
-  for (int64_t depth = 0; depth < product.right.rows; depth += kernel.run) {
-    Product run = DepthBlock(product, depth, kernel.run);
+  const auto length = int64_t(TraitsOf(kernel.layout).run);
+  for (int64_t depth = 0; depth < product.right.rows; depth += length) {
+    Product run = DepthBlock(product, depth, length);
     if (!IsReadyFor(kernel, run.right)) {
       const Matrix packed = RightIn(right_scratch, kernel, run.right);
       kernel.pack_right(std::exchange(run.right, packed), packed);
     }
-    const bool last = depth + kernel.run >= product.right.rows;
+    const bool last = depth + length >= product.right.rows;
     MultiplyRun(kernel, run, packs_left, left_scratch, last ? finished : RowsFinished());
   }
 }
@@ -126,10 +136,9 @@ Product Upright(const Product& product) {
 }
 
 // Into how many bands of rows a team cuts a product; each band is then cut into columns.
-int ChooseRowBands(int members, int64_t rows, int64_t columns, bool quantizes) {
-  // Reading a column of the right operand costs as much as this many rows of arithmetic, and a row
-  // of the left one as much as this many columns.
-  const int64_t right_cost = 12, left_cost = quantizes ? 40 : 6;
+int ChooseRowBands(int members, int64_t rows, int64_t columns, int64_t left_cost) {
+  // Reading a column of the right operand costs as much as this many rows of arithmetic.
+  const int64_t right_cost = 12;
   int best = 1;
   int64_t least = std::numeric_limits<int64_t>::max();
   for (int bands = 1; bands <= members; ++bands) {
@@ -144,28 +153,30 @@ int ChooseRowBands(int members, int64_t rows, int64_t columns, bool quantizes) {
 }  // namespace
 
 Multiplier::Multiplier(Context& context, bool may_round)
-    : kernel_(may_round ? Preferred(Precision::kBFloat16) : &kFloat32Fma),
+    : kernel_(may_round ? Preferred(Layout::kPairs) : &kFloat32Fma),
       narrow_kernel_(context.precision() == Precision::kExact ? kernel_ : &kFloat32Fma),
-      int8_kernel_(context.precision() == Precision::kInt8 ? Preferred(Precision::kInt8) : nullptr),
       weights_cached_(context.weights_cached),
       column_block_(RoundDown(
           std::clamp<int64_t>(Caches().second_level / 2 / (4 * kDepthBlock), 128, kMostColumns),
           4 * kPanelWidth)),
       right_(context.Private<float>(kDepthBlock, column_block_)),
-      left_(rounds() || int8_kernel_ != nullptr
+      left_(rounds() || context.precision() > Precision::kBFloat16
                 ? context.Private<float>(kNarrowedRows, Pitch(NarrowWidth(kNarrowedDepth)))
-                : context.Private<float>(kDepthBlock, Pitch(kGroupRows))) {}
-
-HWY_INLINE const Microkernel& Multiplier::KernelFor(const Matrix& right) const {
-  if (right.too_narrow) return *narrow_kernel_;
-  return right.format.layout == Layout::kQuads ? *int8_kernel_ : *kernel_;
+                : context.Private<float>(kDepthBlock, Pitch(kGroupRows))) {
+  for (const FormatTraits& traits : kFormatTraits) {
+    const bool has_own = !traits.widens && context.precision() >= traits.precision;
+    const Microkernel* kernel = has_own ? Preferred(traits.layout) : kernel_;
+    kernels_[static_cast<size_t>(traits.layout)] = kernel;
+    tile_rows_ = std::max(tile_rows_, kernel->tile.rows);
+  }
 }
 
-bool Multiplier::Rounds(const Matrix& right) const { return &KernelFor(right) != &kFloat32Fma; }
+HWY_INLINE const Microkernel& Multiplier::KernelFor(const Matrix& right) const {
+  return right.too_narrow ? *narrow_kernel_ : *kernels_[static_cast<size_t>(right.format.layout)];
+}
 
 bool Multiplier::Reads(DType dtype, const Matrix& right) const {
-  return dtype == DType::kFloat32 ||
-         (dtype == DType::kBFloat16 && KernelFor(right).layout == Layout::kPairs);
+  return dtype == DType::kFloat32 || (dtype == DType::kBFloat16 && KernelFor(right).packs_bfloat16);
 }
 
 void Multiplier::InBlocks(int thread, const Microkernel& kernel, const Product& product,
@@ -179,7 +190,7 @@ void Multiplier::InBlocks(int thread, const Microkernel& kernel, const Product& 
   // runs and used from the first-level cache.
   const bool pairs_for_few = product.left.narrowed() && !ready && all_rows.end <= kShortRows &&
                              (product.right.packed() || product.right.column_stride != 1);
-  const int64_t width = pairs_for_few ? 4 * kPanelWidth : column_block_;
+  const int64_t width = pairs_for_few ? kernel.tile.columns : column_block_;
   for (int64_t row = 0; row < all_rows.end; row += kBlockRows) {
     const Range rows = all_rows.From(row, kBlockRows);
     for (int64_t column = 0; column < all_columns.end; column += width) {
@@ -202,7 +213,7 @@ void Multiplier::NarrowingFirst(int thread, const Microkernel& kernel, const Pro
                                 Epilogue epilogue) const {
   const Range all = {0, product.out.rows};
   for (int64_t i = 0, blocks = DivideUp(all.end, kNarrowedRows); i < blocks; ++i) {
-    const Range rows = blocks == 1 ? all : all.Part(i, blocks, kTileRows);
+    const Range rows = blocks == 1 ? all : all.Part(i, blocks, kernel.tile.rows);
     const Product block = Block(product, rows, {0, product.out.columns});
     const auto shifted = [&](Range some, Range columns) { epilogue(some + rows.begin, columns); };
     for (int64_t depth = 0; depth < product.right.rows; depth += kNarrowedDepth) {
@@ -229,6 +240,7 @@ HWY_INLINE void Multiplier::Rounded(int thread, const Microkernel& kernel, const
 void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue) const {
   const Product product = Upright(given);
   const Microkernel& kernel = given.exact ? kFloat32Fma : KernelFor(product.right);
+  SetUp(kernel);
   const int64_t depth = product.right.rows;
   int64_t exact = NextRunWithExactInputs(product.right, 0);
   if (exact == depth) return Rounded(thread, kernel, product, epilogue);
@@ -248,11 +260,12 @@ void Multiplier::operator()(const Team& team, const Product& given, Epilogue epi
   if (given.right.format.first_lane > 0) return SplitAtPanelEdge(*this, team, given, epilogue);
   if (team.size() == 1) return (*this)(team.thread(), given, epilogue);
   const Product product = Upright(given);
-  const bool quantizes = product.right.format.layout == Layout::kQuads && !product.left.narrowed();
+  const int64_t left_cost =
+      (product.left.narrowed() ? kFloat32Fma : KernelFor(product.right)).left_cost;
   const int bands =
       KeepsRows(team, product.out.rows)
           ? team.size()
-          : ChooseRowBands(team.size(), product.out.rows, product.out.columns, quantizes);
+          : ChooseRowBands(team.size(), product.out.rows, product.out.columns, left_cost);
   const int across = team.size() / bands;
   const Range rows = Range{0, product.out.rows}.Part(team.index() / across, bands);
   const Range columns =
@@ -265,8 +278,8 @@ void Multiplier::operator()(const Team& team, const Product& given, Epilogue epi
 Matrix Multiplier::NarrowedIn(const Matrix& room, const Matrix& left, const Matrix& right) const {
   const Microkernel& kernel = KernelFor(right);
   if (!HoldsWords(kernel.layout)) return left;
-  Matrix narrowed = room.Block({0, left.rows}, {0, PanelLines(kernel.layout, left.columns)});
-  narrowed.format.precision = kernel.precision;
+  Matrix narrowed = room.Block({0, left.rows}, {0, PanelLines(Activations(kernel), left.columns)});
+  narrowed.narrowed_to = Activations(kernel);
   return narrowed;
 }
 
@@ -277,13 +290,13 @@ void Multiplier::Narrow(const Matrix& left, const Matrix& right, const Matrix& n
 }
 
 bool Multiplier::NarrowsAlike(const Matrix& one, const Matrix& other) const {
-  return &KernelFor(one) == &KernelFor(other) &&
-         (one.format.layout != Layout::kQuads || QuantizesAlike(one, other));
+  return &KernelFor(one) == &KernelFor(other) && (!one.balanced() || QuantizesAlike(one, other));
 }
 
 bool Multiplier::GainsFromPacking(const Matrix& right, int64_t rows) const {
-  if (right.holds_words()) return right.format.layout == Layout::kPairs && !rounds();
-  if (!right.packed() || Rounds(right)) return true;
+  if (right.format.first_lane > 0) return false;
+  if (right.holds_words()) return KernelFor(right).layout != right.format.layout;
+  if (!right.packed() || &KernelFor(right) != &kFloat32Fma) return true;
   return right.dtype != DType::kFloat32 && rows > kShortRows;  // Each would widen it again.
 }
 
@@ -295,16 +308,22 @@ void Multiplier::Pack(const Matrix& right, const Matrix& packed) const {
   KernelFor(right).pack_right(right, packed);
 }
 
+bool Multiplier::IsOneFloat32Run(const Matrix& right) const {
+  return &KernelFor(right) == &kFloat32Fma && IsInFloat32Panels(right) &&
+         right.format.first_lane == 0 && right.rows <= kDepthBlock;
+}
+
 void Multiplier::InCache(int thread, const Product& product) const {
   const bool pairs = product.right.holds_words();
-  if (!pairs && product.right.rows <= kDepthBlock) return kFloat32Fma.multiply(product, {});
+  const Microkernel& kernel = pairs ? *kernel_ : kFloat32Fma;
+  SetUp(kernel);
+  if (!pairs && product.right.rows <= kDepthBlock) return kernel.multiply(product, {});
   if (product.right.rows <= kDepthBlock && product.left.rows <= kGroupRows) {
-    const Matrix left = PackedLeft(*kernel_, product, left_[thread]);
-    return kernel_->multiply({left, product.right, product.out, product.add}, {});
+    const Matrix left = PackedLeft(kernel, product, left_[thread]);
+    return kernel.multiply({left, product.right, product.out, product.add}, {});
   }
   for (int64_t depth = 0; depth < product.right.rows; depth += kDepthBlock) {
-    MultiplyRun(pairs ? *kernel_ : kFloat32Fma, DepthBlock(product, depth), pairs, left_[thread],
-                {});
+    MultiplyRun(kernel, DepthBlock(product, depth), pairs, left_[thread], {});
   }
 }
 

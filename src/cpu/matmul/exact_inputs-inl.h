@@ -24,7 +24,7 @@ HWY_INLINE void ForEachExactInput(const Matrix& right, int64_t first, const Body
 
 // The start of the first run from `first` on that has any, or else the depth.
 inline int64_t NextRunWithExactInputs(const Matrix& right, int64_t first) {
-  for (; right.format.layout == Layout::kQuads && first < right.rows; first += kInt8Run) {
+  for (; right.balanced() && first < right.rows; first += kInt8Run) {
     bool found = false;
     ForEachExactInput(right, first, [&](int, int64_t) { found = true; });
     if (found) return first;
@@ -33,8 +33,7 @@ inline int64_t NextRunWithExactInputs(const Matrix& right, int64_t first) {
 }
 
 inline void KeepExactInputs(const Matrix& left, const Matrix& right, const Matrix& narrowed) {
-  for (int64_t first = 0; right.format.layout == Layout::kQuads && first < right.rows;
-       first += kInt8Run) {
+  for (int64_t first = 0; right.balanced() && first < right.rows; first += kInt8Run) {
     ForEachExactInput(right, first, [&](int which, int64_t step) {
       for (int64_t row = 0; row < left.rows; ++row)
         *narrowed.At(row, narrowed.columns + which) = *left.At(row, step);

@@ -124,9 +124,8 @@ void PackLeft(const Matrix& left, const Matrix& /*right*/, const Matrix& packed)
 
 }  // namespace
 
-constinit const Microkernel kFloat32Fma = {.precision = Precision::kExact,
-                                           .layout = Layout::kPanels,
-                                           .run = kDepthBlock,
+constinit const Microkernel kFloat32Fma = {.layout = Layout::kPanels,
+                                           .tile = TileOf<Fma>(),
                                            .pack_left = PackLeft,
                                            .pack_right = Pack,
                                            .multiply = MultiplyStrips<Fma>,

@@ -1,6 +1,6 @@
 // The matrix product that every CPU operator is built on.
 //
-// Each element is summed in order of depth, in runs of kDepthBlock (kInt8Run in int8) that are then
+// Each element is summed in order of depth, in runs of its format's length that are then
 // added in order. So at one precision its bits depend on nothing else: not on its neighbours, the
 // tiling, the packing or the threads.
 #if defined(SEQFUSE_CPU_MATMUL_INL_H_) == defined(HWY_TARGET_TOGGLE)
@@ -17,10 +17,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 
-// A strip of the left operand, kTileRows x kDepthBlock (6 KB), stays in the first-level cache while
-// a block of the right one, kDepthBlock deep, fills half of the second and streams from there.
-inline constexpr int64_t kTileRows = 6;
-inline constexpr int64_t kDepthBlock = 256;
+// So many rows are whole tiles of any microkernel. Blocks whose size is fixed are multiples of it.
+inline constexpr int64_t kWholeTiles = 96;
+// A strip of the left operand, one tile's rows by kDepthBlock (6 KB), stays in the first-level
+// cache while a block of the right one, kDepthBlock deep, fills half of the second and streams from
+// there.
+inline constexpr int64_t kDepthBlock = TraitsOf(Layout::kPanels).run;
 inline constexpr int64_t kMostColumns = 512;  // Of that block, and so of what an epilogue is given.
 // Up to this many rows, the right operand is read where it lies, in whatever order and dtype.
 inline constexpr int64_t kFewRows = 4;
@@ -28,7 +30,7 @@ inline constexpr int64_t kFewRows = 4;
 inline constexpr int64_t kShortRows = 6 * kLanes;
 // Against a weight that is packed in words, this many are narrowed at once, for all the columns.
 // Each byte of the weight that is fetched then serves 192 multiply-adds.
-inline constexpr int64_t kNarrowedRows = 32 * kTileRows;
+inline constexpr int64_t kNarrowedRows = 2 * kWholeTiles;
 
 // For a row that is about to be written, and that another core may have read: asks for its cache
 // lines now, so that the stores do not each wait for that core in turn.
@@ -77,8 +79,13 @@ inline bool IsInFloat32Panels(const Matrix& right) {
 
 // The most words that a narrowed row of this depth takes, at any precision.
 constexpr int64_t NarrowWidth(int64_t depth) {
-  return std::max(PanelLines(Layout::kPairs, depth),
-                  PanelLines(Layout::kQuads, depth) + kMostExactInputs);
+  int64_t words = 0;
+  for (const FormatTraits& traits : kFormatTraits) {
+    if (traits.activations == Layout::kStrided) continue;
+    words = std::max(
+        words, PanelLines(traits.activations, depth) + (traits.balanced ? kMostExactInputs : 0));
+  }
+  return words;
 }
 
 // sums = the sum of the matrix's rows, or sums += that. Does nothing if `sums` is null.
@@ -97,7 +104,8 @@ class Multiplier {
   Multiplier(Context& context, bool may_round);
 
   bool rounds() const { return kernel_ != &kFloat32Fma; }
-  bool Rounds(const Matrix& right) const;
+  // Of the tallest tile that it may use. An epilogue gets about so many rows at a time.
+  int64_t tile_rows() const { return tile_rows_; }
 
   // Whether a left operand of this dtype, stored by rows, may meet `right`.
   bool Reads(DType dtype, const Matrix& right) const;
@@ -105,12 +113,18 @@ class Multiplier {
   // Whether each member should keep to its own rows however few they are. Reading all of a cached
   // weight then costs less than handing the results to another core.
   bool KeepsRows(const Team& team, int64_t rows) const {
-    return weights_cached_ && rows >= kTileRows * team.size();
+    return weights_cached_ && rows >= tile_rows_ * team.size();
+  }
+
+  // Whether a team cuts two products of one shape alike, if both left operands are narrowed or
+  // neither is.
+  static bool CutsAlike(const Matrix& one, const Matrix& other) {
+    return one.format == other.format;
   }
 
   // On one thread.
   void operator()(int thread, const Product& product, Epilogue epilogue = {}) const;
-  // Each member takes a block of `out`; products of one shape are cut alike. There is no barrier.
+  // Each member takes a block of `out`. There is no barrier.
   // This one also takes a weight from SliceOutputs().
   void operator()(const Team& team, const Product& product, Epilogue epilogue = {}) const;
 
@@ -131,6 +145,8 @@ class Multiplier {
   // For a caller that cuts its own blocks, as attention does. The right operand is in panels of
   // floats or pairs, which decide the precision, and `out` is not transposed.
   void InCache(int thread, const Product& product) const;
+  // Whether that multiplies by this right operand as operator() would, and in one float32 run.
+  bool IsOneFloat32Run(const Matrix& right) const;
 
  private:
   const Microkernel& KernelFor(const Matrix& right) const;
@@ -141,7 +157,9 @@ class Multiplier {
   void NarrowingFirst(int thread, const Microkernel& kernel, const Product& product,
                       Epilogue epilogue) const;
 
-  const Microkernel *kernel_, *narrow_kernel_, *int8_kernel_;
+  const Microkernel *kernel_, *narrow_kernel_;
+  std::array<const Microkernel*, kFormatTraits.size()> kernels_;  // For a right operand's layout.
+  int64_t tile_rows_ = 0;
   bool weights_cached_;
   int64_t column_block_;
   PerThread<float> right_;

@@ -14,7 +14,7 @@ namespace seqfuse::cpu {
 // row * kPanelWidth + column % kPanelWidth within panel column / kPanelWidth. The last panel
 // is whole in memory. Where panels hold words, At() takes a line in the place of a row.
 //
-// A left operand that has been narrowed is a strided matrix of words, and has their precision.
+// A left operand that has been narrowed is a strided matrix of words.
 struct Matrix {
   void* data = nullptr;
   int64_t rows = 0;
@@ -24,8 +24,9 @@ struct Matrix {
   DType dtype = DType::kFloat32;
   WeightFormat format;
   bool too_narrow = false;  // It is, or is a block of, an exact weight that IsTooNarrowToRound().
+  Layout narrowed_to = Layout::kStrided;  // Of a left operand.
   int64_t panel_stride = kPanelWidth;
-  BalancePlaces balance = {};  // Of panels of quads: the first run's, and the first panel's.
+  BalancePlaces balance = {};  // If balanced(): the first run's, and the first panel's.
 
   static Matrix Panels(void* data, int64_t rows, int64_t columns, DType dtype = DType::kFloat32) {
     return Panels(data, rows, columns, dtype, kExactPanels);
@@ -33,7 +34,8 @@ struct Matrix {
   static Matrix Panels(void* data, int64_t rows, int64_t columns, DType entry,
                        WeightFormat format) {
     const int64_t lines = PanelLines(format.layout, rows);
-    return {data, rows, columns, kPanelWidth, 1, entry, format, false, lines * kPanelWidth};
+    return {data,  rows,   columns, kPanelWidth,      1,
+            entry, format, false,   Layout::kStrided, lines * kPanelWidth};
   }
   // The last two axes of a tensor, at the given leading indices. Empty if it is left out.
   template <class... Index>
@@ -48,13 +50,14 @@ struct Matrix {
                                                    EntryType(weight), weight.format)
                                           : Of(weight).Transposed();
     right.too_narrow = weight && !right.holds_words() && IsTooNarrowToRound(weight);
-    if (right.format.layout == Layout::kQuads) right.balance = BalanceIn(weight);
+    if (right.balanced()) right.balance = BalanceIn(weight);
     return right;
   }
 
   bool packed() const { return format.packed(); }
   bool holds_words() const { return HoldsWords(format.layout); }
-  bool narrowed() const { return format.precision != Precision::kExact; }  // Of a left operand.
+  bool balanced() const { return TraitsOf(format.layout).balanced; }
+  bool narrowed() const { return narrowed_to != Layout::kStrided; }
 
   // These run for every strip and row, and the compiler would not inline them by itself.
   template <class T = float>
@@ -72,7 +75,7 @@ struct Matrix {
   [[gnu::always_inline]] Matrix Block(Range row_range, Range column_range) const {
     Matrix block = *this;
     block.data = At<void>(PanelLines(format.layout, row_range.begin), column_range.begin);
-    if (format.layout == Layout::kQuads) {
+    if (balanced()) {
       block.balance.runs += row_range.begin / kInt8Run;
       block.balance.exact_weights += column_range.begin / kPanelWidth;
     }

@@ -16,14 +16,26 @@ namespace seqfuse::cpu::HWY_NAMESPACE {
 // Called with some rows of `out` as soon as their sums are whole.
 using RowsFinished = FunctionRef<void(Range rows)>;
 
+// The sums that a microkernel keeps in registers.
+struct TileShape {
+  int64_t rows;  // They divide kWholeTiles.
+  int64_t columns;
+};
+
 struct Microkernel {
-  Precision precision;
-  DotProducts needs = kNoDots;  // Of the CPU, beyond the Highway target.
-
-  // Of its right operand. The left one has the same words in each row as a panel has in a column.
+  // Of its right operand. That format's traits give the left one's, and the steps of depth that it
+  // sums before it adds to `out`.
   Layout layout;
-  int64_t run;  // The steps of depth that it sums before it adds to `out`.
+  DotProducts needs = kNoDots;  // Of the CPU, beyond the Highway target.
+  TileShape tile;
 
+  // Readies this thread before each product, as AMX's tiles need. Other libraries may have used the
+  // thread since the last one. Null if there is nothing to do.
+  void (*set_up)() = nullptr;
+
+  // A row of the left operand takes as long to pack and read as this many columns of arithmetic.
+  int64_t left_cost = 6;
+  bool packs_bfloat16 = false;  // Whether the left operand may have that dtype too.
   // `packed` has the left operand's order, and its depth in words. It is to meet `right`.
   void (*pack_left)(const Matrix& left, const Matrix& right, const Matrix& packed);
   // Null if it takes only packed weights.
@@ -37,7 +49,8 @@ struct Microkernel {
 
 extern const Microkernel kBFloat16Pairs, kInt8Dot, kInt8Madd, kInt8Portable;
 
-// Each precision's, in order of preference. Without one, bfloat16 is multiplied in float32.
+// Each format's, in order of preference. Without one, a format that widens is multiplied in
+// float32.
 inline constexpr std::array kMicrokernels = {
     &kFloat32Fma,
 #if HWY_TARGET == HWY_AVX3
@@ -65,8 +78,7 @@ HWY_INLINE Product DepthBlock(const Product& product, int64_t first, int64_t mos
   const Range depths = Range{0, product.right.rows}.From(first, most);
   Range entries = depths;
   if (product.left.narrowed()) {
-    const bool int8 = product.left.format.precision == Precision::kInt8;
-    const Layout layout = int8 ? Layout::kQuads : Layout::kPairs;
+    const Layout layout = product.left.narrowed_to;
     entries = {PanelLines(layout, depths.begin), PanelLines(layout, depths.end)};
   }
   return {product.left.Columns(entries), product.right.Rows(depths), product.out,
@@ -81,8 +93,8 @@ HWY_INLINE Product Block(const Product& product, Range rows, Range columns) {
 // To a microkernel, packed operands look like float32 ones whose steps of depth are words.
 HWY_INLINE Product InWords(Product product) {
   if (!product.right.holds_words()) return product;
-  product.right.rows = product.left.columns;
-  product.left.format = {};
+  product.right.rows = PanelLines(product.right.format.layout, product.right.rows);
+  product.left.narrowed_to = Layout::kStrided;
   product.right.format = kExactPanels;
   return product;
 }

@@ -131,10 +131,10 @@ struct Int8WithoutDot : Int8Defaults {
 
 template <class Instruction>
 constexpr Microkernel Int8Microkernel(DotProducts needs = kNoDots) noexcept {
-  return {.precision = Precision::kInt8,
+  return {.layout = Layout::kQuads,
           .needs = needs,
-          .layout = Layout::kQuads,
-          .run = kInt8Run,
+          .tile = TileOf<Instruction>(),
+          .left_cost = 40,
           .pack_left = Instruction::kUnsignedLeft ? QuantizeRowsUnsigned : QuantizeRows,
           .multiply = MultiplyStrips<Instruction>,
           .multiply_short = MultiplyShortWords<Instruction>};

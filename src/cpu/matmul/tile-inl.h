@@ -19,7 +19,7 @@ struct InstructionDefaults {
   // Three quarters of the registers hold sums, and the rest operands. Six rows are 2 vectors wide
   // on AVX2 and 4 on AVX-512 and NEON.
   static constexpr int kSums = kRegisters * 3 / 4;
-  static constexpr int kRows = kTileRows;
+  static constexpr int kRows = 6;
   // Fewer rows are wider, since two units with a latency of four cycles need eight sums.
   static constexpr int kMostVectors = 8;
   static constexpr int64_t kRunWords = kDepthBlock;
@@ -37,6 +37,13 @@ constexpr int TileVectors(int rows) {
 template <class Instruction>
 inline constexpr int64_t kTileColumns =
     std::max(kPanelWidth, TileVectors<Instruction>(Instruction::kRows) * kLanes);
+
+// For its microkernel's record. The loops here use the constants themselves.
+template <class Instruction>
+constexpr TileShape TileOf() {
+  static_assert(kWholeTiles % Instruction::kRows == 0);
+  return {Instruction::kRows, kTileColumns<Instruction>};
+}
 
 template <class Instruction>
 inline constexpr int64_t kHeaderWords = Instruction::kScaled ? kInt8HeaderWords : 0;

@@ -20,7 +20,7 @@ namespace {
 // recurrent ones. Large ones should be fetched for as many tokens as possible.
 int64_t ChunkTokens(const Recurrence& r) {
   const int64_t weights = r.cell.gates() * r.widest_input();
-  const int64_t tokens = std::clamp<int64_t>(weights / 1024, 8 * kTileRows, 64 * kTileRows);
+  const int64_t tokens = std::clamp<int64_t>(weights / 1024, kWholeTiles / 2, 4 * kWholeTiles);
   return std::clamp<int64_t>(r.positions, 1, tokens);
 }
 
@@ -129,8 +129,9 @@ class ForwardPass {
         pass_.multiply_(team_, {.left = inputs.Rows({0, tokens}),
                                 .right = weight_ih,
                                 .out = products_.Block({0, tokens}, r_.cell.input_gates)});
-        // A lone step's product is cut like this one, if their weights have one format.
-        if (chunk.size() > 1 || weight_ih.format != recurrent_.weight().format) team_.Barrier();
+        // A lone step's product is usually cut like this one.
+        if (chunk.size() > 1 || !Multiplier::CutsAlike(weight_ih, recurrent_.weight()))
+          team_.Barrier();
         for (int64_t taken = chunk.begin, token = 0; taken < chunk.end; ++taken) {
           const int64_t step = longest.Step(taken), rows = alone ? 1 : Rows(step);
           const EvenRows products = EvenRows::Of(products_).From(token);

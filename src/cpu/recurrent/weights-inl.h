@@ -93,7 +93,7 @@ class LayerWeights {
     return use_ == kForward ? weights_.Transposed(unit) : weights_[unit];
   }
   bool Packs(const Matrix& source) const {
-    return reused_ && source.format.first_lane == 0 && multiply_.GainsFromPacking(source, rows_);
+    return reused_ && multiply_.GainsFromPacking(source, rows_);
   }
 
   const Multiplier& multiply_;
@@ -131,8 +131,7 @@ class StepProduct {
     constexpr int64_t kFirstLevelFloats = 8 << 10;
     const Matrix& weight = largest.right;
     is_one_block_ =
-        team.size() == 1 && !multiply.Rounds(weight) && IsInFloat32Panels(weight) &&
-        weight.format.first_lane == 0 && weight.rows <= kDepthBlock &&
+        team.size() == 1 && multiply.IsOneFloat32Run(weight) &&
         (largest.out.rows <= kFewRows || weight.rows * weight.columns <= kFirstLevelFloats);
   }
 

@@ -1,0 +1,26 @@
+// Pairs: each 32-bit word has two bfloat16 values, the earlier step of depth in its high half.
+#include "base/copy.h"
+#include "base/format_traits.h"
+
+namespace seqfuse {
+namespace {
+
+// One step of depth among the halves of words.
+Strip StepAt(const void* lines, int64_t step) {
+  auto* halves = static_cast<BFloat16*>(const_cast<void*>(lines));
+  return {halves + step / 2 * 2 * kPanelWidth + 1 - step % 2, DType::kBFloat16, 2};
+}
+
+}  // namespace
+
+void PackPairs(PanelValues& values, const Tensor& /*panel*/, Range inputs, void* lines) {
+  for (int64_t step = 0; step < RoundUp(inputs.size(), 2); ++step)
+    CopyStrip({values[step].data(), DType::kFloat32}, StepAt(lines, step), kPanelWidth, false);
+}
+
+void UnpackPairs(const void* lines, const Tensor& /*panel*/, Range inputs, PanelValues& values) {
+  for (int64_t step = 0; step < inputs.size(); ++step)
+    CopyStrip(StepAt(lines, step), {values[step].data(), DType::kFloat32}, kPanelWidth, false);
+}
+
+}  // namespace seqfuse
