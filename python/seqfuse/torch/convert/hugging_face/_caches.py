@@ -1,19 +1,10 @@
-"""transformers' dynamic cache as the attention operator's.
+"""transformers' dynamic cache, for a layer that runs by itself. Each step copies it."""
 
-The operator appends in place, where stock copies the whole cache at every step. So a layer's keys
-and values become the start of a larger buffer. They are extended only while the layer alone can
-reach that buffer. So, as in stock, no tensor that anybody holds shares memory with later keys.
-"""
-
-import sys
-from types import SimpleNamespace
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from seqfuse.torch._internals import CAN_COUNT_OWNERS, count_owners
 from seqfuse.torch._transformers import (
     DynamicCache,
     DynamicLayer,
@@ -30,32 +21,6 @@ _LAYER_CODE = {
 _NEXT = ("next_key_cache", "next_value_cache", "next_cache_lengths")
 
 
-class _Room(NamedTuple):
-    place: tuple[Any, ...]
-    capacity: int
-
-
-_ROOMS: WeakKeyDictionary[Any, _Room] = WeakKeyDictionary()
-
-
-def spare_room(length: int) -> int:
-    return length // 4 + 32
-
-
-def place_of(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
-    return keys.data_ptr(), values.data_ptr(), keys.stride(), values.stride()
-
-
-def count_holders(layer: Any) -> int:
-    """A number that rises with each reference to its keys, its values or their memory."""
-    return sum(sys.getrefcount(t) + count_owners(t) for t in (layer.keys, layer.values))
-
-
-_SOLE_HOLDER = count_holders(
-    SimpleNamespace(keys=torch.empty(1, device="cpu"), values=torch.empty(1, device="cpu"))
-)
-
-
 class Entry:
     """What one attention block has in a cache. Nothing there changes before ``commit``."""
 
@@ -64,10 +29,7 @@ class Entry:
         self.layer, self.flags, self.index = layer, flags, index
         self.length = layer.keys.shape[2] if layer.is_initialized and layer.keys.numel() else 0
         self.is_complete = bool(flags and flags.get(index))
-        # This comes before the entry holds them too.
-        self.is_shared = layer in _ROOMS and self.length and count_holders(layer) > _SOLE_HOLDER
         self.keys, self.values = layer.keys, layer.values
-        self.capacity = 0
 
     def attend(self, tensors: Tensors, options: Options) -> Tensor:
         x: Any = tensors["query"]
@@ -75,7 +37,9 @@ class Entry:
         if self.is_complete:
             tensors["key"] = source[:, :0]
         elif self.length:
-            self._extend(source.shape[1])
+            more = (0, 0, 0, source.shape[1])
+            self.keys = nn.functional.pad(self.keys, more).contiguous()
+            self.values = nn.functional.pad(self.values, more).contiguous()
         else:
             shape = x.shape[0], options["n_key_heads"], source.shape[1], options["head_dim"]
             self.keys, self.values = x.new_empty(shape), x.new_empty(shape)
@@ -87,25 +51,6 @@ class Entry:
         tensors["next_key_cache"], tensors["next_value_cache"] = self.keys, self.values
         return MULTI_HEAD_ATTENTION(tensors, options, ("y", "next_cache_lengths"))[0]
 
-    def _extend(self, count: int) -> None:
-        keys, values, length = self.keys, self.values, self.length + count
-        room, infers = _ROOMS.get(self.layer), not torch.is_grad_enabled()
-        is_ours = CAN_COUNT_OWNERS and room is not None and room.place == place_of(keys, values)
-        if room and is_ours and infers and room.capacity >= length and not self.is_shared:
-            self.capacity = room.capacity
-        else:
-            # A beam search replaces the tensors at every step, so room in them would be wasted.
-            spare = spare_room(length) if infers and (is_ours or room is None) else 0
-            self.capacity = length + spare if infers else 0
-            more = (0, 0, 0, count + spare)
-            keys, values = (nn.functional.pad(t, more).contiguous() for t in (keys, values))
-        if infers:  # A view would keep its base alive, which would count as a holder.
-            keys, values = (
-                t.as_strided((*t.shape[:2], length, t.shape[3]), t.stride()).data
-                for t in (keys, values)
-            )
-        self.keys, self.values = keys, values
-
     def commit(self) -> None:
         if self.is_complete:
             return
@@ -114,8 +59,6 @@ class Entry:
         self.layer.keys, self.layer.values = self.keys, self.values
         if self.layer.is_sliding:
             self._slide()
-        if self.capacity:
-            _ROOMS[self.layer] = _Room(place_of(self.keys, self.values), self.capacity)
         if self.flags is not None:
             self.flags[self.index] = True
 

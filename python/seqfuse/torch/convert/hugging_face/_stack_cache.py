@@ -1,8 +1,10 @@
 """transformers' dynamic cache as a stack's. Its layers' keys and values become views of that.
 
-As in _caches.py, a step writes there only while those layers alone can reach the memory.
+A step appends there in place, but only while those layers alone can reach the memory. So, as in
+stock, no tensor that anybody holds shares memory with later keys.
 """
 
+import sys
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,15 +13,8 @@ import torch
 from torch import Tensor
 
 from seqfuse._native import StackCache
-from seqfuse.torch._internals import CAN_COUNT_OWNERS
-from seqfuse.torch.convert.hugging_face._caches import (
-    Entry,
-    count_holders,
-    cross_entry,
-    own_entry,
-    place_of,
-    spare_room,
-)
+from seqfuse.torch._internals import CAN_COUNT_OWNERS, count_owners
+from seqfuse.torch.convert.hugging_face._caches import Entry, cross_entry, own_entry
 from seqfuse.torch.convert.hugging_face._parts import Parts
 from seqfuse.torch.dispatch._stack import Stack
 
@@ -28,20 +23,27 @@ _ROUND = 64  # Each capacity has a plan of its own.
 
 class _Held(NamedTuple):
     native: StackCache
-    own: list[
-        tuple[Any, ...]
-    ]  # Each layer's keys and values to the full capacity, and their place.
+    # Each layer's keys and values to the full capacity, and their place.
+    own: list[tuple[Any, ...]]
     cross: list[tuple[Any, ...]]
 
 
 _HELD: WeakKeyDictionary[Any, _Held] = WeakKeyDictionary()  # By the first layer of a cache.
 
 
+def _place_of(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
+    return keys.data_ptr(), values.data_ptr(), keys.stride(), values.stride()
+
+
+def _count_holders(entry: Any) -> int:
+    """A number that rises with each reference to its keys, its values or their memory."""
+    return sum(sys.getrefcount(t) + count_owners(t) for t in (entry.keys, entry.values))
+
+
 def _count_sole_holders() -> int:
     whole = [torch.empty(1, device="cpu") for _ in range(2)]
-    layer = SimpleNamespace(keys=whole[0][:1], values=whole[1][:1], is_initialized=False)
-    entry = SimpleNamespace(layer=layer, keys=layer.keys, values=layer.values)
-    return count_holders(entry.layer)
+    layer = SimpleNamespace(keys=whole[0][:1], values=whole[1][:1])
+    return _count_holders(SimpleNamespace(keys=layer.keys, values=layer.values))
 
 
 _SOLE_HOLDERS = _count_sole_holders()
@@ -49,7 +51,7 @@ _SOLE_HOLDERS = _count_sole_holders()
 
 def _lie_in(entries: list[Entry], buffers: list[tuple[Any, ...]]) -> bool:
     return len(entries) == len(buffers) and all(
-        place_of(entry.keys, entry.values) == place
+        _place_of(entry.keys, entry.values) == place
         and entry.keys.shape == entry.values.shape == (*keys.shape[:2], entry.length, keys.shape[3])
         for entry, (keys, _, place) in zip(entries, buffers, strict=True)
     )
@@ -90,7 +92,7 @@ class CachedStep:
             return held.native
         # A beam search replaces the tensors at every step, so room in them would be wasted.
         is_replaced = held and length <= held.native.capacity
-        capacity = -(-(length + (0 if is_replaced else spare_room(length))) // _ROUND) * _ROUND
+        capacity = -(-(length + (0 if is_replaced else length // 4 + 32)) // _ROUND) * _ROUND
         if held and self.has_memory:  # A fork shares the memory's keys and values.
             native = held.native.fork()
             native.crop([0] * len(native.lengths))
@@ -105,7 +107,7 @@ class CachedStep:
         return native
 
     def _is_intact(self, held: _Held) -> bool:
-        is_alone = all(count_holders(entry.layer) <= _SOLE_HOLDERS for entry in self.own)
+        is_alone = all(_count_holders(entry) <= _SOLE_HOLDERS for entry in self.own)
         return is_alone and _lie_in(self.own, held.own) and self.past <= held.native.lengths[0]
 
     def commit(self, tokens: int) -> None:
@@ -116,7 +118,7 @@ class CachedStep:
             pairs: Any = [
                 held.native.read(i * blocks + block, "torch") for i in range(len(self.own))
             ]
-            return [(*pair, place_of(*pair)) for pair in pairs]
+            return [(*pair, _place_of(*pair)) for pair in pairs]
 
         if not held.own:
             held.own.extend(buffers(0))
