@@ -14,11 +14,12 @@ namespace {
 // hardly any has but a head such as GPT-2's.
 constexpr double kGainOfMixedUnits = 2;
 constexpr int kRefinements = 3;
-// A column is small if the median one is this many times its size.
-constexpr double kSmallColumn = 4;
+// A column is small if the median one is this many times its size. A nearly square weight needs
+// more reason, since attention's projections would stop sharing their rounded input.
+constexpr double kSmallColumn = 4, kSmallColumnOfSquare = 10;
 // These are in multiples of the weight's root mean square, which chance alone keeps below 6. An
 // entry of the first size makes a massive activation, and one of the second reads it.
-constexpr double kPeakThatWrites = 20, kPeakThatReads = 8;
+constexpr double kPeakThatWrites = 25, kPeakThatReads = 8;
 // The input that is read so is shrunk by this. More would spoil the output that has the entry.
 constexpr float kShrinkage = 3;
 constexpr double kLeastFactor = 0x1p-100;
@@ -133,10 +134,10 @@ std::vector<float> EvenFactors(const Columns& squares) {
   return factors;
 }
 
-bool HasSmallColumn(Columns squares) {
+bool HasSmallColumn(Columns squares, double ratio) {
   const auto median = squares.begin() + std::ssize(squares) / 2;
   std::ranges::nth_element(squares, median);
-  return std::ranges::min(squares) * kSmallColumn * kSmallColumn < *median;
+  return std::ranges::min(squares) * ratio * ratio < *median;
 }
 
 // The few columns with the largest entries, if those are beyond `peak`.
@@ -164,13 +165,16 @@ std::optional<Balance> BalanceOf(const Tensor& weight) {
     return Balance{EvenFactors(spread.centred_squares), {spread.means.begin(), spread.means.end()}};
   }
 
-  const std::vector<float> ones(inputs, 1);
-  std::vector<float> factors = HasSmallColumn(spread.squares) ? EvenFactors(spread.squares) : ones;
-  if (outputs <= MostOutputsForExactInputs(inputs)) {
-    for (const int64_t input : PeakedColumns(spread, kPeakThatWrites)) factors[input] = 0;
-  } else if (outputs >= 2 * inputs) {  // Many outputs repay rounding the input for them alone.
-    for (const int64_t input : PeakedColumns(spread, kPeakThatReads)) factors[input] /= kShrinkage;
+  const bool contracts = outputs <= MostOutputsForExactInputs(inputs);
+  if (!contracts && outputs < 2 * inputs) {
+    if (!HasSmallColumn(spread.squares, kSmallColumnOfSquare)) return {};
+    return Balance{EvenFactors(spread.squares)};
   }
+  const std::vector<float> ones(inputs, 1);
+  std::vector<float> factors =
+      HasSmallColumn(spread.squares, kSmallColumn) ? EvenFactors(spread.squares) : ones;
+  for (const int64_t input : PeakedColumns(spread, contracts ? kPeakThatWrites : kPeakThatReads))
+    factors[input] = contracts ? 0 : factors[input] / kShrinkage;
   if (factors == ones) return {};
   return Balance{factors};
 }

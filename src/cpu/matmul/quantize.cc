@@ -149,6 +149,7 @@ HWY_NOINLINE HWY_FLATTEN void Quantize(const Matrix left, const RunBalance* bala
   for (int64_t first = 0; first < left.columns; first += kInt8Run) {
     const int64_t depth = std::min(kInt8Run, left.columns - first);
     const int64_t word = PanelLines(Layout::kQuads, first);
+    if constexpr (kBalanced) PrefetchRow(balance[first / kInt8Run].factors.data(), depth);
     for (int64_t row = 0; row < std::min(kAhead, left.rows); ++row)
       PrefetchRow(left.At(row, first), depth);
     for (int64_t row = 0; row <= left.rows; ++row) {
