@@ -7,9 +7,6 @@
 #include "base/scalar.h"
 #include "seqfuse/lstm.h"
 
-// The backward time loop ranges over TensorLists by value, which costs it one test for each.
-#pragma GCC diagnostic ignored "-Wrange-loop-construct"
-
 namespace seqfuse {
 
 // An LSTM has every tensor that any kind of cell has, so the code that they share takes its struct.

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings(
 DISTANCE = torch.arange(5)[:, None] - torch.arange(5)
 WINDOW, PADDING = (DISTANCE < 0) | (DISTANCE > 2), torch.arange(5) >= torch.tensor([[5], [3]])
 MASKS = [None, WINDOW, WINDOW * -1e9, DISTANCE.abs() * -0.5, WINDOW.expand(4, 5, 5).clone()]
+MASKS.append(nn.Transformer.generate_square_subsequent_mask(5))
 PADDINGS = [None, PADDING, PADDING.float()]
 
 

@@ -45,18 +45,19 @@ inline void KeepExactInputs(const Matrix& left, const Matrix& right, const Matri
 inline void AddExactInputs(const Product& product, int64_t first) {
   const Matrix &left = product.left, &out = product.out;
   const ExactWeights* weights = product.right.balance.exact_weights;
-  for (int64_t row = 0; row < out.rows; ++row) {
-    float* sums = out.At(row);
-    if (first == 0 && !product.add) FillRow(sums, out.columns);
-    ForEachExactInput(product.right, first, [&](int which, int64_t step) {
+  for (int64_t row = 0; first == 0 && !product.add && row < out.rows; ++row)
+    FillRow(out.At(row), out.columns);
+  ForEachExactInput(product.right, first, [&](int which, int64_t step) {
+    for (int64_t row = 0; row < out.rows; ++row) {
+      float* sums = out.At(row);
       const Vec input = Splat(*left.At(row, left.narrowed() ? left.columns + which : step));
       ForEachVector(out.columns, [&](auto at) {
         const auto column = static_cast<uint64_t>(at.index);
         const Vec weight = Load(&weights[column / kPanelWidth][which][column % kPanelWidth]);
         at.Store(sums, at.Load(sums) + input * weight);
       });
-    });
-  }
+    }
+  });
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

@@ -84,9 +84,14 @@ class Tile {
         const auto sums = hn::BitCast(hn::RebindToSigned<FloatTag>(), sums_[row][vector]);
         const Vec scale =
             Splat(left[row * left_stride]) * LoadFromPanels(right, panel_stride, vector);
-        sums_[row][vector] =
-            hn::ConvertTo(kFloats, sums) * scale + Splat(left[row * left_stride + 1]);
+        sums_[row][vector] = hn::ConvertTo(kFloats, sums) * scale;
       });
+      // The rows' products with the means, which hardly any weight has.
+      uint32_t any = 0;
+      for (int row = 0; row < kRows; ++row)
+        any |= std::bit_cast<uint32_t>(left[row * left_stride + 1]);
+      if (HWY_LIKELY(any == 0)) return;
+      Each([&](int row, int vector) { sums_[row][vector] += Splat(left[row * left_stride + 1]); });
     }
   }
 

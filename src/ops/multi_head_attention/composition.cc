@@ -350,7 +350,7 @@ void Compose(Context& context, const Tensors& t, const Options& options) {
   const Triple inputs = block.Inputs(t.query);
   const Triple weights = block.Weights(t);
   const Triple biases = block.Biases(t);
-  if (!t.key && !t.value && HoldsWords(weights[0].format.layout)) {
+  if (!t.key && !t.value && NarrowsActivations(weights[0])) {
     context.Run<Projections>({inputs[0], weights[0], weights[1], weights[2], biases[0], biases[1],
                               biases[2], block.projected[0], block.projected[1],
                               block.projected[2]});

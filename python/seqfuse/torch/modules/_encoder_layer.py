@@ -14,6 +14,7 @@ from seqfuse.torch.modules._fast_path import (
     hidden_by,
     hidden_by_sum,
     is_float,
+    is_only_causal,
     suits_call,
     weights_of,
 )
@@ -74,7 +75,8 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
                 return stock(self, src, src_mask, src_key_padding_mask, is_causal)
             if all(map(is_float, masks)):
                 extras, masks = {"hide_pairs": hidden_by_sum(*masks)}, (None, None)
-            masks, is_causal = (hidden_by(masks[0]), hidden_by(masks[1])), False
+            if not (is_causal and is_only_causal(*masks)):
+                masks, is_causal = (hidden_by(masks[0]), hidden_by(masks[1])), False
         if is_packed(src):
             return _forward_nested(self, blocks, src, is_causal)
         return run_blocks(self, blocks, src, Attending(*masks, is_causal, extras))

@@ -12,7 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
-from seqfuse.torch._internals import children_of, has_one_projection, hooks_of, weight_of
+from seqfuse.torch._internals import (
+    children_of,
+    has_one_projection,
+    hooks_of,
+    is_tracing,
+    weight_of,
+)
 from seqfuse.torch.dispatch._routing import ORDINARY_TENSORS
 
 ACTIVATIONS = {1: "relu", 2: "gelu"}  # By the layer's activation_relu_or_gelu.
@@ -75,6 +81,13 @@ def is_float(mask: Tensor | None) -> bool:
 
 def hidden_by(mask: Any) -> Tensor | None:
     return mask.bool() if is_float(mask) else mask
+
+
+def is_only_causal(mask: Any, padding: Tensor | None) -> bool:
+    """Then both paths agree, and the kernel is quicker with no mask to read."""
+    if padding is not None or not is_float(mask) or mask.dim() != 2 or is_tracing():
+        return False
+    return mask.is_cpu and torch.equal(mask, torch.full_like(mask, -torch.inf).triu_(1))
 
 
 def hidden_by_sum(mask: Tensor, padding: Tensor) -> Tensor:
