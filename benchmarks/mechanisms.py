@@ -22,6 +22,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import seqfuse.torch as sf
 from seqfuse.torch.convert import _forward
+from seqfuse.torch.frozen._weight import FrozenWeight, freeze_weight
 from seqfuse.torch.guard._attachment import Role, attachment_of, detach, role_of
 from seqfuse.torch.modules import _blocks
 
@@ -66,6 +67,9 @@ def without_role(model: nn.Module, role: Role) -> nn.Module:
     assert modules, role
     for module in modules:
         detach(module)
+    for weight in twin.parameters():  # A copy's weights would be packed only after a few calls.
+        if type(weight) is FrozenWeight:
+            freeze_weight(weight, *weight.packing)
     return twin
 
 
@@ -193,7 +197,8 @@ def packing() -> None:
 def whole_models() -> None:
     llama = sf.freeze(small_model("llama", num_hidden_layers=12), precision="int8")
     twin, ids = without_role(llama, Role.TRANSFORMERS_STACK), torch.randint(1, 100, (1, 1))
-    row("the loop", "Llama of 12 x 256, int8, 1 token", partial(llama, ids), partial(twin, ids))
+    steps = [partial(m, ids, use_cache=False) for m in (llama, twin)]
+    row("the loop", "Llama of 12 x 256, int8, 1 token", *steps)
     sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
     bert = sf.freeze(small_model("bert", **sizes), precision="int8")
     twin, ids = without_role(bert, Role.TRANSFORMERS_MODEL), torch.randint(1, 100, (1, 16))

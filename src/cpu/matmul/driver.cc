@@ -1,5 +1,7 @@
 // The loops around every microkernel: its choice, blocking, the split between threads and the
 // epilogue.
+#include <optional>
+
 #include "cpu/targets.h"
 #include "platform/caches.h"
 
@@ -191,6 +193,14 @@ void Multiplier::InBlocks(int thread, const Microkernel& kernel, const Product& 
   const bool pairs_for_few = product.left.narrowed() && !ready && all_rows.end <= kShortRows &&
                              (product.right.packed() || product.right.column_stride != 1);
   const int64_t width = pairs_for_few ? kernel.tile.columns : column_block_;
+  // A decoding step has a hundred such products, and copying the operands would stall each one.
+  if (may_be_short && depth > 0 && Range{1, kShortRows + 1}.contains(all_rows.end) &&
+      Range{1, width + 1}.contains(all_columns.end)) {
+    ready ? kernel.multiply_short(InWords(product), right_[thread])
+          : kernel.multiply_short(product, right_[thread]);
+    if (epilogue) epilogue(all_rows, all_columns);
+    return;
+  }
   for (int64_t row = 0; row < all_rows.end; row += kBlockRows) {
     const Range rows = all_rows.From(row, kBlockRows);
     for (int64_t column = 0; column < all_columns.end; column += width) {
@@ -238,7 +248,8 @@ HWY_INLINE void Multiplier::Rounded(int thread, const Microkernel& kernel, const
 }
 
 void Multiplier::operator()(int thread, const Product& given, Epilogue epilogue) const {
-  const Product product = Upright(given);
+  std::optional<Product> turned;
+  const Product& product = given.out.column_stride == 1 ? given : turned.emplace(Upright(given));
   const Microkernel& kernel = given.exact ? kFloat32Fma : KernelFor(product.right);
   SetUp(kernel);
   const int64_t depth = product.right.rows;

@@ -18,7 +18,7 @@ from seqfuse.torch._internals import (
     without_mode,
 )
 from seqfuse.torch.convert._replay import REPLAYED, call_and_record
-from seqfuse.torch.guard._attachment import ATTACHMENT, Attachment, Method, Role, attachment_of
+from seqfuse.torch.guard._attachment import Attachment, Method, Role, attachment_of
 from seqfuse.torch.guard._known_code import KnownCode
 
 _ANY_CODE = KnownCode(nn.Module, ())
@@ -74,8 +74,8 @@ def forward_through(
                 return without_mode(modes[0], ours, module, *arguments, **keywords)
             if has_foreign_mode() and keywords.keys().isdisjoint(extras):
                 return type(module).forward(module, *arguments, **keywords)
-        elif is_replayed and not (keywords or is_grad_enabled()) and ATTACHMENT in module.__dict__:
-            replay = module.__dict__[ATTACHMENT].replay
+        elif is_replayed and not (keywords or is_grad_enabled()) and module is not self:
+            replay = self.replay
             result = replay and replay.run(module, arguments)
             return call_and_record(ours, module, arguments) if result is None else result
         if keywords or len(arguments) != 1:

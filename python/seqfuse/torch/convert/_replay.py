@@ -64,9 +64,8 @@ class _Recording(NamedTuple):
 
 def call_and_record(forward: Method, module: nn.Module, arguments: tuple[Any, ...]) -> Any:
     """For a call without gradients, that the module's replay did not take."""
-    if is_dynamo_compiling():
+    if is_dynamo_compiling() or not (attachment := module.__dict__.get(ATTACHMENT)):
         return forward(module, *arguments)
-    attachment = module.__dict__[ATTACHMENT]
     count = attachment.calls_not_replayed = attachment.calls_not_replayed + 1
     if count & (count - 1) and count % MOST_CALLS_BETWEEN_RECORDINGS:
         return forward(module, *arguments)
