@@ -368,3 +368,14 @@ def test_a_forward_that_a_tool_has_put_back_keeps_the_block_fused(convert):
     assert {entry.tier for entry in sf.report(convert(stock)) if ".layer." in entry.name} == {
         "block"
     }
+
+
+@torch.no_grad()
+def test_a_block_follows_the_settings_of_a_child_that_was_restored():
+    stock = bert()
+    ours = sf.accelerate(copy.deepcopy(stock))
+    ours(IDS)
+    sf.restore(ours.encoder.layer[0].output.LayerNorm)
+    for model in (ours, stock):
+        model.encoder.layer[0].output.LayerNorm.eps = 1.0
+    assert_close(ours(IDS)[0], stock(IDS)[0])

@@ -198,7 +198,7 @@ def attach(module: nn.Module, **settings: Any) -> Attachment:
     """Adds to what is attached already. A method that the instance has of its own stays."""
     attributes = vars(module)
     if not isinstance(attributes, _Attributes):
-        object.__setattr__(module, "__dict__", attributes := _Attributes(attributes))
+        _replace_dict(module, attributes := _Attributes(attributes))
     attachment = _bind(attributes, type(module), settings, not has_foreign_forward(module))
     attachment.module = weakref.ref(module)
     return attachment
@@ -224,8 +224,14 @@ def _bind(
 def detach(module: nn.Module) -> None:
     """If the user has since wrapped one of our methods, the wrapper stays, and keeps working."""
     if attachment := attachment_of(module):
-        object.__setattr__(module, "__dict__", dict(vars(module)))
-        attachment.module = lambda: module
+        attachment.module, attachment.examined = lambda: module, {}
+        _replace_dict(module, dict(vars(module)))
+
+
+def _replace_dict(module: nn.Module, attributes: dict[str, Any]) -> None:
+    old = vars(module)
+    object.__setattr__(module, "__dict__", attributes)
+    old[ATTACHMENT] = None  # A block around the module may guard this one, and must see a change.
 
 
 def train(module: nn.Module, mode: bool = True) -> Any:

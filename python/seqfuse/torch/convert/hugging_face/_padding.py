@@ -68,11 +68,8 @@ class Padding:
     @staticmethod
     def of(owner: nn.Module, parts: Parts, inputs: Inputs) -> "Padding | None":
         """From the inputs of the first layer."""
-        x, mask, is_asked = (
-            inputs["hidden_states"],
-            inputs.get("attention_mask"),
-            is_asked_to_skip(owner),
-        )
+        x, mask = inputs["hidden_states"], inputs.get("attention_mask")
+        is_asked = is_asked_to_skip(owner)
         # On a GPU, counting the tokens would wait for the device.
         real = _keys_seen(mask, x) if x.numel() and (x.is_cpu or is_asked) else None
         if real is None:

@@ -63,7 +63,7 @@ class CachedStep:
     def __init__(self, own: list[Entry], cross: list[Entry]) -> None:
         self.own, self.cross, self.past = own, cross, own[0].length
         self.has_memory = bool(cross) and cross[0].is_complete
-        self.held = _HELD.get(own[0].layer)
+        self.held = _HELD.pop(own[0].layer, None)  # It is freed, unless this step commits.
 
     @staticmethod
     def of(cache: Any, layers: list[Parts], crosses: bool) -> "CachedStep | None":
