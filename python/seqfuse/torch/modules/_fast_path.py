@@ -42,7 +42,7 @@ def suits_layer(layer: Any) -> bool:
             and layer.activation_relu_or_gelu in ACTIVATIONS
             and _has_usual_heads(layer.self_attn)
             and layer.norm1.eps == layer.norm2.eps
-            and bool(weights_of(layer))
+            and len(weights_of(layer)) > 0
             and not any(any(hooks_of(module)[:2]) for module in layer.modules())
         )
     except (
