@@ -130,6 +130,7 @@ class Calls(nn.Module):
         return self.rnn_cell(self.gru_cell(self.rnn(self.gru(x)[0])[1][0]))
 
 
+@pytest.mark.usefixtures("compiler_traces_rnns")
 def test_they_compile_and_export_whole(convert):
     stock, x = Calls(), leaf(3, 2, 4)
     ours = convert(copy.deepcopy(stock))
