@@ -80,7 +80,7 @@ Stage PlanStage(const Slot& slot, const Tensor& given, const Shape& expected, St
     full.insert(slot.optional_axis, 1);
   }
   if (staging == Staging::kNone) {
-    stage.seen = view;
+    stage.seen = std::move(view);
     return stage;
   }
   for (int axis = 0; axis < view.ndim(); ++axis) {

@@ -68,7 +68,7 @@ class Sharded : public testing::TestWithParam<DType> {
   // Forward and backward, with at most one all-reduce each.
   template <class Op>
   auto Run(const typename Op::Tensors& tensors, const typename Op::Options& options,
-           typename Op::Tensors grad) {
+           const typename Op::Tensors& grad) {
     const int before = ring->all_reduces;
     auto forward = Op::Call({}, {.save_for_backward = true}, tensors, options);
     EXPECT_EQ(ring->all_reduces - before, options.ring_id == -1 ? 0 : 1);

@@ -40,7 +40,7 @@ inline constexpr int64_t kTileColumns =
 
 // For its microkernel's record. The loops here use the constants themselves.
 template <class Instruction>
-constexpr TileShape TileOf() {
+constexpr TileShape TileOf() noexcept {
   static_assert(kWholeTiles % Instruction::kRows == 0);
   return {Instruction::kRows, kTileColumns<Instruction>};
 }

@@ -552,7 +552,7 @@ class BackwardPass {
   // The gradients of the cell's own parameters, from rows that are laid out as SumColumns says.
   void WriteSums(const Team& team, int64_t unit, const Matrix& sums) const {
     const CellShape& cell = r_.cell;
-    const auto total = [&](TensorList gradients, Range elements, int64_t column) {
+    const auto total = [&](const TensorList& gradients, Range elements, int64_t column) {
       const Tensor& gradient = Entry(gradients, unit);
       if (!gradient) return;
       SumRows(team, sums.Columns(Range{0, elements.size()} + column),

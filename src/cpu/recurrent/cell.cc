@@ -17,7 +17,7 @@ Cell::Cell(const CellShape& shape, const RecurrentTensors& t, int64_t unit, floa
       spare(normed + ScratchSize(shape) / 3) {
   const int64_t gates = shape.gates();
   FillRow(biases, gates + shape.apart_biases);
-  const auto add = [&](TensorList list, int64_t apart) {
+  const auto add = [&](const TensorList& list, int64_t apart) {
     const Tensor& term = Entry(list, unit);
     if (!term) return;
     AddRow(term.pointer<float>(), biases, gates - apart);

@@ -55,7 +55,7 @@ class LayerWeights {
 
   // `rows` is how many each product has at most. Weights that come packed are left so, unless
   // every product would convert them again.
-  LayerWeights(Context& context, const Multiplier& multiply, WeightList weights, Use use,
+  LayerWeights(Context& context, const Multiplier& multiply, const WeightList& weights, Use use,
                int64_t directions, bool reused, int64_t rows)
       : multiply_(multiply),
         weights_(weights),

@@ -204,7 +204,7 @@ TEST_P(LowPrecision, ANarrowWeightStaysExactBesideARoundedOne) {
                    wide = {PackedWeight(zeros[0], GetParam())};
   for (const auto& [steps, batch] : {std::pair{1, 1}, {1, 40}, {30, 1}, {30, 40}}) {
     const Tensor x = random.Normal({steps, batch, 4});
-    const auto run = [&](TensorList weight_ih, TensorList weight_hh) {
+    const auto run = [&](const TensorList& weight_ih, const TensorList& weight_hh) {
       const auto result =
           Lstm::Call({.threads = 2}, {}, {.x = x, .weight_ih = weight_ih, .weight_hh = weight_hh},
                      {.state_size = 64});

@@ -132,7 +132,7 @@ Tensor Pass::Input(const Slot& slot, const Tensor& given) {
   if (slot.name == detail::kStampName && !setup_.inference) return kAllocate;
   if (!given) return given;
   if (setup_.inference && !setup_.gpu && slot.has(detail::kWeight)) {
-    const Tensor packed = Packed(given);
+    Tensor packed = Packed(given);
     if (!setup_.in_float64) return packed;
     const Tensor rounded = Blank(given.shape, DType::kFloat64);
     Copy(packed, rounded);
