@@ -84,7 +84,7 @@ def _unrounded(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a call that is not the layer's own, and so is to have the weights' original values."""
 
     def replacement(*arguments: Any, **keywords: Any) -> Any:
-        if not _has_rounded(arguments) and not _has_rounded(tuple(keywords.values())):
+        if not _has_rounded((*arguments, *keywords.values())):
             return function(*arguments, **keywords)
         if is_tracing():  # A graph would find the rounded form behind the values.
             return NotImplemented

@@ -36,19 +36,18 @@ def suits_attention(attention: Any) -> bool:
 
 
 def suits_layer(layer: Any) -> bool:
+    """Not if a child has been replaced with one that lacks what stock reads."""
     try:
+        if layer.training:
+            return False
+        weights_of(layer)
         return (
-            not layer.training
-            and layer.activation_relu_or_gelu in ACTIVATIONS
+            layer.activation_relu_or_gelu in ACTIVATIONS
             and _has_usual_heads(layer.self_attn)
             and layer.norm1.eps == layer.norm2.eps
-            and len(weights_of(layer)) > 0
             and not any(any(hooks_of(module)[:2]) for module in layer.modules())
         )
-    except (
-        AttributeError,
-        KeyError,
-    ):  # A child has been replaced with one that stock cannot run so.
+    except (AttributeError, KeyError):
         return False
 
 

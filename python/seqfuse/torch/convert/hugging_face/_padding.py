@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
@@ -64,6 +64,7 @@ class Padding:
     skips: bool  # Only the real tokens are computed.
     gathers_keys: bool  # All are, but no query sees the padding, so it needs no keys or values.
     has_final_norm: bool
+    _window_masks: list[Any] = field(default_factory=list)  # Checked once, for all their layers.
 
     @staticmethod
     def of(owner: nn.Module, parts: Parts, inputs: Inputs) -> "Padding | None":
@@ -116,11 +117,14 @@ class Padding:
     def _window(self, parts: Parts, inputs: Inputs) -> Options:
         if parts.attention_type != LOCAL:
             return {}
-        places, seen = torch.arange(self.real.shape[1]), _seen(inputs.get("attention_mask"))
-        is_near = (places[:, None] - places).abs() <= parts.config.sliding_window
-        expected = is_near.to(self.real.device) & self.real[:, None, None]
-        if seen is None or not torch.equal(seen, expected):
-            raise UnknownCall  # The caller has made a mask of their own.
+        mask = inputs.get("attention_mask")
+        if not any(mask is checked for checked in self._window_masks):
+            places, seen = torch.arange(self.real.shape[1]), _seen(mask)
+            is_near = (places[:, None] - places).abs() <= parts.config.sliding_window
+            expected = is_near.to(self.real.device) & self.real[:, None, None]
+            if seen is None or not torch.equal(seen, expected):
+                raise UnknownCall  # The caller has made a mask of their own.
+            self._window_masks.append(mask)
         return window_of(parts.config)
 
 

@@ -99,8 +99,8 @@ class Step:
 
     def run(self, x: Tensor, calls: list[Inputs], padding: Padding | None) -> Tensor:
         self.tensors["x"] = x
-        parts, cached = self.layers.parts[0], self.cached
-        biases = _layer.biases(parts, self.first, cached.past if cached else 0)
+        cached = self.cached
+        biases = _layer.biases(self.layers.parts[0], self.first, cached.past if cached else 0)
         known: dict[tuple[Any, ...], Wiring] = {}  # Most layers are given the very same objects.
         keys = [(*inputs, *map(id, inputs.values())) for inputs in calls]
         for key, inputs, parts in zip(keys, calls, self.layers.parts, strict=True):
