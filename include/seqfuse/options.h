@@ -12,6 +12,8 @@ enum class Activation : uint8_t {
   kGeluTanh,  // The tanh approximation.
   kSilu,
   kQuickGelu,  // x * sigmoid(1.702 x), as in CLIP.
+  kSigmoid,
+  kTanh,
 };
 
 enum class Norm : uint8_t { kNone, kLayer, kRms };

@@ -102,9 +102,12 @@ inline Option OnlyOnCpu(OptionValue value, Option option) {
   return option;
 }
 Option ActivationChoice(auto member) {
-  return OnlyOnCpu(
-      static_cast<int64_t>(Activation::kQuickGelu),
-      Choice("activation", member, {"none", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu"}));
+  Option option =
+      Choice("activation", member,
+             {"none", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "sigmoid", "tanh"});
+  for (const Activation value : {Activation::kQuickGelu, Activation::kSigmoid, Activation::kTanh})
+    option.cpu_only.emplace_back(static_cast<int64_t>(value));
+  return option;
 }
 Option StackedGate(auto member) { return OnlyOnCpu(true, Field("stacked_gate", member)); }
 Option NormChoice(auto member) { return Choice("norm", member, {"none", "layer", "rms"}); }

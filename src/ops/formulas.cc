@@ -107,6 +107,10 @@ Row Activate(Activation activation, const Row& x) {
       return x * Sigmoid(x);
     case Activation::kQuickGelu:
       return x * Sigmoid(kQuickGeluFactor * x);
+    case Activation::kSigmoid:
+      return Sigmoid(x);
+    case Activation::kTanh:
+      return std::tanh(x);
     case Activation::kNone:
       break;
   }
@@ -128,6 +132,10 @@ Row ActivationSlope(Activation activation, const Row& x) {
       return Sigmoid(x) * (1.0 + x * (1.0 - Sigmoid(x)));
     case Activation::kQuickGelu:
       return ActivationSlope(Activation::kSilu, kQuickGeluFactor * x);
+    case Activation::kSigmoid:
+      return Sigmoid(x) * Sigmoid(-x);
+    case Activation::kTanh:
+      return 4.0 * ActivationSlope(Activation::kSigmoid, 2.0 * x);
     case Activation::kNone:
       break;
   }

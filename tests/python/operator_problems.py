@@ -11,7 +11,7 @@ from seqfuse import _native
 from seqfuse._arguments import slot_of
 from seqfuse.torch.dispatch.decompositions import decompose
 
-ACTIVATIONS = ["none", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu"]
+ACTIVATIONS = ["none", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "sigmoid", "tanh"]
 NORMS = ["none", "layer", "rms"]
 PROBLEMS = 100
 CONSTANTS = {"given_mean", "given_variance", "mean", "variance", "resets", "key_score_bias"}

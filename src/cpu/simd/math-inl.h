@@ -142,6 +142,12 @@ HWY_INLINE Activated SelfGated(Vec x, Vec u, Vec u_slope) {
   return {value, hn::MulAdd(value * rest, u_slope, gate)};
 }
 
+// It is even, and from the side of small odds nothing cancels or overflows.
+HWY_INLINE Vec SigmoidSlope(Vec x) {
+  const Vec odds = Odds(hn::Abs(x)), sum = odds + Splat(1);
+  return odds / (sum * sum);
+}
+
 template <Activation kActivation>
 HWY_INLINE Activated Activate(Vec x) {
   if constexpr (kActivation == Activation::kRelu) {
@@ -159,6 +165,10 @@ HWY_INLINE Activated Activate(Vec x) {
     return SelfGated(x, x, Splat(1));
   } else if constexpr (kActivation == Activation::kQuickGelu) {
     return SelfGated(x, x * Splat(1.702f), Splat(1.702f));
+  } else if constexpr (kActivation == Activation::kSigmoid) {
+    return {Sigmoid(x), SigmoidSlope(x)};
+  } else if constexpr (kActivation == Activation::kTanh) {
+    return {Tanh(x), Splat(4) * SigmoidSlope(x + x)};
   } else {
     return {x, Splat(1)};
   }

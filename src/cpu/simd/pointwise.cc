@@ -28,6 +28,10 @@ HWY_INLINE void WithActivation(Activation activation, const Body& body) {
       return body(std::integral_constant<Activation, kSilu>());
     case kQuickGelu:
       return body(std::integral_constant<Activation, kQuickGelu>());
+    case kSigmoid:
+      return body(std::integral_constant<Activation, kSigmoid>());
+    case kTanh:
+      return body(std::integral_constant<Activation, kTanh>());
   }
 }
 

@@ -50,7 +50,8 @@ Norm AnyNorm(Random& random) {
 }
 Activation Smooth(Random& random) {
   return random.Pick({Activation::kGelu, Activation::kGeluTanh, Activation::kSilu,
-                      Activation::kQuickGelu, Activation::kNone});
+                      Activation::kQuickGelu, Activation::kSigmoid, Activation::kTanh,
+                      Activation::kNone});
 }
 Activation AnyActivation(Random& random) {
   return random.Chance(0.25) ? Activation::kRelu : Smooth(random);

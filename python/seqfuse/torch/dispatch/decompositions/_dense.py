@@ -21,6 +21,8 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "silu": functional.silu,
     "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+    "sigmoid": Tensor.sigmoid,
+    "tanh": Tensor.tanh,
 }
 
 
