@@ -157,12 +157,13 @@ Tensor Checkpoint::View(const std::string& tensor, const Shape& shape) {
   return {const_cast<char*>(entry.data), dtype, shape};
 }
 
-Array Checkpoint::Dense(const std::string& tensor, const Shape& shape) {
+Array Checkpoint::Dense(const std::string& tensor, const Shape& shape, DType dtype) {
   constexpr int64_t kPiece = 1 << 20;  // So that a large table is never resident twice.
   const Tensor stored = View(tensor, shape);
-  Array& copy = Find(tensor).dense;
+  if (dtype == DType::kNone) dtype = stored.dtype;
+  Array& copy = Find(tensor).dense[dtype];
   if (copy) return copy;
-  copy = Owned(Tensor(nullptr, DType::kFloat32, shape), AllocateOnSmallPages(4 * stored.size()));
+  copy = Owned(Tensor(nullptr, dtype, shape), AllocateOnSmallPages(SizeOf(dtype) * stored.size()));
   const Range all = {0, stored.size()};
   const Tensor from(stored.data, stored.dtype, {all.end}), to(copy.data, copy.dtype, {all.end});
   for (int64_t first = 0; first < all.end; first += kPiece) {
@@ -173,11 +174,12 @@ Array Checkpoint::Dense(const std::string& tensor, const Shape& shape) {
   return copy;
 }
 
-Array Checkpoint::Packed(const std::string& tensor, const Shape& shape, Precision precision) {
-  const Tensor stored = View(tensor, shape);
-  Array& packed = Find(tensor).packed[precision];
+Array Checkpoint::Packed(const std::string& tensor, const Shape& shape, Precision precision,
+                         bool is_in_out) {
+  const Tensor stored = is_in_out ? View(tensor, shape).Transposed() : View(tensor, shape);
+  Array& packed = Find(tensor).packed[{precision, is_in_out}];
   if (packed) return packed;
-  const Tensor layout = PackedLike(Tensor(nullptr, DType::kFloat32, shape), precision);
+  const Tensor layout = PackedLike(Tensor(nullptr, DType::kFloat32, stored.shape), precision);
   packed = Owned(layout, AllocateOnHugePages(PackedBytes(layout)));
   PackWeight(stored, packed);
   Find(tensor).file.Evict();

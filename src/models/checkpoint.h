@@ -28,9 +28,11 @@ class Checkpoint {
   // Of a matrix that is not empty.
   const Shape& MatrixShape(const std::string& tensor) const;
 
-  // Both are float32, whatever the file's dtype.
-  Array Dense(const std::string& tensor, const Shape& shape);
-  Array Packed(const std::string& tensor, const Shape& shape, Precision precision);
+  // With kNone, the copy keeps the file's dtype.
+  Array Dense(const std::string& tensor, const Shape& shape, DType dtype = DType::kFloat32);
+  // It is float32 and [out, in], whatever the file holds. The shape is the one in the file.
+  Array Packed(const std::string& tensor, const Shape& shape, Precision precision,
+               bool is_in_out = false);
 
   // The first parameter that nothing has read. It belongs to some option that we lack.
   std::optional<std::string> Unread(FunctionRef<bool(std::string_view tensor)> is_of_model) const;
@@ -41,8 +43,8 @@ class Checkpoint {
     std::string dtype;
     Shape shape;
     const char* data;
-    Array dense;
-    std::map<Precision, Array> packed;
+    std::map<DType, Array> dense;
+    std::map<std::pair<Precision, bool>, Array> packed;
   };
   struct Entry {
     std::shared_ptr<Stored> stored;

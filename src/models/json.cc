@@ -72,6 +72,8 @@ Json Json::Read(const std::filesystem::path& file) { return Parse(MappedFile(fil
 
 Json::operator bool() const { return value_ != nullptr && !value_->is_null(); }
 bool Json::is_text() const { return *this && value_->is_string(); }
+bool Json::is_object() const { return *this && value_->is_object(); }
+bool Json::is_array() const { return *this && value_->is_array(); }
 
 Json Json::operator[](const std::string& key) const {
   return Member(key, Has(key) ? &value_->at(key) : nullptr);
@@ -90,6 +92,7 @@ void Json::ForEachMember(FunctionRef<void(const std::string&, const Json&)> body
 }
 
 Json Json::PatchedWith(const Json& patch) const {
+  if (!*this || !patch) return patch ? patch : *this;
   auto merged = std::make_shared<nlohmann::json>(*value_);
   merged->merge_patch(*patch.value_);
   return {merged, patch.name_};
@@ -126,6 +129,13 @@ double Json::Positive() const {
   Expect(*this && value_->is_number() && value_->get<double>() > 0, "a positive number");
   return value_->get<double>();
 }
+
+double Json::Number() const {
+  Expect(*this && value_->is_number(), "a number");
+  return value_->get<double>();
+}
+
+std::string Json::Dump() const { return *this ? value_->dump() : "null"; }
 
 Json Json::Member(const std::string& key, const nlohmann::json* value) const {
   return {{value_, value}, name_ + (is_root_ ? ": " : ".") + key};

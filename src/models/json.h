@@ -29,12 +29,14 @@ class Json {
 
   explicit operator bool() const;
   bool is_text() const;
+  bool is_object() const;
+  bool is_array() const;
   const std::string& name() const { return name_; }
 
   Json operator[](const std::string& key) const;
   bool Has(const std::string& key) const;  // Even if it is null.
   void ForEachMember(FunctionRef<void(const std::string& key, const Json& value)> body) const;
-  // An RFC 7386 merge patch.
+  // An RFC 7386 merge patch. Either may be absent.
   Json PatchedWith(const Json& patch) const;
 
   int64_t size() const;  // Of an array.
@@ -45,6 +47,8 @@ class Json {
   bool FlagOr(bool otherwise) const;
   int64_t Integer(Range allowed) const;
   double Positive() const;
+  double Number() const;
+  std::string Dump() const;  // As JSON.
 
  private:
   Json(std::shared_ptr<const nlohmann::json> value, std::string name, bool is_root = false)
