@@ -29,9 +29,10 @@ demo: .venv/demo
 	  -Cbuild.targets=_native -Cinstall.components=python $(BUILD_FLAGS)
 	$(BIN)/python examples/demo.py $(ARGS)
 
+# Two tests run at once, each with threads of its own, so those that wait must not spin.
 test: build
 	$(BIN)/ctest --test-dir build --output-on-failure --parallel 2
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 
 test-installs:
 	tests/install/all.sh
@@ -75,6 +76,9 @@ include tests/checks.mk
 
 .venv/peers: .venv/installed
 	$(call need,espeak-ng)
-	$(BIN)/pip install --quiet ctranslate2 matplotlib nncf openvino sentence-transformers timm
+	$(BIN)/pip install --quiet ctranslate2 fastembed gguf llama-cpp-python matplotlib nncf \
+	  openvino openvino-genai sentencepiece timm
+	$(PYTHON) -m venv .venv/optimum  # OpenVINO's exporter needs an older transformers and PyTorch.
+	.venv/optimum/bin/pip install --quiet optimum-intel 'torch<2.11'
 	micromamba create --yes --quiet --prefix $(ONEDNN) --channel conda-forge 'onednn=3.*=omp*'
 	touch $@
