@@ -1,4 +1,4 @@
-// What seqfuse/_models.py wraps.
+// What seqfuse/_models wraps.
 #pragma once
 
 #include <nanobind/nanobind.h>

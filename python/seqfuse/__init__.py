@@ -7,13 +7,8 @@ from importlib.metadata import version
 
 from seqfuse._arguments import split_flat_lstm_weights
 from seqfuse._arrays import Operator, Result, pack_weight
-from seqfuse._models import (
-    EncoderModel,
-    RecurrentModel,
-    RecurrentStream,
-    load_encoder,
-    load_recurrent,
-)
+from seqfuse._models._encoder import EncoderModel, load_encoder
+from seqfuse._models._recurrent import RecurrentModel, RecurrentStream, load_recurrent
 from seqfuse._native import AddTo, ArgumentError, PackedWeight, cached_plan_count, clear_cache
 
 __version__ = version("seqfuse")

@@ -1,0 +1,1 @@
+"""Whole models, from their checkpoints, with no PyTorch. See docs/models.md."""
