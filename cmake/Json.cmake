@@ -12,8 +12,8 @@ else()
   set(json_headers ${json_SOURCE_DIR}/include)
 endif()
 
-# The library holds the families' specification, which Python reads from its package.
-set(families_file ${PROJECT_SOURCE_DIR}/python/seqfuse/families.json)
+# The library holds the facts about the families.
+set(families_file ${PROJECT_SOURCE_DIR}/src/models/families.json)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${families_file})
 file(READ ${families_file} families)
 file(CONFIGURE OUTPUT families.cc @ONLY CONTENT [[

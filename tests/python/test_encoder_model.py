@@ -190,7 +190,7 @@ def test_the_pooler(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "changes", "error", "message"),
     [
-        ("bert", {"model_type": "llama"}, NotImplementedError, "'llama', .* 'bert', 'camembert'"),
+        ("bert", {"model_type": "t5"}, NotImplementedError, "'t5', .* 'bert', 'camembert'"),
         ("bert", {"model_type": None}, ArgumentError, "config.json: model_type is missing"),
         ("bert", {"is_decoder": True}, NotImplementedError, "is_decoder is true"),
         ("bert", {"hidden_act": "mish"}, NotImplementedError, "hidden_act is mish"),
@@ -204,18 +204,18 @@ def test_the_pooler(tmp_path, name):
         ("roberta", {"pad_token_id": 600}, ArgumentError, "pad_token_id must be .* 510, got 600"),
         ("modernbert", {"mlp_bias": True}, ArgumentError, "no tensor named layers.0.mlp.Wi.bias"),
         ("modernbert with biases", {"mlp_bias": False}, NotImplementedError, "mlp.Wi.bias"),
-        ("modernbert", {"layer_types": ["sliding_attention"] * 3}, NotImplementedError, "layer_t"),
+        ("modernbert", {"layer_types": ["chunked_attention"] * 3}, NotImplementedError, "layer_t"),
         (
             "modernbert",
-            {"rope_parameters": {"full_attention": {"rope_type": "yarn"}}},
+            {"rope_parameters": {"full_attention": {"rope_type": "axial"}}},
             NotImplementedError,
-            "rope_parameters.full_attention.rope_type is yarn",
+            "rope_parameters.full_attention.rope_type is axial",
         ),
         (
             "modernbert",
-            {"rope_parameters": {"sliding_attention": {"type": "linear"}}},
+            {"rope_parameters": {"sliding_attention": {"type": "mrope"}}},
             NotImplementedError,
-            "sliding_attention.type is linear",
+            "sliding_attention.type is mrope",
         ),
         ("modernbert", {"rope_parameters": {"factor": 2}}, NotImplementedError, "factor is set"),
         ("modernbert", {"head_dim": 2}, ArgumentError, "head_dim must be .* got 2"),

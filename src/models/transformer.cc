@@ -1,0 +1,56 @@
+#include "models/transformer.h"
+
+namespace seqfuse::models {
+
+Transformer::Transformer(const Family& family, Weights& weights, Output output)
+    : FrontEnd(family, weights),
+      is_causal_(family.is_causal()),
+      hidden_size_(family.Size("d_model")),
+      output_size_(hidden_size_),
+      memory_(weights.memory()),
+      stack_(ReadBlocks(family, weights, output)) {}
+
+std::vector<StackBlock> Transformer::ReadBlocks(const Family& family, Weights& weights,
+                                                Output output) {
+  Reader reader(family, weights);
+  std::vector<StackBlock> blocks;
+  const Json& paths = family.model;
+  if (const Json norm = paths["embedding_norm"])
+    blocks.push_back(reader.Norm(norm.Text(), embedding_width()));
+  if (embedding_width() != hidden_size_) {
+    const std::string path = paths["embedding_projection"].Text();
+    blocks.push_back(reader.Linear(path, hidden_size_, embedding_width(), true));
+  }
+
+  const std::vector<BlockLayout> layouts = BlocksOf(family.layout);
+  for (int64_t layer = 0; layer < family.Size("num_layers"); ++layer) {
+    for (const BlockLayout& layout : layouts) {
+      const Block block = reader.InLayer(layout, layer);
+      blocks.push_back(layout.name == "attention" ? Wire(block, family) : StackBlock(block));
+    }
+  }
+  if (const Json norm = paths["final_norm"])
+    blocks.push_back(reader.Norm(norm.Text(), hidden_size_));
+  if (output == Output::kStates) return blocks;
+
+  if (!paths["output"]) {
+    Fail<ErrorCode::kUnimplemented>(family.config["model_type"].name(), " is '",
+                                    family.config["model_type"].Text(),
+                                    "', which is not a language model that generates");
+  }
+  // A head that is stored wins over the table to which the config ties it, as in transformers.
+  const std::string own = paths["output"].Text();
+  const bool is_tied = family.Setting("is_tied").FlagOr(false) && !weights.Has(own + ".weight");
+  Block head = reader.Linear(is_tied ? paths["words"].Text() : own, vocabulary_size(), hidden_size_,
+                             weights.Has(own + ".bias"));
+  output_size_ = head.tensor("weight").shape[0];
+  blocks.push_back(head);
+  return blocks;
+}
+
+Tensor Transformer::operator()(const Handle& handle, const TransformerStep& step) const {
+  std::vector<Array> memory;
+  return stack_.Call(handle, {}, Prepare(handle, step, memory));
+}
+
+}  // namespace seqfuse::models
