@@ -19,6 +19,12 @@ struct SEQFUSE_API AttentionTensors {
   Tensor keep_pairs;  // [batch, heads, queries, keys], bool: false hides
   Tensor bias;        // [batch, heads, queries, keys]
 
+  // Optional. With b = relative_buckets[reach + clamp(j - i, -reach, reach)], the product of
+  // query i and key j gains query[i] · relative_keys[b] + relative_queries[b] · key[j].
+  Tensor relative_keys;     // [heads, buckets, head_dim]
+  Tensor relative_queries;  // [heads, buckets, head_dim]
+  Tensor relative_buckets;  // [2 * reach + 1], int32 or int64
+
   // Each side may be padded, with lengths, or packed into a batch of 1, with offsets.
   Tensor query_lengths;  // [samples]
   Tensor key_lengths;    // [samples]

@@ -13,17 +13,18 @@ namespace seqfuse {
 //
 // Weights are [out, in]; pass Transposed() of an [in, out] weight.
 struct SEQFUSE_API FeedForwardTensors {
-  Tensor x;             // [..., width]
-  Tensor weight1;       // [hidden, width]
-  Tensor bias1;         // [hidden], optional
-  Tensor gate_weight;   // [hidden, width], optional: SwiGLU with kSilu, GeGLU with kGelu
-  Tensor gate_bias;     // [hidden], optional
-  Tensor weight2;       // [width, hidden]
-  Tensor bias2;         // [width], optional
-  Tensor norm_scale;    // [width], optional
-  Tensor norm_shift;    // [width], optional
-  Tensor output_scale;  // [width], optional: a layer scale
-  Tensor seed;          // [], int64; needed when dropout is active
+  Tensor x;                  // [..., width]
+  Tensor weight1;            // [hidden, width]
+  Tensor bias1;              // [hidden], optional
+  Tensor gate_weight;        // [hidden, width], optional: SwiGLU with kSilu, GeGLU with kGelu
+  Tensor gate_bias;          // [hidden], optional
+  Tensor weight2;            // [width, hidden]
+  Tensor bias2;              // [width], optional
+  Tensor norm_scale;         // [width], optional
+  Tensor norm_shift;         // [width], optional
+  Tensor output_scale;       // [width], optional: a layer scale
+  Tensor output_norm_scale;  // [width], optional: an RMS norm in the place of output_scale
+  Tensor seed;               // [], int64; needed when dropout is active
 
   Tensor y;  // [..., width]
 
@@ -59,6 +60,7 @@ struct FeedForwardOptions {
   bool stacked_gate = false;
 
   bool allow_bfloat16 = false;  // Products may round their operands to it, as under autocast.
+  bool zero_centered = false;   // Each norm multiplies by 1 + its scale.
 };
 
 using FeedForward = Operator<FeedForwardTensors, FeedForwardOptions>;

@@ -26,7 +26,8 @@ struct SEQFUSE_API LayerNormTensors {
 
 struct LayerNormOptions {
   double epsilon = 1e-5;
-  bool rms = false;  // Takes the mean to be zero.
+  bool rms = false;            // Takes the mean to be zero.
+  bool zero_centered = false;  // Multiplies by 1 + scale.
 };
 
 using LayerNorm = Operator<LayerNormTensors, LayerNormOptions>;

@@ -29,19 +29,24 @@ struct SEQFUSE_API MultiHeadAttentionTensors {
   Tensor value_bias;
   Tensor qkv_bias;  // Instead of those three: them, stacked.
   Tensor output_bias;
-  Tensor norm_scale;    // [d_model], optional
-  Tensor norm_shift;    // [d_model], optional
-  Tensor output_scale;  // [d_model], optional: a layer scale
+  Tensor norm_scale;         // [d_model], optional
+  Tensor norm_shift;         // [d_model], optional
+  Tensor output_scale;       // [d_model], optional: a layer scale
+  Tensor output_norm_scale;  // [d_model], optional: an RMS norm in the place of output_scale
 
   // Optional, and for self attention. Each head of the projected queries and keys gets an RMS norm
   // if it has a scale, and then (a, b), its two halves, become (a, b) * cos + (-b, a) * sin.
   Tensor query_norm_scale;  // [head_dim]
   Tensor key_norm_scale;    // [head_dim]
-  Tensor rotary_cos;        // [batch or 1, queries, head_dim]; has no gradient
+  Tensor rotary_cos;        // [batch or 1, queries, rotary_dim]; has no gradient
   Tensor rotary_sin;        // Likewise.
   // Takes the place of score_bias, for a bias that all samples share. Its positions count from each
   // sample's start, so `longest` is `queries`, or in a packed batch at least the longest sample.
   Tensor position_bias;  // [n_heads, longest, longest]
+  // As in Attention, with the heads side by side. They exclude a cache.
+  Tensor relative_keys;     // [buckets, n_heads * head_dim]
+  Tensor relative_queries;  // [buckets, n_heads * head_dim]
+  Tensor relative_buckets;  // [2 * reach + 1]
 
   // Optional, and as in Attention. Self attention takes the keys' lengths from the queries'.
   Tensor hide_keys;       // [batch, attended], bool
@@ -112,6 +117,9 @@ struct MultiHeadAttentionOptions {
   int64_t ring_id = -1;
 
   bool allow_bfloat16 = false;  // Products may round their operands to it, as under autocast.
+
+  bool zero_centered = false;         // Each norm multiplies by 1 + its scale.
+  std::optional<int64_t> rotary_dim;  // Only so much of a head is rotated. By default, head_dim.
 };
 
 using MultiHeadAttention = Operator<MultiHeadAttentionTensors, MultiHeadAttentionOptions>;

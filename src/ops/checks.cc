@@ -34,6 +34,15 @@ void CheckOutputScale(const Tensor& scale, int64_t width) {
           scale.shape);
 }
 
+void CheckOutputNorm(const Tensor& scale, int64_t width, const Tensor& output_scale,
+                     bool post_norm) {
+  if (!scale) return;
+  Require(scale.shape[0] == width, "output_norm_scale must have shape [", width, "], got ",
+          scale.shape);
+  Require(!output_scale && !post_norm,
+          "output_norm_scale excludes output_scale, and a norm after the residual");
+}
+
 void CheckSequences(std::string_view side, const Sequences& sequences) {
   if (sequences.offsets) {
     Require(!sequences.lengths, side, "_lengths and ", side, "_offsets exclude each other");
@@ -74,6 +83,17 @@ void CheckPositionBiasData(const Tensor& bias, const Sequences& sequences) {
     Fail<ErrorCode::kOutOfRange>("position_bias spans ", bias.shape[1], " positions, but sample ",
                                  sample, " has ", length);
   }
+}
+
+void CheckRelativePositions(const Tensor& keys, const Tensor& queries, const Tensor& buckets) {
+  Require(bool(buckets) == (keys || queries),
+          "relative_buckets goes with relative_keys, relative_queries or both");
+  Require(!buckets || buckets.size() % 2 == 1,
+          "relative_buckets must have an odd number of entries, got ", buckets.size());
+}
+
+void CheckRelativePositionsData(const Tensor& keys, const Tensor& queries, const Tensor& buckets) {
+  if (buckets) CheckEntries("relative_buckets", buckets, {0, (keys ? keys : queries).shape[-2]});
 }
 
 void CheckEntries(std::string_view name, const Tensor& tensor, Range allowed) {

@@ -11,6 +11,8 @@ namespace seqfuse::detail {
 void CheckSeed(const Tensor& seed, bool drops);
 void CheckNormParameters(Norm norm, bool given);
 void CheckOutputScale(const Tensor& scale, int64_t width);
+void CheckOutputNorm(const Tensor& scale, int64_t width, const Tensor& output_scale,
+                     bool post_norm);
 
 // `side` is "query" or "key". CheckSequences() reads no data; CheckSequenceData() does.
 void CheckSequences(std::string_view side, const Sequences& sequences);
@@ -19,6 +21,10 @@ void CheckSequenceData(std::string_view side, const Sequences& sequences);
 // The same two for a position_bias, which may be left out.
 void CheckPositionBias(const Tensor& bias, const Sequences& sequences);
 void CheckPositionBiasData(const Tensor& bias, const Sequences& sequences);
+
+// And for relative positions. Each table has its buckets on its last axis but one.
+void CheckRelativePositions(const Tensor& keys, const Tensor& queries, const Tensor& buckets);
+void CheckRelativePositionsData(const Tensor& keys, const Tensor& queries, const Tensor& buckets);
 
 // Every entry lies in `allowed`. `tensor` has any shape and strides, and may be left out.
 void CheckEntries(std::string_view name, const Tensor& tensor, Range allowed);

@@ -57,6 +57,10 @@ Slot NormParameter(const char* name, auto member, std::string_view pattern) {
 Slot OutputScale(auto member) {  // Its extent is bound only if it is given.
   return Input("output_scale", member, kDataOrFloat32, "scaled", kOptional | kLearned | kCpuOnly);
 }
+Slot OutputNormScale(auto member, std::string_view extent) {  // Likewise.
+  return Input("output_norm_scale", member, kDataOrFloat32, extent,
+               kOptional | kLearned | kOfNorm | kCpuOnly);
+}
 Slot Lengths(const char* name, auto member, std::string_view pattern, unsigned traits = 0) {
   return Input(name, member, kIndex, pattern, kOptional | kLengths | traits);
 }
@@ -110,6 +114,7 @@ Option ActivationChoice(auto member) {
   return option;
 }
 Option StackedGate(auto member) { return OnlyOnCpu(true, Field("stacked_gate", member)); }
+Option ZeroCentered(auto member) { return OnlyOnCpu(true, Field("zero_centered", member)); }
 Option NormChoice(auto member) { return Choice("norm", member, {"none", "layer", "rms"}); }
 Option Epsilon(auto member) { return Field("epsilon", member, 0, kMaxFloat); }
 Option Training(auto member) {

@@ -148,8 +148,8 @@ Row DropoutFactors(const Dropout& dropout, MaskRow at, int64_t size) {
   return factors;
 }
 
-Normalization::Normalization(const Row& row, double epsilon, bool rms)
-    : x(row), epsilon(epsilon), rms(rms) {
+Normalization::Normalization(const Row& row, double epsilon, bool rms, bool zero_centered)
+    : x(row), epsilon(epsilon), rms(rms), zero_centered(zero_centered) {
   const auto width = static_cast<double>(std::max<size_t>(x.size(), 1));
   mean = rms ? 0 : Sum(x) / width;
   variance = Statistic(Sum((x - mean) * (x - mean)) / width);
@@ -157,9 +157,12 @@ Normalization::Normalization(const Row& row, double epsilon, bool rms)
 
 Row Normalization::Normalized() const { return (x - mean) / std::sqrt(variance + epsilon); }
 
+Row Normalization::Gain(const Tensor& scale) const {
+  return scale && zero_centered ? Row(1.0 + Read(scale, {})) : Read(scale, {}, std::ssize(x), 1);
+}
+
 Row Normalization::Forward(const Tensor& scale, const Tensor& shift) const {
-  return HandedOn(Normalized() * Read(scale, {}, std::ssize(x), 1) +
-                  Read(shift, {}, std::ssize(x)));
+  return HandedOn(Normalized() * Gain(scale) + Read(shift, {}, std::ssize(x)));
 }
 
 Row Normalization::Backward(const Tensor& scale, const Row& grad_y, const Tensor& grad_scale,
@@ -167,7 +170,7 @@ Row Normalization::Backward(const Tensor& scale, const Row& grad_y, const Tensor
   const Row normalized = Normalized();
   Add(grad_scale, {}, grad_y * normalized);
   Add(grad_shift, {}, grad_y);
-  const Row scaled = grad_y * Read(scale, {}, std::ssize(x), 1);
+  const Row scaled = grad_y * Gain(scale);
   Row grad_x = scaled;
   if (!constant_statistics) {
     const auto width = static_cast<double>(x.size());

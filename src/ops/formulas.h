@@ -64,9 +64,10 @@ inline thread_local Perturbation perturbation;
 
 // The layer norm or RMS norm of one row.
 struct Normalization {
-  Normalization(const Row& row, double epsilon, bool rms = false);
+  Normalization(const Row& row, double epsilon, bool rms = false, bool zero_centered = false);
 
   Row Normalized() const;
+  Row Gain(const Tensor& scale) const;
   Row Forward(const Tensor& scale, const Tensor& shift) const;
   // Returns the gradient of x, and adds to those of the parameters.
   Row Backward(const Tensor& scale, const Row& grad_y, const Tensor& grad_scale,
@@ -75,6 +76,7 @@ struct Normalization {
   Row x;
   double epsilon;
   bool rms;
+  bool zero_centered;
   double mean;
   double variance;
   bool constant_statistics = false;

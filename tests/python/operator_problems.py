@@ -166,6 +166,22 @@ class Draw(random.Random):
         ):
             self.parameter("position_bias", heads, *[tokens + is_packed] * 2)
 
+    def relative(self, *shape):
+        """``shape`` is a table's, which has 4 buckets."""
+        if not (self.extra() and self.coin()):
+            return
+        self.integers("relative_buckets", torch.randint(4, (self.choice([1, 5, 99]),)))
+        both = ["relative_keys", "relative_queries"]
+        for name in self.choice([both, both, both[:1], both[1:]]):
+            self.tensors[name] = torch.randn(shape).to(self.choice([self.dtype, self.accumulator]))
+
+    def output_norm(self, width, has_norm):
+        """Unless the problem has something that excludes it."""
+        self.option("zero_centered", True)
+        post_norm = has_norm and not self.options.get("normalize_before")
+        if not post_norm and "output_scale" not in self.tensors and self.extra():
+            self.parameter("output_norm_scale", width)
+
     def block_norm(self, default):
         """Returns whether there is one."""
         self.option("epsilon", 0.1)
@@ -182,6 +198,7 @@ class Draw(random.Random):
         self.data("value", key_batch, key_heads, keys, 3 if self.extra() else width)
         self.core("key_bias", "bias", batch, key_batch, heads, queries, keys)
         self.rates("dropout")
+        self.relative(heads, 4, width)
 
     def embedding(self):
         self.integers("indices", torch.randint(6, self.leading()))
@@ -261,7 +278,7 @@ class Draw(random.Random):
         if stacks == 1 and self.extra():
             self.weight("gate_weight", hidden, width)
             self.parameter("gate_bias", hidden)
-        if self.block_norm("layer"):
+        if has_norm := self.block_norm("layer"):
             self.parameter("norm_scale", width)
             self.parameter("norm_shift", width)
         self.option("activation", *ACTIVATIONS)
@@ -269,6 +286,7 @@ class Draw(random.Random):
         self.option("add_residual", False)
         self.option("dropout_layer", 3)
         self.rates("dropout_rate", "act_dropout_rate")
+        self.output_norm(width, has_norm)
 
     def layer_norm(self):
         leading, width = self.leading(), 7
@@ -279,6 +297,7 @@ class Draw(random.Random):
         self.parameter("shift", width)
         self.option("epsilon", 0.0, 0.1)
         rms = self.option("rms", True)
+        self.option("zero_centered", True)
         self.want("sum")
         if not self.extra():
             return self.want("mean", "variance")
@@ -396,7 +415,7 @@ class Draw(random.Random):
             self.parameter(part + "_bias", width)
         self.weight("output_weight", d, heads * value_dim)
         self.parameter("output_bias", d)
-        if self.block_norm("none"):
+        if has_norm := self.block_norm("none"):
             self.parameter("norm_scale", d)
             self.parameter("norm_shift", d)
         if self.extra():
@@ -410,13 +429,17 @@ class Draw(random.Random):
         self.rates("dropout", "output_dropout")
         if self.extra():
             self.parameter("output_scale", d)
+        self.output_norm(d, has_norm)
+        if "key_cache" not in self.tensors:
+            self.relative(4, heads * head_dim)
         if "key" in self.tensors:
             return
         if self.extra():
             self.parameter("query_norm_scale", head_dim)
             self.parameter("key_norm_scale", head_dim)
-        if head_dim % 2 == 0 and self.extra():
-            self.rotary("", batch, queries, head_dim)
+        rotated = self.option("rotary_dim", 2) or head_dim
+        if rotated % 2 == 0 and self.extra():
+            self.rotary("", batch, queries, rotated)
         self.position_bias(heads, queries, "query_offsets" in self.tensors)
 
 

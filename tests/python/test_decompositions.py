@@ -286,6 +286,12 @@ def test_cross_attention_with_no_new_keys(elementary):
             (small_attention(query_offsets=t, key_offsets=t.clone()), "query_offsets")
             for t in map(torch.tensor, ([1, 3], [0, 2], [0, 4], [0, 2, 1, 3]))
         ],
+        (
+            small_attention(
+                relative_keys=torch.ones(2, 3, 4).double(), relative_buckets=torch.tensor([0, 1, 3])
+            ),
+            "relative_buckets",
+        ),
         (small_lstm(lengths=torch.tensor([1, 4])), "lengths"),
         (small_lstm(1, 4, packed_lengths=torch.tensor([1, 2])), "packed_lengths"),
         (small_lstm(1, 4, packed_lengths=torch.tensor([5, -1])), "packed_lengths"),

@@ -27,11 +27,12 @@ namespace {
 // diagonal of a causal mask, and push W and grad S (100 KB each) out of the second-level cache.
 constexpr int64_t kQueryBlock = 8 * kStripRows;
 
-// Samples that share a bias add to its gradient in this many lanes, each in one thread.
+// Samples that share a bias or relative tables add to their gradients in this many lanes, each in
+// one thread.
 int64_t BiasLanes(const Backward<AttentionTensors>& t) {
   constexpr int64_t kEnoughTasks = 32;
   const int64_t samples = QuerySequences(t.forward).count();
-  if (!t.grad.bias || t.grad.bias.shape[0] != 1) return samples;
+  if (t.grad.bias ? t.grad.bias.shape[0] != 1 : !t.forward.relative_buckets) return samples;
   return std::min(samples, DivideUp(kEnoughTasks, std::max<int64_t>(t.forward.key.shape[1], 1)));
 }
 
@@ -64,7 +65,8 @@ class BackwardPass {
         bias_sums_(grad_.bias
                        ? context.Scratch(DType::kFloat32,
                                          {lanes_, heads_, grad_.bias.shape[2], t_.key.shape[2]})
-                       : Tensor()) {
+                       : Tensor()),
+        relative_(context, t, problem_.multiply, problem_.scale, lanes_, kQueryBlock) {
     if (bias_sums_ && bias_sums_.shape[2] == 1) bias_sums_.strides[2] = 0;
   }
 
@@ -72,6 +74,7 @@ class BackwardPass {
     dropout_ = WeightDropout(t_, problem_.options, rank);
     const int threads = ThreadsFor(available, 2.5 * problem_.Cycles());
     ZeroView(bias_sums_, threads);
+    relative_.Start(threads);
     if (group_ == 0) ZeroView(grad_.key), ZeroView(grad_.value);
     const int64_t groups = group_ > 0 ? lanes_ * key_heads_ : 0;
     const bool split = threads > 1 && MaySplit(threads);
@@ -92,9 +95,10 @@ class BackwardPass {
           }
         }
       }
-      if (!grad_.bias) return;
+      if (!grad_.bias && !t_.relative_buckets) return;
       team.Barrier();
-      ReduceBias(team);
+      if (grad_.bias) ReduceBias(team);
+      relative_.Finish(team);
     });
   }
 
@@ -113,8 +117,8 @@ class BackwardPass {
 
   // Whether so many threads would take a block of keys each.
   bool MaySplit(int threads) const {
-    return key_blocks_ > 1 && !sums_expectations_ && lanes_ == QuerySequences(t_).count() &&
-           lanes_ * key_heads_ < int64_t{3} * threads;
+    return key_blocks_ > 1 && !sums_expectations_ && !t_.relative_buckets &&
+           lanes_ == QuerySequences(t_).count() && lanes_ * key_heads_ < int64_t{3} * threads;
   }
 
   // Only for short sequences. Long ones hide the wait in their own work, and need the cache for it.
@@ -280,6 +284,10 @@ class BackwardPass {
                         QueryRows(grad_.query, tile.head).Rows(strip), true});
     }
     const Range among_keys = tile.columns - tile.block.begin;
+    if (t_.relative_buckets) {
+      relative_.Add(tile.thread, problem_.masks, tile.head, tile.rows, tile.columns, grad_scores,
+                    grad_keys.Rows(among_keys));
+    }
     if (grad_.value) {
       problem_.multiply.InCache(
           tile.thread, {weights.Transposed(), grad_y_panels_.Packed(tile.thread, tile.grad_y),
@@ -428,6 +436,7 @@ class BackwardPass {
   PrivatePanels keys_, values_, query_panels_, grad_y_panels_;
   PrivateMatrix grad_y_, weights_, grad_scores_, grad_keys_, grad_values_, expectations_;
   Tensor bias_sums_;  // [lanes, heads, the bias's queries, keys]
+  RelativeGradients relative_;
   Dropout dropout_;
 };
 

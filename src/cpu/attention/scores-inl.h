@@ -10,6 +10,7 @@
 #endif
 
 #include "cpu/attention/masks-inl.h"
+#include "cpu/attention/relative-inl.h"
 #include "cpu/matmul/matmul-inl.h"
 #include "cpu/matmul/prefetcher.h"
 #include "cpu/simd/math-inl.h"
@@ -100,11 +101,13 @@ struct ScoreProblem {
         options(options),
         masks(context, t, options),
         multiply(context, RoundsOperands(context, options)),
-        pairs_scores(multiply.rounds() && context.data() == DType::kBFloat16),
+        pairs_scores(multiply.rounds() && context.data() == DType::kBFloat16 &&
+                     !t.relative_buckets),
         scale(static_cast<float>(ScoreScale(t, options))),
         queries(context, most_rows, t.query.shape[3]),
         windows(context.Private<Range>(most_rows)),
-        keys(context, multiply, t.key.shape[3], kKeyBlock) {}
+        keys(context, multiply, t.key.shape[3], kKeyBlock),
+        relative(context, t, multiply, scale) {}
 
   double Cycles() const {
     return double(t.query.shape[0] * t.query.shape[1]) *
@@ -124,6 +127,7 @@ struct ScoreProblem {
   PrivateMatrix queries;
   PerThread<Range> windows;
   PrivatePanels keys;
+  RelativeScores relative;
 };
 
 // One thread's loaded queries and keys, and the scores between them.
@@ -178,6 +182,11 @@ class ScoreTiles {
               .out = products,
               .exact = !problem_.pairs_scores});
     if (problem_.pairs_scores) LoadRows(products, products, problem_.scale);
+    if (problem_.t.relative_buckets) {
+      problem_.relative.Prepare(thread_, head, rows,
+                                {head.index, {rows.begin, rows_.end}, columns_}, relative_);
+      problem_.relative.Add(thread_, relative_, rows, columns, scores);
+    }
     const bool all_seen = shared_window_ && Intersect(windows_[0], columns).size() == padded;
     if (all_seen && !problem_.masks.ActWithinWindows(head)) return;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -208,6 +217,7 @@ class ScoreTiles {
   bool shared_window_;
   Matrix keys_;
   Range rows_, columns_;
+  mutable RelativeScores::Patch relative_;
 };
 
 // Calls body(the part of `columns` in each block of keys).

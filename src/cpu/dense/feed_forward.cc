@@ -45,7 +45,9 @@ class ForwardPass {
         width_(t.x.shape[1]),
         pre_norm_(options.norm != Norm::kNone && options.normalize_before),
         norm_(width_, options.epsilon, options.norm == Norm::kRms, t.norm_scale.pointer<float>(),
-              t.norm_shift.pointer<float>()),
+              t.norm_shift.pointer<float>(), options.zero_centered),
+        output_norm_(width_, options.epsilon, true, t.output_norm_scale.pointer<float>(), nullptr,
+                     options.zero_centered),
         hidden_dropout_(HiddenDropout(t, options, rank)),
         output_dropout_(OutputDropout(t, options)) {}
 
@@ -145,6 +147,7 @@ class ForwardPass {
     DropRow(output_dropout_, {row}, {0, width_}, y, y);
     if (t_.saved_unscaled) CopyRow(y, t_.saved_unscaled.pointer<float>(row), width_);
     if (t_.output_scale) MultiplyRows(y, t_.output_scale.pointer<float>(), y, width_);
+    if (t_.output_norm_scale) output_norm_.Forward(y, output_norm_.Measure(y), y);
     if (options_.add_residual) AddRow(t_.x.pointer<float>(row), y, width_);
     if (options_.norm == Norm::kNone || options_.normalize_before) return;
     if (t_.saved_sum) CopyRow(y, t_.saved_sum.pointer<float>(row), width_);
@@ -158,7 +161,7 @@ class ForwardPass {
   Precision precision_;
   int64_t width_;
   bool pre_norm_;
-  RowNorm norm_;
+  RowNorm norm_, output_norm_;
   Dropout hidden_dropout_, output_dropout_;
 };
 

@@ -166,6 +166,19 @@ void FeedForwardBackwardKernel(Context& context, const Backward<FeedForwardTenso
   const Backward<FeedForwardTensors> t = Unstacked(given, options);
   const auto& [forward, grad] = t;
   const Branch branch(context, t, options);
+  const LayerNormOptions norm = {options.epsilon, options.norm == Norm::kRms,
+                                 options.zero_centered};
+  Tensor grad_branch = grad.y;
+  if (forward.output_norm_scale) {
+    grad_branch = context.Scratch(DType::kFloat32, forward.x.shape);
+    // An empty problem saves nothing.
+    const Tensor& output = forward.saved_unscaled ? forward.saved_unscaled : forward.x;
+    LayerNormBackwardKernel(
+        context,
+        {.forward = {.x = output, .scale = forward.output_norm_scale},
+         .grad = {.x = grad_branch, .scale = grad.output_norm_scale, .y = grad.y}},
+        {options.epsilon, true, options.zero_centered});
+  }
   const auto run_branch = [&](const Tensor& input, const Tensor& grad_sum,
                               const Tensor& grad_input) {
     const SumOverRanks sum(context, grad_input);
@@ -183,21 +196,21 @@ void FeedForwardBackwardKernel(Context& context, const Backward<FeedForwardTenso
                                       .shift = grad.norm_shift,
                                       .y = grad_y,
                                       .sum = grad_around}},
-                            {.epsilon = options.epsilon, .rms = options.norm == Norm::kRms});
+                            norm);
   };
   const Tensor onto_residual = options.add_residual ? AddTo(grad.x) : grad.x;
 
   if (options.norm == Norm::kNone) {
     if (options.add_residual && !context.planning()) CopyView(grad.y, grad.x, context.threads());
-    run_branch(forward.x, grad.y, onto_residual);
+    run_branch(forward.x, grad_branch, onto_residual);
   } else if (options.normalize_before) {
     const Tensor normalized = context.Scratch(DType::kFloat32, forward.x.shape);
     const Tensor grad_normalized = context.OrScratch(grad.x, DType::kFloat32, forward.x.shape);
     LayerNormKernel(
         context,
         {.x = forward.x, .scale = forward.norm_scale, .shift = forward.norm_shift, .y = normalized},
-        {.epsilon = options.epsilon, .rms = options.norm == Norm::kRms});
-    run_branch(normalized, grad.y, grad_normalized);
+        norm);
+    run_branch(normalized, grad_branch, grad_normalized);
     through_norm(forward.x, grad.x, grad_normalized, options.add_residual ? grad.y : Tensor());
   } else {
     const Tensor grad_sum = context.OrScratch(grad.x, DType::kFloat32, forward.x.shape);

@@ -87,8 +87,12 @@ HWY_INLINE Moments Stored(const RowNorm& norm, const Tensor& mean, const Tensor&
 }
 
 RowNorm NormOf(const LayerNormTensors& t, const LayerNormOptions& options) {
-  return {t.x.shape[1], options.epsilon, options.rms, t.scale.pointer<float>(),
-          t.shift.pointer<float>()};
+  return {t.x.shape[1],
+          options.epsilon,
+          options.rms,
+          t.scale.pointer<float>(),
+          t.shift.pointer<float>(),
+          options.zero_centered};
 }
 
 template <size_t kRows, class T, class In>

@@ -70,13 +70,15 @@ struct NormGradients {
 // kGroupRows, which share those steps and their loads of the parameters. A row's bits do not depend
 // on kRows.
 struct RowNorm {
-  RowNorm(int64_t width, double epsilon, bool rms, const float* scale, const float* shift = nullptr)
+  RowNorm(int64_t width, double epsilon, bool rms, const float* scale, const float* shift = nullptr,
+          bool zero_centered = false)
       : width(width),
         share(1 / static_cast<float>(std::max<int64_t>(width, 1))),
         epsilon(static_cast<float>(epsilon)),
         rms(rms),
         scale(scale),
-        shift(shift) {}
+        shift(shift),
+        scale_offset(zero_centered ? 1 : 0) {}
 
   // It takes two passes, so that no large square is ever subtracted from another. The second has
   // time to spare for meanwhile(place, row).
@@ -112,8 +114,8 @@ struct RowNorm {
   template <size_t kRows, class In, class Out>
   HWY_INLINE void Forward(Rows<const In> x, const Moments& moments, Rows<Out> y) const {
     const Normalizer<kRows> normalize(moments);
-    ForEachVectorOf(y[0], width, [=, scale = scale, shift = shift](auto at) {
-      const Vec times = scale ? at.Load(scale) : Splat(1), plus = shift ? at.Load(shift) : Zero();
+    ForEachVectorOf(y[0], width, [=, gain = Gain(), shift = shift](auto at) {
+      const Vec times = gain(at), plus = shift ? at.Load(shift) : Zero();
       Vec results[kRows];  // All loads go first: rows that lie 4 KB apart would seem to alias.
       Each<kRows>([&](int row) { results[row] = normalize(row, at.Load(x[row])); });
       Each<kRows>([&](int row) { at.Store(y[row], hn::MulAdd(results[row], times, plus)); });
@@ -133,9 +135,9 @@ struct RowNorm {
     PerRow mean_part = Zero(), spread_part = Zero();
     if (!constants) {
       const auto pivots = Spread<kRows>(moments.pivot);
-      const auto sums = Sum<kRows, 3>(width, [&, scale = scale](auto at, int row, Vec* sum) {
+      const auto sums = Sum<kRows, 3>(width, [&, gain = Gain()](auto at, int row, Vec* sum) {
         const Vec deviation = at.Within(at.Load(x[row]) - pivots[row]);
-        const Vec g = at.Load(grad_y[row]) * (scale ? at.Load(scale) : Splat(1));
+        const Vec g = at.Load(grad_y[row]) * gain(at);
         sum[0] += deviation;
         sum[1] += g;
         sum[2] = hn::MulAdd(g, deviation, sum[2]);
@@ -149,8 +151,8 @@ struct RowNorm {
     }
     const auto mean_parts = Spread<kRows>(mean_part), spread_parts = Spread<kRows>(spread_part);
     const Normalizer<kRows> normalize(moments);
-    ForEachVectorOf(grad.x[0], width, [=, scale = scale](auto at) {
-      const Vec times = scale ? at.Load(scale) : Splat(1);
+    ForEachVectorOf(grad.x[0], width, [=, gain = Gain()](auto at) {
+      const Vec times = gain(at);
       Vec to_scale = grad.scale ? at.Load(grad.scale) : Zero();
       Vec to_shift = grad.shift ? at.Load(grad.shift) : Zero();
       Vec results[kRows];
@@ -180,8 +182,19 @@ struct RowNorm {
   bool rms;
   const float* scale;  // Either may be null.
   const float* shift;
+  float scale_offset;
 
  private:
+  // What a normalised row is multiplied by. The loops hold a copy, which no store can change.
+  struct Factors {
+    HWY_INLINE Vec operator()(auto at) const {
+      return scale ? at.Load(scale) + Splat(offset) : Splat(1);
+    }
+    const float* scale;
+    float offset;
+  };
+  Factors Gain() const { return {scale, scale_offset}; }
+
   template <size_t kCount, class Body>
   static HWY_INLINE void Each(const Body& body) {
 #pragma GCC unroll 4

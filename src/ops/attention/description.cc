@@ -18,6 +18,7 @@ void CheckProblem(const T& t, const Options& options) {
   CheckSeed(t.seed, drops);
   Require(!drops || heads <= Dropout::kMaxHeads / options.nranks, "dropout takes at most ",
           Dropout::kMaxHeads, " heads, got ", heads);
+  CheckRelativePositions(t.relative_keys, t.relative_queries, t.relative_buckets);
   CheckSequences("query", QuerySequences(t));
   CheckSequences("key", KeySequences(t));
   Require(QuerySequences(t).count() == KeySequences(t).count(), "key must have ",
@@ -25,6 +26,7 @@ void CheckProblem(const T& t, const Options& options) {
 }
 
 void CheckData(const T& t, const Options&) {
+  CheckRelativePositionsData(t.relative_keys, t.relative_queries, t.relative_buckets);
   CheckSequenceData("query", QuerySequences(t));
   CheckSequenceData("key", KeySequences(t));
 }
@@ -49,11 +51,15 @@ const Description& Describe<T>() {
                 Lengths("query_lengths", &T::query_lengths, "_"),
                 Lengths("key_lengths", &T::key_lengths, "_"),
                 Lengths("query_offsets", &T::query_offsets, "_"),
-                Lengths("key_offsets", &T::key_offsets, "_"), Seed(&T::seed),
+                Lengths("key_offsets", &T::key_offsets, "_"),
+                Seed(&T::seed),
                 Output("y", &T::y, kData, "batch heads queries value_dim", kKept).Like("query"),
                 Output("weights", &T::weights, kData, "batch heads queries keys", kOptional),
                 Output("mean_weights", &T::mean_weights, kData, "batch queries keys", kOptional),
-                Saved("saved_softmax", &T::saved_softmax, kAccumulator, "batch heads queries 2")},
+                Saved("saved_softmax", &T::saved_softmax, kAccumulator, "batch heads queries 2"),
+                RelativeTable("relative_keys", &T::relative_keys, "heads buckets head_dim"),
+                RelativeTable("relative_queries", &T::relative_queries, "heads buckets head_dim"),
+                RelativeBuckets(&T::relative_buckets)},
       .options = WithCoreOptions<Options>({}),
       .check = CheckProblem,
       .check_data = CheckData,

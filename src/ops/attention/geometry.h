@@ -55,6 +55,12 @@ constexpr Range KeysInWindow(const AttentionOptions& options, int64_t queries, i
   return Intersect(WindowBand(options, queries, keys) + query, {0, keys});
 }
 
+// The row of the relative tables for a key that lies `distance` after its query.
+inline int64_t RelativeBucket(const AttentionTensors& t, int64_t distance) {
+  const int64_t reach = t.relative_buckets.shape[0] / 2;
+  return IndexAt(t.relative_buckets, reach + std::clamp(distance, -reach, reach));
+}
+
 inline double ScoreScale(const AttentionTensors& t, const AttentionOptions& options) {
   return options.scale.value_or(1 / std::sqrt(std::max<double>(double(t.query.shape[3]), 1)));
 }

@@ -12,8 +12,16 @@ Slot PositionBias(auto member) {
                kOptional | kLearned | kCpuOnly);
 }
 
+Slot RelativeTable(const char* name, auto member, std::string_view pattern) {
+  return Input(name, member, kDataOrFloat32, pattern, kOptional | kLearned | kCpuOnly);
+}
+Slot RelativeBuckets(auto member) {
+  return Input("relative_buckets", member, kIndex, "_", kOptional | kCpuOnly);
+}
+
 template <class Options>
-std::vector<Option> WithCoreOptions(std::vector<Option> options) {
+std::vector<Option> WithCoreOptions(std::vector<Option> options,
+                                    const std::vector<Option>& later = {}) {
   options.insert(
       options.end(),
       {Field("scale", &Options::scale, -kMaxFloat, kMaxFloat), Field("causal", &Options::causal),
@@ -24,6 +32,7 @@ std::vector<Option> WithCoreOptions(std::vector<Option> options) {
        Training(&Options::training), DropoutLayer(&Options::dropout_layer),
        RankCount(&Options::nranks), RingId(&Options::ring_id),
        AllowBFloat16(&Options::allow_bfloat16)});
+  options.insert(options.end(), later.begin(), later.end());
   return options;
 }
 

@@ -16,6 +16,7 @@ constexpr double kHidden = -std::numeric_limits<double>::infinity();
 struct Query {
   struct Key {
     int64_t position;
+    int64_t bucket;
     double softmax;
     double dropout;
     double weight() const { return softmax * dropout; }
@@ -63,9 +64,14 @@ void ForEachQuery(const AttentionTensors& t, const AttentionOptions& options, in
         for (int64_t column = window.begin; column < window.end; ++column) {
           const int64_t key = keys.begin + column;
           if (Bias(t, q, key) == kHidden) continue;
-          const double score = Dot(query, {t.key, {key_batch, q.key_head, key}}) + Bias(t, q, key);
+          const RowView content(t.key, {key_batch, q.key_head, key});
+          const int64_t bucket = t.relative_buckets ? RelativeBucket(t, column - row) : 0;
+          const double score =
+              Dot(query, content) + Dot({t.relative_keys, {head, bucket}}, query) +
+              ScoreScale(t, options) * Dot({t.relative_queries, {head, bucket}}, content) +
+              Bias(t, q, key);
           if (score == kHidden) continue;  // Whatever made it so, as in PyTorch.
-          q.keys.push_back({key, score, dropout.Factor({row, sample, head}, column)});
+          q.keys.push_back({key, bucket, score, dropout.Factor({row, sample, head}, column)});
         }
         Softmax(q, options.quiet_softmax);
         visit(q);
@@ -101,7 +107,7 @@ void Run(Context& context, const Backward<AttentionTensors>& t, const AttentionO
   const AttentionTensors& grad = t.grad;
   const auto heads = static_cast<double>(forward.query.shape[1]);
   const double scale = ScoreScale(forward, options);
-  Zero({grad.query, grad.key, grad.value, grad.bias});
+  Zero({grad.query, grad.key, grad.value, grad.bias, grad.relative_keys, grad.relative_queries});
   ForEachQuery(forward, options, context.ring().rank(), [&](const Query& q) {
     const auto at_query = {q.batch, q.head, q.position};
     const Row grad_y = Read(grad.y, at_query);
@@ -122,6 +128,15 @@ void Run(Context& context, const Backward<AttentionTensors>& t, const AttentionO
       AddScaled({grad.value, at_key}, key.weight(), grad_y);
       AddScaled({grad.query, at_query}, scale * grad_score, {forward.key, at_key});
       AddScaled({grad.key, at_key}, scale * grad_score, {forward.query, at_query});
+      const auto at_bucket = {q.head, key.bucket};
+      if (forward.relative_keys) {
+        AddScaled({grad.query, at_query}, scale * grad_score, {forward.relative_keys, at_bucket});
+        AddScaled({grad.relative_keys, at_bucket}, scale * grad_score, {forward.query, at_query});
+      }
+      if (forward.relative_queries) {
+        AddScaled({grad.key, at_key}, scale * grad_score, {forward.relative_queries, at_bucket});
+        AddScaled({grad.relative_queries, at_bucket}, scale * grad_score, {forward.key, at_key});
+      }
       if (grad.bias) {
         const Shape& extents = grad.bias.shape;  // 1 where the bias is broadcast.
         grad.bias.at<double>(q.batch % extents[0], q.head % extents[1], q.position % extents[2],

@@ -28,6 +28,8 @@ void CheckBlock(const T& t, const Options& options) {
   Require(t.weight2.shape == second, "weight2 must have shape [width, hidden] = ", second, ", got ",
           t.weight2.shape);
   CheckOutputScale(t.output_scale, t.weight1.shape[1]);
+  CheckOutputNorm(t.output_norm_scale, t.weight1.shape[1], t.output_scale,
+                  options.norm != Norm::kNone && !options.normalize_before);
 }
 
 }  // namespace
@@ -50,7 +52,8 @@ const Description& Describe<T>() {
                 Saved("saved_gate", &T::saved_gate, kAccumulator, "... gates|0"),
                 Saved("saved_sum", &T::saved_sum, kAccumulator, "... no_post_norm|width"),
                 OutputScale(&T::output_scale),
-                Saved("saved_unscaled", &T::saved_unscaled, kAccumulator, "... scaled|0")},
+                Saved("saved_unscaled", &T::saved_unscaled, kAccumulator, "... scaled|0"),
+                OutputNormScale(&T::output_norm_scale, "scaled")},
       .options = {ActivationChoice(&Options::activation),
                   Field("dropout_rate", &Options::dropout_rate),
                   Field("act_dropout_rate", &Options::act_dropout_rate),
@@ -60,7 +63,7 @@ const Description& Describe<T>() {
                   Field("add_residual", &Options::add_residual), Training(&Options::training),
                   DropoutLayer(&Options::dropout_layer), RankCount(&Options::nranks),
                   RingId(&Options::ring_id), StackedGate(&Options::stacked_gate),
-                  AllowBFloat16(&Options::allow_bfloat16)},
+                  AllowBFloat16(&Options::allow_bfloat16), ZeroCentered(&Options::zero_centered)},
       .bind_options = BindOptions,
       .check = CheckBlock,
   });

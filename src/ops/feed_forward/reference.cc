@@ -12,7 +12,10 @@ bool HasNorm(const FeedForwardOptions& options, bool before) {
   return options.norm != Norm::kNone && options.normalize_before == before;
 }
 Normalization NormOf(const Row& row, const FeedForwardOptions& options) {
-  return {row, options.epsilon, options.norm == Norm::kRms};
+  return {row, options.epsilon, options.norm == Norm::kRms, options.zero_centered};
+}
+Normalization OutputNormOf(const Row& row, const FeedForwardOptions& options) {
+  return {row, options.epsilon, true, options.zero_centered};
 }
 Row OutputMask(const FeedForwardTensors& t, const FeedForwardOptions& options, int64_t row) {
   return DropoutFactors(OutputDropout(t, options), {row}, t.x.shape[1]);
@@ -54,6 +57,7 @@ void Run(Context& context, const FeedForwardTensors& given, const FeedForwardOpt
     Row r = OutputMask(t, options, row) *
             (Read(product.part(), {row}) + Read(t.bias2, {}, t.x.shape[1]));
     Write(t.saved_unscaled, {row}, r);
+    if (t.output_norm_scale) r = OutputNormOf(r, options).Forward(t.output_norm_scale, {});
     r *= Read(t.output_scale, {}, t.x.shape[1], 1);
     if (options.add_residual) r += Read(t.x, {row});
     Write(t.saved_sum, {row}, r);
@@ -70,7 +74,7 @@ void Run(Context& context, const Backward<FeedForwardTensors>& t,
   const SumOverRanks grad_u(context, context.Scratch(DType::kFloat64, forward.x.shape));
   if (context.planning()) return;
   Zero({grad.weight1, grad.bias1, grad.gate_weight, grad.gate_bias, grad.weight2, grad.bias2,
-        grad.norm_scale, grad.norm_shift, grad.output_scale, grad.x});
+        grad.norm_scale, grad.norm_shift, grad.output_scale, grad.output_norm_scale, grad.x});
   const auto through_norm = [&](bool before, int64_t row, const Row& gradient) {
     if (!HasNorm(options, before)) return gradient;
     return NormOf(Read(before ? forward.x : forward.saved_sum, {row}), options)
@@ -80,8 +84,13 @@ void Run(Context& context, const Backward<FeedForwardTensors>& t,
     const Hidden hidden(forward, options, context.ring().rank(), row);
     const Row grad_r = through_norm(false, row, Read(grad.y, {row}));
     const int64_t width = forward.x.shape[1];
-    const Row grad_unscaled = grad_r * Read(forward.output_scale, {}, width, 1);
-    Add(grad.output_scale, {}, grad_r * Read(forward.saved_unscaled, {row}, width));
+    const Row unscaled = Read(forward.saved_unscaled, {row}, width);
+    Row grad_unscaled = grad_r * Read(forward.output_scale, {}, width, 1);
+    Add(grad.output_scale, {}, grad_r * unscaled);
+    if (forward.output_norm_scale) {
+      grad_unscaled = OutputNormOf(unscaled, options)
+                          .Backward(forward.output_norm_scale, grad_r, grad.output_norm_scale, {});
+    }
     const Row grad_h =
         hidden.mask * AffineBackward(hidden.h, forward.weight2,
                                      OutputMask(forward, options, row) * grad_unscaled,

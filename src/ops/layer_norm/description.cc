@@ -33,7 +33,8 @@ const Description& Describe<T>() {
            Output("mean", &T::mean, kAccumulator, "...", kOptional | kConstant | kKept).Like("x"),
            Output("variance", &T::variance, kAccumulator, "...", kOptional | kConstant | kKept)
                .Like("x")},
-      .options = {Epsilon(&Options::epsilon), Field("rms", &Options::rms)},
+      .options = {Epsilon(&Options::epsilon), Field("rms", &Options::rms),
+                  ZeroCentered(&Options::zero_centered)},
       .check = CheckStatistics,
   });
   return description;

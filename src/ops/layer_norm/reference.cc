@@ -7,7 +7,7 @@ namespace {
 
 Normalization NormOfRow(const LayerNormTensors& t, const LayerNormOptions& options, int64_t row) {
   Normalization norm(Read(t.x, {row}) + Read(t.residual, {row}, t.x.shape[1]), options.epsilon,
-                     options.rms);
+                     options.rms, options.zero_centered);
   if (t.given_variance) {
     norm.mean = options.rms ? 0 : t.given_mean.at<double>(row);
     norm.variance = t.given_variance.at<double>(row);

@@ -93,7 +93,7 @@ class Block {
     if (HeadScale(t_, i)) {
       context_.Run<LayerNorm>(
           {.x = EachHead(projected[i]), .scale = HeadScale(t_, i), .y = EachHead(operands[i])},
-          {.epsilon = options_.epsilon, .rms = true});
+          RmsOptions());
     }
     RotateInPlace(operands[i], false);
   }
@@ -106,12 +106,17 @@ class Block {
     context_.Run<LayerNormBackward>(
         {.forward = {.x = EachHead(x), .scale = HeadScale(t_, i)},
          .grad = {.x = EachHead(gradient), .scale = grad_scale, .y = EachHead(gradient)}},
-        {.epsilon = options_.epsilon, .rms = true});
+        RmsOptions());
   }
 
   // The core's bias, or its gradient.
   static Tensor ScoreBias(const Tensors& t) {
     return t.position_bias ? t.position_bias.Unsqueezed(0) : t.score_bias;
+  }
+
+  // One of the core's relative tables, or its gradient.
+  Tensor RelativeTable(const Tensor& rows) const {
+    return rows ? rows.Unflattened(1, sizes.heads, sizes.head_dim).Transposed(0, 1) : Tensor();
   }
 
   AttentionTensors Core() const {
@@ -123,6 +128,9 @@ class Block {
             .hide_pairs = t_.hide_pairs,
             .keep_pairs = t_.keep_pairs,
             .bias = ScoreBias(t_),
+            .relative_keys = RelativeTable(t_.relative_keys),
+            .relative_queries = RelativeTable(t_.relative_queries),
+            .relative_buckets = t_.relative_buckets,
             .query_lengths = t_.query_lengths,
             .key_lengths = cached ? t_.next_cache_lengths : key_lengths,
             .query_offsets = t_.query_offsets,
@@ -163,8 +171,10 @@ class Block {
             .ring_id = options_.ring_id};
   }
   LayerNormOptions NormOptions() const {
-    return {.epsilon = options_.epsilon, .rms = options_.norm == Norm::kRms};
+    return {options_.epsilon, options_.norm == Norm::kRms, options_.zero_centered};
   }
+  // Of the heads' norms and the output's.
+  LayerNormOptions RmsOptions() const { return {options_.epsilon, true, options_.zero_centered}; }
 
   HeadSizes sizes;
   bool pre_norm, post_norm, cached;
@@ -181,9 +191,9 @@ class Block {
 
   void RotateInPlace(const Tensor& rows, bool transposed) const {
     if (!t_.rotary_cos) return;
-    context_.Run<Rotate>(
-        {.x = EachHead(rows), .cos = t_.rotary_cos, .sin = t_.rotary_sin, .y = EachHead(rows)},
-        {transposed});
+    const Tensor x = EachHead(rows).Slice(3, 0, options_.rotary_dim.value_or(sizes.head_dim));
+    context_.Run<Rotate>({.x = x, .cos = t_.rotary_cos, .sin = t_.rotary_sin, .y = x},
+                         {transposed});
   }
 
   Triple Unstack(const Tensor& stacked) const {
@@ -211,6 +221,9 @@ class PaddedCore {
                 .key = Padded(packed.key),
                 .value = Padded(packed.value),
                 .bias = packed.bias,
+                .relative_keys = packed.relative_keys,
+                .relative_queries = packed.relative_queries,
+                .relative_buckets = packed.relative_buckets,
                 .query_lengths = lengths_,
                 .key_lengths = lengths_,
                 .seed = packed.seed} {}
@@ -233,6 +246,8 @@ class PaddedCore {
                                         .key = RoomFor(grad.key),
                                         .value = RoomFor(grad.value),
                                         .bias = grad.bias,
+                                        .relative_keys = grad.relative_keys,
+                                        .relative_queries = grad.relative_queries,
                                         .y = Padded(grad.y)};
     context_.Run<AttentionBackward>({padded_, gradients}, options);
     Pack(gradients.query, grad.query);
@@ -312,13 +327,16 @@ Triple AttendBackward(Context& context, const Block& block, const Backward<Tenso
                                         Block::Heads(gradients[2], block.sizes.key_heads)};
   const std::array<Tensor, 2> of_all =
       block.cached ? std::array{block.Like(core.key), block.Like(core.value)} : of_new;
-  const AttentionTensors grad_core = {.query = Block::Heads(gradients[0], block.sizes.heads),
-                                      .key = of_all[0],
-                                      .value = of_all[1],
-                                      .bias = Block::ScoreBias(grad),
-                                      .y = Block::Heads(grad_attended, block.sizes.heads),
-                                      .weights = grad.weights,
-                                      .mean_weights = grad.mean_weights};
+  const AttentionTensors grad_core = {
+      .query = Block::Heads(gradients[0], block.sizes.heads),
+      .key = of_all[0],
+      .value = of_all[1],
+      .bias = Block::ScoreBias(grad),
+      .relative_keys = block.RelativeTable(grad.relative_keys),
+      .relative_queries = block.RelativeTable(grad.relative_queries),
+      .y = Block::Heads(grad_attended, block.sizes.heads),
+      .weights = grad.weights,
+      .mean_weights = grad.mean_weights};
   if (PaddedCore::IsNeeded(forward)) {
     Require(!grad.weights && !grad.mean_weights, "there are no weights to have gradients");
     PaddedCore(context, core).Backward(grad_core, block.CoreOptions());
@@ -383,13 +401,19 @@ void Compose(Context& context, const Tensors& t, const Options& options) {
   const Tensor residual = options.add_residual ? t.query : Tensor();
   const Tensor y = t.query_lengths ? block.Like(t.query) : t.y;
   LinearTensors output = block.Output();
-  output.residual = block.post_norm ? Tensor() : residual;
-  output.y = block.post_norm ? block.Rows(t.query, options.d_model, t.saved_output) : y;
+  const bool norm_follows = block.post_norm || t.output_norm_scale;
+  output.residual = norm_follows ? Tensor() : residual;
+  output.y = norm_follows ? block.Rows(t.query, options.d_model, t.saved_output) : y;
   context.Run<Linear>(output, block.OutputOptions());
   if (block.post_norm) {
     context.Run<LayerNorm>(
         {.x = output.y, .residual = residual, .scale = t.norm_scale, .shift = t.norm_shift, .y = y},
         block.NormOptions());
+  } else if (t.output_norm_scale) {
+    if (residual) context.Run<ClearRows>({.x = residual, .y = y});
+    context.Run<LayerNorm>(
+        {.x = output.y, .scale = t.output_norm_scale, .y = residual ? AddTo(y) : y},
+        block.RmsOptions());
   }
   if (t.query_lengths) context.Run<ClearRows>({.x = y, .lengths = t.query_lengths, .y = t.y});
 }
@@ -422,6 +446,15 @@ void Compose(Context& context, const Backward<Tensors>& t, const Options& option
     grad_norm.residual = grad_residual;
     grad_norm.y = grad_y;
     context.Run<LayerNormBackward>({norm, grad_norm}, block.NormOptions());
+  } else if (forward.output_norm_scale) {
+    if (grad_residual) context.Run<ClearRows>({.x = grad_y, .y = grad_residual});
+    grad_output.residual = {};
+    grad_output.y = block.Like(query);
+    context.Run<LayerNormBackward>(
+        {.forward = {.x = block.Rows(query, options.d_model, forward.saved_output),
+                     .scale = forward.output_norm_scale},
+         .grad = {.x = grad_output.y, .scale = grad.output_norm_scale, .y = grad_y}},
+        block.RmsOptions());
   }
   context.Run<LinearBackward>({block.Output(), grad_output}, block.OutputOptions());
 

@@ -35,6 +35,8 @@ void CheckParameters(const T& t, const Options& options) {
           "qkv_bias excludes query_bias, key_bias and value_bias");
   CheckNormParameters(options.norm, t.norm_scale || t.norm_shift);
   CheckOutputScale(t.output_scale, options.d_model);
+  CheckOutputNorm(t.output_norm_scale, options.d_model, t.output_scale,
+                  options.norm != Norm::kNone && !options.normalize_before);
 }
 
 void CheckPositions(const T& t, const Options& options) {
@@ -46,7 +48,12 @@ void CheckPositions(const T& t, const Options& options) {
           "query_norm_scale and key_norm_scale cannot be split over ranks");
   Require(bool(t.rotary_cos) == bool(t.rotary_sin), "rotary_cos and rotary_sin go together");
   const int64_t head_dim = HeadSizes(options).head_dim;
-  Require(!t.rotary_cos || head_dim % 2 == 0, "rotary_cos needs an even head_dim, got ", head_dim);
+  const int64_t rotated = options.rotary_dim.value_or(head_dim);
+  Require(rotated <= head_dim, "rotary_dim must be at most head_dim ", head_dim, ", got ", rotated);
+  Require(!t.rotary_cos || rotated % 2 == 0, "rotary_cos needs an even ",
+          options.rotary_dim ? "rotary_dim" : "head_dim", ", got ", rotated);
+  CheckRelativePositions(t.relative_keys, t.relative_queries, t.relative_buckets);
+  Require(!t.relative_buckets || !t.next_key_cache, "relative_buckets excludes a cache");
   if (!t.position_bias) return;
   CheckPositionBias(t.position_bias, Queries(t));
   Require(!t.score_bias && !t.next_key_cache, "position_bias excludes score_bias and a cache");
@@ -84,6 +91,7 @@ void CheckData(const T& t, const Tensor& lengths, bool after) {
   CheckSequenceData("query", Queries(t));
   CheckSequenceData("key", NewKeys(t));
   CheckPositionBiasData(t.position_bias, Queries(t));
+  CheckRelativePositionsData(t.relative_keys, t.relative_queries, t.relative_buckets);
   for (int64_t sample = 0; lengths && sample < lengths.size(); ++sample) {
     const int64_t added = NewKeys(t)[sample].positions.size();
     const int64_t capacity = t.next_key_cache.shape[2];
@@ -150,14 +158,20 @@ std::vector<Slot> Slots() {
       Saved("saved_values", &T::saved_values, kData, "key_batch|batch keys|queries value_width"),
       Saved("saved_context", &T::saved_context, kData, "batch queries context_width"),
       Saved("saved_softmax", &T::saved_softmax, kAccumulator, "batch heads queries 2"),
-      Saved("saved_output", &T::saved_output, kData, "batch queries no_post_norm|d_model"),
+      Saved("saved_output", &T::saved_output, kData, "batch queries normed|no_post_norm|d_model"),
       OutputScale(&T::output_scale),
       Saved("saved_unscaled", &T::saved_unscaled, kAccumulator, "batch queries scaled|0"),
       Input("query_norm_scale", &T::query_norm_scale, kDataOrFloat32, "head_dim", kOfHeads),
       Input("key_norm_scale", &T::key_norm_scale, kDataOrFloat32, "head_dim", kOfHeads),
-      Input("rotary_cos", &T::rotary_cos, kDataOrFloat32, "batch queries head_dim", kRotary),
-      Input("rotary_sin", &T::rotary_sin, kDataOrFloat32, "batch queries head_dim", kRotary),
+      Input("rotary_cos", &T::rotary_cos, kDataOrFloat32, "batch queries rotary_dim|head_dim",
+            kRotary),
+      Input("rotary_sin", &T::rotary_sin, kDataOrFloat32, "batch queries rotary_dim|head_dim",
+            kRotary),
       PositionBias(&T::position_bias),
+      OutputNormScale(&T::output_norm_scale, "normed"),
+      RelativeTable("relative_keys", &T::relative_keys, "buckets query_width"),
+      RelativeTable("relative_queries", &T::relative_queries, "buckets query_width"),
+      RelativeBuckets(&T::relative_buckets),
   };
 }
 
@@ -169,6 +183,7 @@ void BindHeadSizes(const Options& options, Extents& extents) {
   extents.Set("heads", sizes.heads);
   extents.Set("key_heads", sizes.key_heads);
   extents.Set("head_dim", sizes.head_dim);
+  if (options.rotary_dim) extents.Set("rotary_dim", *options.rotary_dim);
   extents.Set("value_dim", sizes.value_dim);
   extents.Set("query_width", sizes.query_width());
   extents.Set("key_width", sizes.key_width());
@@ -199,7 +214,9 @@ const Description& Describe<T>() {
            Field("value_dim", &Options::value_dim, 1, kMaxCount),
            Field("output_dropout", &Options::output_dropout),
            Field("add_residual", &Options::add_residual), NormChoice(&Options::norm),
-           Epsilon(&Options::epsilon), Field("normalize_before", &Options::normalize_before)}),
+           Epsilon(&Options::epsilon), Field("normalize_before", &Options::normalize_before)},
+          {ZeroCentered(&Options::zero_centered),
+           Field("rotary_dim", &Options::rotary_dim, 1, kMaxCount)}),
       .bind_options = BindHeadSizes,
       .check = CheckBlock,
       .check_data = [](const T& t, const Options&) { CheckData(t, t.cache_lengths, false); },

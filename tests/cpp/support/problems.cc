@@ -98,7 +98,7 @@ Problem<LayerNorm> DrawLayerNorm(Random& random) {
     t.variance = random.Maybe(kAllocate, 0.7);
   }
   return {t,
-          {.epsilon = kEpsilon, .rms = random.Chance(0.3)},
+          {.epsilon = kEpsilon, .rms = random.Chance(0.3), .zero_centered = random.Chance(0.25)},
           {.longest_sum = width + t.x.size() / (width + 1), .spreads_nan = bool(t.given_variance)}};
 }
 
@@ -141,6 +141,13 @@ Problem<ApplyDropout> DrawDropout(Random& random) {
           {1}};
 }
 
+// Unless the block has something that excludes it.
+void DrawOutputNorm(Random& random, int64_t width, auto& t, auto& options) {
+  options.zero_centered = random.Chance(0.25);
+  if (t.output_scale || (options.norm != Norm::kNone && !options.normalize_before)) return;
+  t.output_norm_scale = random.Maybe(random.Parameter({width}), 0.4);
+}
+
 Problem<FeedForward> DrawFeedForward(Random& random) {
   Budget most(random, 3);
   const Shape leading = random.Leading(most(50, 1700));
@@ -172,6 +179,7 @@ Problem<FeedForward> DrawFeedForward(Random& random) {
     t.weight1 = random.Weight(2 * hidden, width);
     t.bias1 = random.Maybe(random.Parameter({2 * hidden}));
   }
+  DrawOutputNorm(random, width, t, options);
   return {t,
           options,
           {.longest_sum = std::max({width, hidden, CheckedProduct(leading)}),
@@ -227,6 +235,14 @@ void DrawCoreOptions(Random& random, int64_t keys, Options& options) {
   options.training = random.Chance();
 }
 
+// `table` has its buckets on its last axis but one.
+void DrawRelativeTables(Random& random, const Shape& table, int64_t positions, auto& t) {
+  if (!random.Chance(0.25)) return;
+  t.relative_buckets = random.Integers({2 * random.Between(0, positions) + 1}, 0, table[-2] - 1);
+  t.relative_keys = random.Maybe(random.Parameter(table), 0.8);
+  t.relative_queries = random.Maybe(random.Parameter(table), t.relative_keys ? 0.8 : 1);
+}
+
 Problem<Attention> DrawAttention(Random& random) {
   const bool lengthy = random.Chance(0.3);
   const int64_t samples = random.Size(lengthy ? 2 : 5);
@@ -261,6 +277,8 @@ Problem<Attention> DrawAttention(Random& random) {
        .degree = 1,
        .spreads_nan = true}};
   DrawCoreOptions(random, keys.positions, problem.options);
+  DrawRelativeTables(random, {heads, random.Between(1, 12), head_dim}, keys.positions,
+                     problem.tensors);
   return problem;
 }
 
@@ -283,9 +301,11 @@ void DrawPositions(Random& random, const Side& queries, Problem<MultiHeadAttenti
   const int64_t head_dim = problem.options.head_dim.value_or(0);
   t.query_norm_scale = random.Maybe(random.Parameter({head_dim}), 0.3);
   t.key_norm_scale = random.Maybe(random.Parameter({head_dim}), 0.3);
-  if (head_dim % 2 == 0 && random.Chance(0.7)) {
-    t.rotary_cos = Angles(random, queries.batch, queries.positions, head_dim);
-    t.rotary_sin = Angles(random, queries.batch, queries.positions, head_dim);
+  problem.options.rotary_dim = random.Maybe(random.Between(1, head_dim), 0.3);
+  const int64_t rotated = problem.options.rotary_dim.value_or(head_dim);
+  if (rotated % 2 == 0 && random.Chance(0.7)) {
+    t.rotary_cos = Angles(random, queries.batch, queries.positions, rotated);
+    t.rotary_sin = Angles(random, queries.batch, queries.positions, rotated);
   }
   if (t.key_cache || random.Chance()) return;
   t.position_bias =
@@ -369,6 +389,9 @@ Problem<MultiHeadAttention> DrawMultiHeadAttention(Random& random) {
   t.mean_weights = random.Maybe(kAllocate, 0.2);
   t.output_scale = random.Maybe(random.Parameter({width}), 0.2);
   if (!cross) DrawPositions(random, queries, problem);
+  DrawOutputNorm(random, width, t, options);
+  if (!t.key_cache)
+    DrawRelativeTables(random, {random.Between(1, 12), widths[0]}, keys.positions, t);
   return problem;
 }
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 from seqfuse.torch.dispatch.decompositions._call import Call, Outputs
 from seqfuse.torch.dispatch.decompositions._dropout import ATTENTION, Place, drop
 from seqfuse.torch.dispatch.decompositions._sequences import Sequences
-from seqfuse.torch.dispatch.decompositions._values import only, widened
+from seqfuse.torch.dispatch.decompositions._values import checked, only, widened
 
 
 def _of_queries(values: Tensor) -> Tensor:
@@ -46,6 +46,21 @@ def _for_each_head(key_or_value: Tensor, heads: int) -> Tensor:
     if key_heads == heads:
         return key_or_value
     return key_or_value[:, :, None].expand(-1, -1, heads // key_heads, -1, -1).flatten(1, 2)
+
+
+def _buckets(buckets: Tensor, count: int, queries: Sequences, keys: Sequences) -> Tensor:
+    """Of each pair: ``[queries, keys]``."""
+    rule = "relative_buckets must be rows of the relative tables"
+    buckets = checked(buckets, (buckets >= 0) & (buckets < count), rule)
+    reach = buckets.shape[0] // 2
+    distances = keys.positions() - queries.positions().mT
+    return buckets.long()[distances.clamp(-reach, reach) + reach]
+
+
+def _relative_terms(content: Tensor, table: Tensor, buckets: Tensor) -> Tensor:
+    """Each row's product with the table's row for each position on the other side."""
+    products = widened(content) @ widened(table).mT
+    return products.gather(3, buckets.expand(*products.shape[:2], -1, -1))
 
 
 def _fused(
@@ -87,6 +102,9 @@ def attention(
     key_lengths: Tensor | None = None,
     query_offsets: Tensor | None = None,
     key_offsets: Tensor | None = None,
+    relative_keys: Tensor | None = None,
+    relative_queries: Tensor | None = None,
+    relative_buckets: Tensor | None = None,
     scale: float | None = None,
     causal: bool = False,
     alignment: str = "start",
@@ -110,6 +128,7 @@ def attention(
     fuses = not (
         call.elementary
         or quiet_softmax
+        or relative_buckets is not None
         or "weights" in call.wanted
         or "mean_weights" in call.wanted
         or (rate > 0 and call.seed is not None)
@@ -156,6 +175,12 @@ def attention(
         outputs["y"] = only(sees, _fused(query, key, value, mask, rate, scale))
     else:
         scores = (widened(query) * scale) @ widened(key).mT
+        if relative_buckets is not None and relative_keys is not None:
+            buckets = _buckets(relative_buckets, relative_keys.shape[1], queries, keys)
+            scores = scores + scale * _relative_terms(query, relative_keys, buckets)
+        if relative_buckets is not None and relative_queries is not None:
+            buckets = _buckets(relative_buckets, relative_queries.shape[1], queries, keys)
+            scores = scores + scale * _relative_terms(key, relative_queries, buckets.mT).mT
         scores = scores if bias is None else scores + bias
         scores = scores if visible is None else torch.where(visible, scores, -math.inf)
 

@@ -76,6 +76,7 @@ def feed_forward(
     norm_scale: Tensor | None = None,
     norm_shift: Tensor | None = None,
     output_scale: Tensor | None = None,
+    output_norm_scale: Tensor | None = None,
     activation: str = "relu",
     dropout_rate: float = 0.1,
     act_dropout_rate: float | None = None,
@@ -85,11 +86,14 @@ def feed_forward(
     normalize_before: bool = False,
     add_residual: bool = True,
     stacked_gate: bool = False,
+    zero_centered: bool = False,
 ) -> Outputs:
     if stacked_gate:
         gate_weight, weight1 = weight1.chunk(2)
         gate_bias, bias1 = (None, None) if bias1 is None else bias1.chunk(2)
-    block_norm = BlockNorm(call, norm, normalize_before, norm_scale, norm_shift, epsilon)
+    block_norm = BlockNorm(
+        call, norm, normalize_before, norm_scale, norm_shift, epsilon, zero_centered
+    )
     activate, downscales = _ACTIVATIONS[activation], mode == "downscale_in_infer"
     hidden_rate = dropout_rate if act_dropout_rate is None else act_dropout_rate
 
@@ -99,4 +103,5 @@ def feed_forward(
     h = drop_in_rows(call, h, HIDDEN, hidden_rate, downscales, shard=call.ring.rank)
     y = _affine_over_ranks(call, h, weight2, bias2)
     y = _scaled(drop_in_rows(call, y, FEED_FORWARD_OUTPUT, dropout_rate, downscales), output_scale)
+    y = block_norm.within(y, output_norm_scale)
     return {"y": block_norm.after(y, x if add_residual else None)}

@@ -33,7 +33,10 @@ def layer_norm(
     given_variance: Tensor | None = None,
     epsilon: float = 1e-5,
     rms: bool = False,
+    zero_centered: bool = False,
 ) -> Outputs:
+    if zero_centered and scale is not None:
+        scale = 1 + widened(scale)
     total = x if residual is None else widened(x) + residual
     outputs = {"sum": total.to(x.dtype, copy=True)} if "sum" in call.wanted else {}
     if "mean" in call.wanted or "variance" in call.wanted:
@@ -61,7 +64,7 @@ def layer_norm(
 
 
 class BlockNorm:
-    """The residual and the norm that surround an attention or a feed-forward block."""
+    """The residual and the norms that surround an attention or a feed-forward block."""
 
     def __init__(
         self,
@@ -71,9 +74,10 @@ class BlockNorm:
         scale: Tensor | None,
         shift: Tensor | None,
         epsilon: float,
+        zero_centered: bool = False,
     ) -> None:
         self.call, self.scale, self.shift, self.epsilon = call, scale, shift, epsilon
-        self.rms = norm == "rms"
+        self.rms, self.zero_centered = norm == "rms", zero_centered
         self.is_before = norm != "none" and normalize_before
         self.is_after = norm != "none" and not normalize_before
 
@@ -94,4 +98,12 @@ class BlockNorm:
             shift=self.shift,
             epsilon=self.epsilon,
             rms=self.rms,
+            zero_centered=self.zero_centered,
         )["y"]
+
+    def within(self, x: Tensor, scale: Tensor | None) -> Tensor:
+        """The RMS norm of a head, or of the block's output, if that has one."""
+        if scale is None:
+            return x
+        norm = BlockNorm(self.call, "rms", True, scale, None, self.epsilon, self.zero_centered)
+        return norm.apply(x)

@@ -7,7 +7,7 @@ from torch.nn import functional
 from seqfuse.torch.dispatch.decompositions._attention import attention
 from seqfuse.torch.dispatch.decompositions._call import Call, Outputs
 from seqfuse.torch.dispatch.decompositions._dense import affine, linear
-from seqfuse.torch.dispatch.decompositions._layer_norm import BlockNorm, layer_norm
+from seqfuse.torch.dispatch.decompositions._layer_norm import BlockNorm
 from seqfuse.torch.dispatch.decompositions._sequences import Sequences
 from seqfuse.torch.dispatch.decompositions._values import checked, only, widened
 
@@ -43,24 +43,23 @@ def _appended(cache: Tensor, tokens: Tensor, starts: Tensor, old: Tensor, new: T
 
 
 def _positioned(
-    call: Call,
+    norms: BlockNorm,
     rows: Tensor,
     width: int,
+    rotated: int,
     norm_scale: Tensor | None,
-    epsilon: float,
     cos: Tensor | None,
     sin: Tensor | None,
 ) -> Tensor:
     """Projected queries or keys, with each head of that width normalised and rotated."""
     if norm_scale is None and cos is None:
         return rows
-    x = rows.unflatten(2, (rows.shape[2] // width, width))
-    if norm_scale is not None:
-        x = layer_norm(call, x=x, scale=norm_scale, epsilon=epsilon, rms=True)["y"]
+    x = norms.within(rows.unflatten(2, (rows.shape[2] // width, width)), norm_scale)
     if cos is not None and sin is not None:
         x, cos, sin = widened(x), cos.detach()[:, :, None], sin.detach()[:, :, None]
-        first, second = x.chunk(2, -1)
-        x = x * cos + torch.cat([-second, first], -1) * sin
+        first, second = x[..., :rotated].chunk(2, -1)
+        turned = x[..., :rotated] * cos + torch.cat([-second, first], -1) * sin
+        x = turned if rotated == width else torch.cat([turned, x[..., rotated:]], -1)
     return x.flatten(2).to(rows.dtype)
 
 
@@ -109,6 +108,10 @@ def multi_head_attention(
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
     position_bias: Tensor | None = None,
+    output_norm_scale: Tensor | None = None,
+    relative_keys: Tensor | None = None,
+    relative_queries: Tensor | None = None,
+    relative_buckets: Tensor | None = None,
     d_model: int,
     n_heads: int,
     n_key_heads: int | None = None,
@@ -126,6 +129,8 @@ def multi_head_attention(
     norm: str = "none",
     epsilon: float = 1e-5,
     normalize_before: bool = False,
+    zero_centered: bool = False,
+    rotary_dim: int | None = None,
 ) -> Outputs:
     heads, key_heads = n_heads // call.ring.size, (n_key_heads or n_heads) // call.ring.size
     head_dim = head_dim or d_model // n_heads
@@ -141,7 +146,9 @@ def multi_head_attention(
     real = Sequences("query_", x.shape[0], x.shape[1], device, query_lengths).real()
     real = real if real is None else real[..., None]
     x = only(real, x)
-    block_norm = BlockNorm(call, norm, normalize_before, norm_scale, norm_shift, epsilon)
+    block_norm = BlockNorm(
+        call, norm, normalize_before, norm_scale, norm_shift, epsilon, zero_centered
+    )
     u = call.ring.share(block_norm.before(x))
 
     masks = (hide_keys, key_score_bias, hide_pairs, keep_pairs, score_bias, key_lengths)
@@ -154,8 +161,9 @@ def multi_head_attention(
     key = _project(key, key_weight, key_bias, may_be_hidden)
     value = _project(value, value_weight, value_bias, may_be_hidden)
     queries = affine(u, query_weight, query_bias)
+    rotated = rotary_dim or head_dim
     queries, key = (
-        _positioned(call, rows, head_dim, head_scale, epsilon, rotary_cos, rotary_sin)
+        _positioned(block_norm, rows, head_dim, rotated, head_scale, rotary_cos, rotary_sin)
         for rows, head_scale in ((queries, query_norm_scale), (key, key_norm_scale))
     )
     if score_bias is not None and score_bias.shape[1] != heads:
@@ -177,6 +185,10 @@ def multi_head_attention(
         cache = {"next_key_cache": key, "next_value_cache": value, "next_cache_lengths": lengths}
         key_lengths, key_offsets, alignment = lengths, None, "end"
 
+    relative_keys, relative_queries = (
+        table if table is None else _heads(table[None], head_dim)[0]
+        for table in (relative_keys, relative_queries)
+    )
     outputs = attention(
         call,
         query=_heads(queries, head_dim),
@@ -187,6 +199,9 @@ def multi_head_attention(
         hide_pairs=hide_pairs,
         keep_pairs=keep_pairs,
         bias=score_bias,
+        relative_keys=relative_keys,
+        relative_queries=relative_queries,
+        relative_buckets=relative_buckets,
         query_lengths=query_lengths,
         key_lengths=key_lengths,
         query_offsets=query_offsets,
@@ -208,5 +223,6 @@ def multi_head_attention(
         output_scale=output_scale,
         dropout=output_dropout,
     )["y"]
+    y = block_norm.within(y, output_norm_scale)
     outputs["y"] = only(real, block_norm.after(y, x if add_residual else None))
     return cache | {name: t if query.dim() == 3 else t[0] for name, t in outputs.items()}
