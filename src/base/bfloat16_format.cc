@@ -1,6 +1,9 @@
 // Pairs: each 32-bit word has two bfloat16 values, the earlier step of depth in its high half.
+#include <cstring>
+
 #include "base/copy.h"
 #include "base/format_traits.h"
+#include "base/scalar.h"
 
 namespace seqfuse {
 namespace {
@@ -14,8 +17,15 @@ Strip StepAt(const void* lines, int64_t step) {
 }  // namespace
 
 void PackPairs(PanelValues& values, const Tensor& /*panel*/, Range inputs, void* lines) {
-  for (int64_t step = 0; step < RoundUp(inputs.size(), 2); ++step)
-    CopyStrip({values[step].data(), DType::kFloat32}, StepAt(lines, step), kPanelWidth, false);
+  for (int64_t pair = 0; pair < DivideUp(inputs.size(), 2); ++pair) {
+    std::array<uint32_t, kPanelWidth> words;
+#pragma GCC unroll 1  // So that GCC takes them in vectors.
+    for (int64_t i = 0; i < kPanelWidth; ++i) {
+      words[i] = uint32_t{ToBFloat16(values[2 * pair][i]).bits} << 16 |
+                 ToBFloat16(values[2 * pair + 1][i]).bits;
+    }
+    std::memcpy(static_cast<uint32_t*>(lines) + pair * kPanelWidth, words.data(), sizeof(words));
+  }
 }
 
 void UnpackPairs(const void* lines, const Tensor& /*panel*/, Range inputs, PanelValues& values) {

@@ -48,8 +48,15 @@ Strip StripAt(const Tensor& view, int64_t position) {
 }  // namespace
 
 void CopyStrip(Strip from, Strip to, int64_t count, bool add) {
-  if (from.dtype == to.dtype && from.stride == 1 && to.stride == 1 && !add) {
+  const bool dense = from.stride == 1 && to.stride == 1 && !add;
+  if (from.dtype == to.dtype && dense) {
     std::memmove(to.data, from.data, count * SizeOf(to.dtype));
+    return;
+  }
+  // Apart, so that it takes vectors: it is how most checkpoints are read.
+  if (from.dtype == DType::kBFloat16 && to.dtype == DType::kFloat32 && dense) {
+    const auto* source = static_cast<const BFloat16*>(from.data);
+    for (int64_t i = 0; i < count; ++i) static_cast<float*>(to.data)[i] = Widen(source[i]);
     return;
   }
   WithElementType(from.dtype, [&]<class From>(From) {

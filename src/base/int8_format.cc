@@ -49,9 +49,8 @@ void MultiplyByFactors(PanelValues& values, int64_t depth) {
 }
 
 BalancePlaces BalanceOfRun(const Tensor& panel, Range inputs) {
-  BalancePlaces places = BalanceIn(panel);
-  places.runs += inputs.begin / kInt8Run;
-  return places;
+  return BalanceAfter(panel.data, PanelsToBalance(panel),
+                      PanelLines(Layout::kQuads, panel.shape[1]), inputs.begin / kInt8Run);
 }
 
 void Apply(BalancePlaces places, PanelValues& values, int64_t inputs) {
@@ -77,7 +76,9 @@ void Undo(BalancePlaces places, PanelValues& values, int64_t inputs) {
 
 }  // namespace
 
-void StoreBalance(const std::optional<Balance>& balance, int64_t inputs, RunBalance* runs) {
+void StoreBalance(const std::optional<Balance>& balance, const Tensor& packed) {
+  const int64_t inputs = packed.shape[1];
+  RunBalance* runs = BalanceOfRun(packed, {0, inputs}).runs;
   std::memset(runs, 0, BalanceBytes(inputs));
   if (!balance) return;
   for (int64_t input = 0, exact = 0; input < inputs; ++input) {

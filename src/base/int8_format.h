@@ -24,6 +24,7 @@ namespace seqfuse {
 inline constexpr int64_t kRotatedBlock = TraitsOf(Layout::kQuads).block;
 inline constexpr int64_t kInt8Run = TraitsOf(Layout::kQuads).run;
 inline constexpr int64_t kInt8HeaderWords = TraitsOf(Layout::kQuads).header_lines;
+inline constexpr int64_t kInt8RunLines = PanelLines(Layout::kQuads, kInt8Run);
 
 // The signs, over 64 so that no sum of a block can overflow.
 inline constexpr std::array<float, kRotatedBlock> kRotationFactors = [] {
@@ -58,7 +59,7 @@ struct RunBalance {
 };
 
 // And those by room for the weights of the exact inputs: one of these for each panel, the last
-// panel's at the end.
+// panel's first.
 using ExactWeights = std::array<std::array<float, kPanelWidth>, kMostExactInputs>;
 
 // The bytes of both.
@@ -67,13 +68,26 @@ constexpr int64_t BalanceBytes(int64_t inputs) {
          DivideUp(MostOutputsForExactInputs(inputs), kPanelWidth) * int64_t{sizeof(ExactWeights)};
 }
 
-// Where they lie, for a weight in quads or any slice of one.
+// Where they lie, from some run and some panel on. The next panel's exact weights come before.
 struct BalancePlaces {
   RunBalance* runs;
   ExactWeights* exact_weights;
 };
-BalancePlaces BalanceIn(const Tensor& packed);
+// For a panel that is the first of the weight's last `panels`, which have `lines` each.
+inline BalancePlaces BalanceAfter(void* panel, int64_t panels, int64_t lines, int64_t run) {
+  const intptr_t runs = reinterpret_cast<intptr_t>(panel) + panels * lines * kPanelWidth * 4;
+  const intptr_t exact_weights = runs +
+                                 DivideUp(lines, kInt8RunLines) * int64_t{sizeof(RunBalance)} +
+                                 (panels - 1) * int64_t{sizeof(ExactWeights)};
+  return {reinterpret_cast<RunBalance*>(runs) + run,
+          reinterpret_cast<ExactWeights*>(exact_weights)};
+}
+// That number of panels, for a weight in quads or any slice of one. A slice's strides have no other
+// use, so the last one steps over the panels that were cut off its end: it is 1 more than those.
+inline int64_t PanelsToBalance(const Tensor& packed) {
+  return OwnPanels(packed) - 1 + packed.strides[1];
+}
 
-void StoreBalance(const std::optional<Balance>& balance, int64_t inputs, RunBalance* runs);
+void StoreBalance(const std::optional<Balance>& balance, const Tensor& packed);
 
 }  // namespace seqfuse

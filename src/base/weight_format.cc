@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/int8_format.h"
+#include "base/scalar.h"
 #include "platform/huge_pages.h"
 #include "platform/instruction_sets.h"
 #include "platform/team.h"
@@ -18,14 +19,6 @@ void* Line(const Tensor& packed, int64_t count) {
   return reinterpret_cast<void*>(reinterpret_cast<intptr_t>(packed.data) +
                                  count * kPanelWidth * SizeOf(EntryType(packed)));
 }
-
-int64_t OwnPanels(const Tensor& packed) {
-  return DivideUp(packed.format.first_lane + packed.shape[0], kPanelWidth);
-}
-
-// The panels between a weight's address and its balance. A slice's strides have no other use, so
-// the last one steps over the panels that were cut off its end: it is 1 more than their number.
-int64_t PanelsToBalance(const Tensor& packed) { return OwnPanels(packed) - 1 + packed.strides[1]; }
 
 // Calls body(the part of `plain` in a panel, the part of `packed` that goes with it).
 void ForEachPanel(const Tensor& plain, const Tensor& packed, int threads,
@@ -69,17 +62,21 @@ void CopyRows(const Tensor& from, const Tensor& to, StripCopier copy = CopyStrip
   }
 }
 
-// CopyRows() from a run of a weight to `values`. Most are dense floats, which go several at a time.
+// CopyRows() from a run of a weight to `values`. Most are whole panels of dense rows, which go
+// several values at a time.
 void Gather(const Tensor& run, const Tensor& panel, PanelValues& values) {
-  const int64_t depth = run.shape[1];
-  if (run.dtype != DType::kFloat32 || run.strides[1] != 1 || run.shape[0] < kPanelWidth)
-    return CopyRows(run, ByOutput(panel, values.data(), DType::kFloat32, depth));
-  const float* __restrict from = run.pointer<float>();
-  const int64_t stride = run.strides[0];
-  for (int64_t step = 0; step < depth; ++step) {
-    for (int64_t output = 0; output < kPanelWidth; ++output)
-      values[step][output] = from[output * stride + step];
+  const int64_t depth = run.shape[1], stride = run.strides[0];
+  const auto dense = [&]<class T>(const T* __restrict from) {
+    for (int64_t step = 0; step < depth; ++step) {
+      for (int64_t output = 0; output < kPanelWidth; ++output)
+        values[step][output] = Convert<float>(from[output * stride + step]);
+    }
+  };
+  if (run.strides[1] == 1 && run.shape[0] == kPanelWidth) {
+    if (run.dtype == DType::kFloat32) return dense(run.pointer<float>());
+    if (run.dtype == DType::kBFloat16) return dense(run.pointer<BFloat16>());
   }
+  CopyRows(run, ByOutput(panel, values.data(), DType::kFloat32, depth));
 }
 
 void PackPanel(const Tensor& plain, const Tensor& panel) {
@@ -168,18 +165,9 @@ int64_t PackedBytes(const Tensor& packed) {
          BalanceBytes(packed.shape[1]);
 }
 
-BalancePlaces BalanceIn(const Tensor& packed) {
-  const int64_t panels = PanelsToBalance(packed), inputs = packed.shape[1];
-  void* runs = Line(packed, panels * PanelLines(packed.format.layout, inputs));
-  const intptr_t end = reinterpret_cast<intptr_t>(runs) + BalanceBytes(inputs);
-  return {static_cast<RunBalance*>(runs),
-          reinterpret_cast<ExactWeights*>(end - panels * int64_t{sizeof(ExactWeights)})};
-}
-
 void PackWeight(const Tensor& weight, const Tensor& packed) {
   if (weight.size() == 0) return;
-  if (TraitsOf(packed.format.layout).balanced)
-    StoreBalance(BalanceOf(weight), weight.shape[1], BalanceIn(packed).runs);
+  if (TraitsOf(packed.format.layout).balanced) StoreBalance(BalanceOf(weight), packed);
   ForEachPanel(weight, packed, ResolveThreads(0),
                [](const Tensor& plain, const Tensor& panel) { PackPanel(plain, panel); });
 }

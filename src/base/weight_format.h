@@ -21,6 +21,11 @@ inline bool NarrowsActivations(const Tensor& weight) {
   return TraitsOf(weight.format.layout).activations != Layout::kStrided;
 }
 
+// Those that a packed weight, or a slice of one, reaches into.
+inline int64_t OwnPanels(const Tensor& packed) {
+  return DivideUp(packed.format.first_lane + packed.shape[0], kPanelWidth);
+}
+
 // "exact", "bfloat16" or "int8". Any other name is an error that lists these.
 Precision PrecisionNamed(std::string_view name);
 

@@ -17,7 +17,7 @@ namespace seqfuse::cpu::HWY_NAMESPACE {
 // Calls body(which exact input, its step of depth) on those in the run from `first` on.
 template <class Body>
 HWY_INLINE void ForEachExactInput(const Matrix& right, int64_t first, const Body& body) {
-  right.balance.runs[first / kInt8Run].ForEachExactInput(
+  right.balance().runs[first / kInt8Run].ForEachExactInput(
       std::min(kInt8Run, right.rows - first),
       [&](int which, int64_t step) { body(which, first + step); });
 }
@@ -44,7 +44,7 @@ inline void KeepExactInputs(const Matrix& left, const Matrix& right, const Matri
 // Those of the run from `first` on.
 inline void AddExactInputs(const Product& product, int64_t first) {
   const Matrix &left = product.left, &out = product.out;
-  const ExactWeights* weights = product.right.balance.exact_weights;
+  const ExactWeights* weights = product.right.balance().exact_weights;
   for (int64_t row = 0; first == 0 && !product.add && row < out.rows; ++row)
     FillRow(out.At(row), out.columns);
   ForEachExactInput(product.right, first, [&](int which, int64_t step) {
@@ -53,7 +53,8 @@ inline void AddExactInputs(const Product& product, int64_t first) {
       const Vec input = Splat(*left.At(row, left.narrowed() ? left.columns + which : step));
       ForEachVector(out.columns, [&](auto at) {
         const auto column = static_cast<uint64_t>(at.index);
-        const Vec weight = Load(&weights[column / kPanelWidth][which][column % kPanelWidth]);
+        const Vec weight =
+            Load(&weights[-int64_t(column / kPanelWidth)][which][column % kPanelWidth]);
         at.Store(sums, at.Load(sums) + input * weight);
       });
     }

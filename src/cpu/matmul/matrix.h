@@ -26,7 +26,9 @@ struct Matrix {
   bool too_narrow = false;  // It is, or is a block of, an exact weight that IsTooNarrowToRound().
   Layout narrowed_to = Layout::kStrided;  // Of a left operand.
   int64_t panel_stride = kPanelWidth;
-  BalancePlaces balance = {};  // If balanced(): the first run's, and the first panel's.
+  // If balanced(): the runs of its panel that come before `data`, and the panels from there to the
+  // balance. Pointers would take longer to keep up in every Block(), and more than a cache line.
+  uint32_t earlier_runs = 0, panels_to_balance = 0;
 
   static Matrix Panels(void* data, int64_t rows, int64_t columns, DType dtype = DType::kFloat32) {
     return Panels(data, rows, columns, dtype, kExactPanels);
@@ -50,7 +52,7 @@ struct Matrix {
                                                    EntryType(weight), weight.format)
                                           : Of(weight).Transposed();
     right.too_narrow = weight && !right.holds_words() && IsTooNarrowToRound(weight);
-    if (right.balanced()) right.balance = BalanceIn(weight);
+    if (right.balanced()) right.panels_to_balance = uint32_t(PanelsToBalance(weight));
     return right;
   }
 
@@ -58,6 +60,13 @@ struct Matrix {
   bool holds_words() const { return HoldsWords(format.layout); }
   bool balanced() const { return TraitsOf(format.layout).balanced; }
   bool narrowed() const { return narrowed_to != Layout::kStrided; }
+
+  // Of its first run and its first panel.
+  BalancePlaces balance() const {
+    const int64_t earlier_lines = int64_t{earlier_runs} * kInt8RunLines;
+    return BalanceAfter(At<int32_t>(-earlier_lines), panels_to_balance, panel_stride / kPanelWidth,
+                        earlier_runs);
+  }
 
   // These run for every strip and row, and the compiler would not inline them by itself.
   template <class T = float>
@@ -73,20 +82,25 @@ struct Matrix {
   }
   // Of a packed matrix, the columns start at a panel's edge, and the rows at a pair's or a run's.
   [[gnu::always_inline]] Matrix Block(Range row_range, Range column_range) const {
-    Matrix block = *this;
-    block.data = At<void>(PanelLines(format.layout, row_range.begin), column_range.begin);
-    if (balanced()) {
-      block.balance.runs += row_range.begin / kInt8Run;
-      block.balance.exact_weights += column_range.begin / kPanelWidth;
-    }
-    block.rows = row_range.size();
-    block.columns = column_range.size();
-    return block;
+    // Field by field: a copy in whole vectors would wait for the stores that have just made this.
+    return {At<void>(PanelLines(format.layout, row_range.begin), column_range.begin),
+            row_range.size(),
+            column_range.size(),
+            row_stride,
+            column_stride,
+            dtype,
+            format,
+            too_narrow,
+            narrowed_to,
+            panel_stride,
+            earlier_runs + uint32_t(uint64_t(row_range.begin) / kInt8Run),
+            panels_to_balance - uint32_t(uint64_t(column_range.begin) / kPanelWidth)};
   }
   [[gnu::always_inline]] Matrix Rows(Range range) const { return Block(range, {0, columns}); }
   [[gnu::always_inline]] Matrix Columns(Range range) const { return Block({0, rows}, range); }
   Matrix Transposed() const { return {data, columns, rows, column_stride, row_stride, dtype}; }
 };
+static_assert(sizeof(Matrix) == 64, "a small product's time is mostly that of copying these");
 
 // out = left · right, or out += left · right.
 struct Product {

@@ -165,7 +165,8 @@ HWY_NOINLINE HWY_FLATTEN void Quantize(const Matrix left, const RunBalance* bala
 
 // Null if it has none.
 const RunBalance* BalanceFor(const Matrix& right) {
-  return right.rows > 0 && right.balance.runs->applies != 0 ? right.balance.runs : nullptr;
+  const RunBalance* runs = right.balance().runs;
+  return right.rows > 0 && runs->applies != 0 ? runs : nullptr;
 }
 
 template <bool kUnsigned>
