@@ -2,6 +2,7 @@
 #pragma once
 
 #include "seqfuse/attention.h"
+#include "seqfuse/checkpoint.h"
 #include "seqfuse/communicator.h"
 #include "seqfuse/dropout.h"
 #include "seqfuse/embedding.h"

@@ -1,5 +1,4 @@
 // Models and streams.
-#include "base/weight_format.h"
 #include "c_api/support.h"
 #include "models/pooling.h"
 #include "models/recurrent_network.h"
@@ -22,10 +21,6 @@ Options OrDefaults(const Options* options) {
   return options != nullptr ? *options : Options{};
 }
 
-Precision PrecisionOf(const char* name) {
-  return name != nullptr ? PrecisionNamed(name) : Precision::kExact;
-}
-
 template <class T>
 Tensor IfGiven(T* data, const Shape& shape) {
   return data != nullptr ? Tensor(data, shape) : Tensor();
@@ -46,7 +41,7 @@ seqfuse_status_t seqfuse_encoder_load(seqfuse_encoder_t* model, const char* fold
   return Guarded([&] {
     NotNull(model, "model");
     const auto [precision, pooling, normalize, prepared_text] = OrDefaults(options);
-    EncoderModelOptions converted = {.precision = PrecisionOf(precision),
+    EncoderModelOptions converted = {.precision = PrecisionOrExact(precision),
                                      .prepared_text = prepared_text != 0};
     if (pooling != nullptr) converted.pooling = models::PoolingNamed(pooling);
     if (normalize != 0) converted.normalize = normalize > 0;
@@ -87,7 +82,7 @@ seqfuse_status_t seqfuse_recurrent_load(seqfuse_recurrent_t* model, const char* 
   return Guarded([&] {
     NotNull(model, "model");
     const auto [prefix, precision, nonlinearity] = OrDefaults(options);
-    RecurrentModelOptions converted = {.precision = PrecisionOf(precision)};
+    RecurrentModelOptions converted = {.precision = PrecisionOrExact(precision)};
     if (prefix != nullptr) converted.prefix = prefix;
     if (nonlinearity != nullptr) converted.nonlinearity = models::NonlinearityNamed(nonlinearity);
     *model = new seqfuse_recurrent{RecurrentModel(NotNull(file, "file"), converted)};

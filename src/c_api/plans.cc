@@ -74,6 +74,7 @@ struct seqfuse_plan : Passes {
   std::optional<Place> stamp_place = {};
   int64_t stamp = 0;
   bool trains = false;
+  std::vector<Array> owned = {};
 
   // -1 if the plan does not use it.
   int64_t Find(std::string_view name) const {
@@ -112,6 +113,7 @@ seqfuse_status_t seqfuse_plan_create(seqfuse_plan_t* plan, seqfuse_op_desc_t des
       made->stamp = detail::Stamp(description, tensors, options.get()).value();
     }
     made->trains = trains;
+    made->owned = desc->owned;
     *plan = made.release();
   });
 }

@@ -4,8 +4,10 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "base/function_ref.h"
+#include "base/weight_format.h"
 #include "plan/description.h"
 #include "seqfuse/c_api.h"
 
@@ -31,6 +33,7 @@ struct seqfuse_op_desc : seqfuse::c_api::Passes {
   bool training_is_set = false;
   // Layouts by entry name: kAllocate if it is wanted, and left out if the caller says so.
   std::map<std::string, seqfuse::Tensor, std::less<>> tensors = {};
+  std::vector<seqfuse::Array> owned = {};  // The data of those that have any. A plan shares it.
 
   bool is_backward() const { return prop_kind >= seqfuse_backward; }
 };
@@ -44,6 +47,10 @@ template <class T>
 T* NotNull(T* pointer, const char* name) {
   Require(pointer != nullptr, name, " is null");
   return pointer;
+}
+
+inline Precision PrecisionOrExact(const char* name) {
+  return name != nullptr ? PrecisionNamed(name) : Precision::kExact;
 }
 
 Tensor FromC(const seqfuse_memory_desc_t& desc);

@@ -19,7 +19,7 @@ DType DTypeNamed(std::string_view name) {
   return found == kNames.end() ? DType::kNone : static_cast<DType>(1 + (found - kNames.begin()));
 }
 
-Shape ShapeOf(const Json& extents) {
+Shape ShapeIn(const Json& extents) {
   Require(extents.size() <= Shape::kMaxDims, extents.name(), " has over ", Shape::kMaxDims,
           " axes");
   Shape shape;
@@ -94,7 +94,7 @@ void Checkpoint::Add(const std::filesystem::path& path) {
     const int64_t end = offsets.At(1).Integer({begin, kMaxElements});
     Require(end <= std::ssize(rest), name, " is truncated: ", key, " ends at byte ", end,
             " of the data, which has ", rest.size());
-    const Stored entry = {file, value["dtype"].Text(), ShapeOf(value["shape"]),
+    const Stored entry = {file, value["dtype"].Text(), ShapeIn(value["shape"]),
                           rest.data() + begin};
     const DType dtype = DTypeNamed(entry.dtype);
     Require(dtype == DType::kNone || end - begin == CheckedProduct(entry.shape) * SizeOf(dtype),
@@ -121,6 +121,12 @@ void Checkpoint::AddTies(const Json& metadata) {
     if (value.is_text() && Has(value.Text()))
       entries_.emplace(key, Entry{entries_.at(value.Text()).stored, true});
   });
+}
+
+std::vector<std::string> Checkpoint::Names() const {
+  std::vector<std::string> names;
+  for (const auto& [key, entry] : entries_) names.push_back(key);
+  return names;
 }
 
 std::vector<std::string> Checkpoint::PrefixesOf(const std::string& path) const {
@@ -171,6 +177,19 @@ Array Checkpoint::Dense(const std::string& tensor, const Shape& shape, DType dty
     Copy(from.Slice(0, first, count), to.Slice(0, first, count));
     Find(tensor).file.Evict();
   }
+  return copy;
+}
+
+Array Checkpoint::OfAnyType(const std::string& tensor) {
+  Stored& stored = Find(tensor);
+  const DType dtype = DTypeNamed(stored.dtype);
+  if (dtype == DType::kNone || IsFloat(dtype)) return Dense(tensor, stored.shape);
+  Array& copy = stored.dense[dtype];
+  if (copy) return copy;
+  copy = Array(dtype, stored.shape);
+  const std::span bytes(stored.data, copy.size() * SizeOf(dtype));
+  const auto checked = [=](char byte) { return dtype == DType::kBool ? char(byte != 0) : byte; };
+  std::ranges::transform(bytes, copy.pointer<char>(), checked);
   return copy;
 }
 

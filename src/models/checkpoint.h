@@ -23,6 +23,8 @@ class Checkpoint {
 
   const std::string& name() const { return name_; }
   bool Has(const std::string& tensor) const { return entries_.contains(tensor); }
+  std::vector<std::string> Names() const;
+  const Shape& ShapeOf(const std::string& tensor) const { return Find(tensor).shape; }
   // What comes before `path` in each name that ends with it: nothing, or something and a dot.
   std::vector<std::string> PrefixesOf(const std::string& path) const;
   // Of a matrix that is not empty.
@@ -30,6 +32,8 @@ class Checkpoint {
 
   // With kNone, the copy keeps the file's dtype.
   Array Dense(const std::string& tensor, const Shape& shape, DType dtype = DType::kFloat32);
+  // The same as float32, unless it holds integers or flags.
+  Array OfAnyType(const std::string& tensor);
   // It is float32 and [out, in], whatever the file holds. The shape is the one in the file.
   Array Packed(const std::string& tensor, const Shape& shape, Precision precision,
                bool is_in_out = false);

@@ -244,3 +244,14 @@ def test_the_c_example_streams_a_model_trained_in_pytorch(file):
     stock.load_state_dict(load_file(file))
     assert_close(y, stock(noisy)[0])
     assert (y - clean).norm() < 0.7 * (noisy - clean).norm()
+
+
+def test_the_c_example_of_linear_layers_around_a_gru(file):
+    model = nn.ModuleDict(
+        {"first": nn.Linear(32, 48), "gru": nn.GRU(48, 48, 2), "last": nn.Linear(48, 32)}
+    )
+    save_file(model.state_dict(), file)
+    x = 3 * torch.randn(50, 32)
+    gains = subprocess.check_output([EXAMPLES / "denoise", file], input=x.numpy().tobytes())
+    expected = model.last(model.gru(model.first(x).tanh())[0]).sigmoid()
+    assert_close(torch.frombuffer(bytearray(gains), dtype=torch.float32).view(50, 32), expected)
