@@ -14,18 +14,24 @@ HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 
 // One head of one sample. Its rows (queries) and columns (keys) count from the sample's start.
+//
+// Heads that share their keys and masks may be stacked, and act as one: each query then has a row
+// for each of them in turn.
 struct Head {
-  Head(const AttentionTensors& t, int64_t sample, int64_t index)
+  Head(const AttentionTensors& t, int64_t sample, int64_t index, int64_t stacked = 1)
       : sample(sample),
         index(index),
+        stacked(stacked),
         key_index(index / (t.query.shape[1] / t.key.shape[1])),
         queries(QuerySequences(t)[sample]),
         keys(KeySequences(t)[sample]) {}
 
-  int64_t rows() const { return queries.positions.size(); }
+  int64_t rows() const { return queries.positions.size() * stacked; }
   int64_t columns() const { return keys.positions.size(); }
+  int64_t QueryOf(int64_t row) const { return stacked == 1 ? row : row / stacked; }
+  int64_t IndexOf(int64_t row) const { return index + row - QueryOf(row) * stacked; }
 
-  int64_t sample, index, key_index;
+  int64_t sample, index, stacked, key_index;
   Segment queries, keys;
 };
 
@@ -62,6 +68,10 @@ class Masks {
     if (count_ > 0) team.Barrier();
   }
 
+  bool AllHeadsShareThem() const {
+    return std::ranges::all_of(sources(),
+                               [](const Source& source) { return source.distinct[1] <= 1; });
+  }
   bool AllRowsShareAWindow() const {
     return !options_.causal && !options_.window_left && !options_.window_right &&
            std::ranges::all_of(sources(),
@@ -75,9 +85,10 @@ class Masks {
 
   // The row sees no column outside this range.
   Range Window(const Head& head, int64_t row) const {
-    Range window = KeysInWindow(options_, head.rows(), head.columns(), row);
+    const int64_t own = head.QueryOf(row);
+    Range window = KeysInWindow(options_, head.queries.positions.size(), head.columns(), own);
     for (const Source& source : sources()) {
-      const int64_t query = source.distinct[2] > 1 ? head.queries.positions.begin + row : 0;
+      const int64_t query = source.distinct[2] > 1 ? head.queries.positions.begin + own : 0;
       const Range span = source.spans[source.Plane(head) * source.distinct[2] + query];
       window = Intersect(window, span - head.keys.positions.begin);
     }
@@ -101,9 +112,9 @@ class Masks {
     const Vec hidden = Splat(-kInfinity);
     for (const Source& source : sources()) {
       if (!source.acts_within_spans[source.Plane(head)]) continue;
-      const void* start =
-          source.mask.pointer(source.Batch(head), head.index, head.queries.positions.begin + row,
-                              head.keys.positions.begin + columns.begin);
+      const void* start = source.mask.pointer(source.Batch(head), head.index,
+                                              head.queries.positions.begin + head.QueryOf(row),
+                                              head.keys.positions.begin + columns.begin);
       if (source.effect == kAdds) {
         ForEachVector(columns.size(), [=](auto at) {
           const Vec bias = at.Load(static_cast<const float*>(start));

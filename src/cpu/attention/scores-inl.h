@@ -9,6 +9,7 @@
 #define SEQFUSE_CPU_ATTENTION_SCORES_INL_H_
 #endif
 
+#include "cpu/attention/in_place-inl.h"
 #include "cpu/attention/masks-inl.h"
 #include "cpu/attention/relative-inl.h"
 #include "cpu/matmul/matmul-inl.h"
@@ -26,11 +27,16 @@ inline constexpr int64_t kKeyBlock = kDepthBlock;
 inline constexpr int64_t kStripRows = 12;
 
 // The rows of a [batch, heads, positions, width] tensor that belong to a head's queries or keys.
-inline Matrix QueryRows(const Tensor& tensor, const Head& head) {
-  return Matrix::Of(tensor, head.queries.batch, head.index).Rows(head.queries.positions);
+inline Matrix QueryRows(const Tensor& tensor, const Head& head, int64_t member = 0) {
+  return Matrix::Of(tensor, head.queries.batch, head.index + member).Rows(head.queries.positions);
 }
 inline Matrix KeyRows(const Tensor& tensor, const Head& head) {
   return Matrix::Of(tensor, head.keys.batch, head.key_index).Rows(head.keys.positions);
+}
+
+// Of a matrix with a stack's rows, those of one of its heads.
+inline Matrix MemberRows(const Matrix& rows, const Head& head, int64_t member) {
+  return {rows.At(member), head.QueryOf(rows.rows), rows.columns, rows.row_stride * head.stacked};
 }
 
 inline Matrix FirstKeyBlock(const Tensor& tensor, const Head& head) {
@@ -87,12 +93,6 @@ inline void ClearPadding(const Masks& masks, const Head& head, Range columns,
                        [&](int64_t column) { ZeroStep(panels, column - columns.begin); });
 }
 
-// A decoder's cache of floats is read once a step, so rounding it would only add to the time.
-inline bool RoundsOperands(const Context& context, const AttentionOptions& options) {
-  const bool cached = options.alignment == Alignment::kEnd;
-  return context.data() == DType::kBFloat16 || (context.allows_bfloat16() && !cached);
-}
-
 // What every thread's ScoreTiles are made from.
 struct ScoreProblem {
   ScoreProblem(Context& context, const AttentionTensors& t, const AttentionOptions& options,
@@ -100,7 +100,7 @@ struct ScoreProblem {
       : t(t),
         options(options),
         masks(context, t, options),
-        multiply(context, RoundsOperands(context, options)),
+        multiply(context),
         pairs_scores(multiply.rounds() && context.data() == DType::kBFloat16 &&
                      !t.relative_buckets),
         scale(static_cast<float>(ScoreScale(t, options))),
@@ -159,28 +159,37 @@ class ScoreTiles {
 
   // Returns the chosen rows' queries, scaled unless they are to be paired.
   Matrix LoadQueries(const Head& head) const {
-    LoadRows(QueryRows(problem_.t.query, head).Rows(rows_), queries_,
-             problem_.pairs_scores ? 1 : problem_.scale);
+    const Range own = {head.QueryOf(rows_.begin), head.QueryOf(rows_.end)};
+    for (int64_t member = 0; member < head.stacked; ++member) {
+      LoadRows(QueryRows(problem_.t.query, head, member).Rows(own),
+               MemberRows(queries_, head, member), problem_.pairs_scores ? 1 : problem_.scale);
+    }
     return queries_.Rows({0, rows_.size()});
   }
   // Packing pays only if more than a few rows follow.
   void LoadKeys(const Head& head, Range columns, bool pack = true) {
     columns_ = columns;
-    keys_ = KeyRows(problem_.t.key, head).Rows(columns).Transposed();
-    if (!pack) return;
-    keys_ = problem_.pairs_scores ? problem_.keys.Packed(thread_, keys_)
-                                  : problem_.keys.InFloat32(thread_, keys_);
+    keys_ = KeyRows(problem_.t.key, head).Rows(columns);
+    if (!pack && ScoresTakeInPlace(keys_)) {
+      values_ = KeyRows(problem_.t.value, head).At<void>(columns.begin);
+      return;
+    }
+    keys_ = problem_.pairs_scores ? problem_.keys.Packed(thread_, keys_.Transposed())
+                                  : problem_.keys.InFloat32(thread_, keys_.Transposed());
   }
 
   // Writes the scores of some loaded rows and columns, padded to whole panels with hidden ones.
   void Compute(const Head& head, Range rows, Range columns, const Matrix& scores) const {
     const int64_t padded = RoundUp(columns.size(), kPanelWidth);
-    const Range span = {0, keys_.packed() ? padded : columns.size()};
-    const Matrix products = scores.Block({0, rows.size()}, span);
-    Multiply({.left = queries_.Rows(rows - rows_.begin),
-              .right = keys_.Columns(span + (columns.begin - columns_.begin)),
-              .out = products,
-              .exact = !problem_.pairs_scores});
+    const Matrix queries = queries_.Rows(rows - rows_.begin);
+    const Matrix products = scores.Block({0, rows.size()}, {0, padded});
+    const Range loaded = columns - columns_.begin;
+    if (keys_.packed()) {
+      problem_.multiply.InCache(
+          thread_, {queries, keys_.Columns({loaded.begin, loaded.begin + padded}), products});
+    } else {
+      ScoreInPlace(queries, keys_.Rows(loaded), products, values_);
+    }
     if (problem_.pairs_scores) LoadRows(products, products, problem_.scale);
     if (problem_.t.relative_buckets) {
       problem_.relative.Prepare(thread_, head, rows,
@@ -200,11 +209,6 @@ class ScoreTiles {
     }
   }
 
-  void Multiply(const Product& product) const {
-    product.right.packed() ? problem_.multiply.InCache(thread_, product)
-                           : problem_.multiply(thread_, product);
-  }
-
  private:
   // The rows that have windows of their own.
   Range Distinct(Range rows) const { return shared_window_ ? rows.From(rows.begin, 1) : rows; }
@@ -216,6 +220,7 @@ class ScoreTiles {
   Range* windows_;
   bool shared_window_;
   Matrix keys_;
+  const void* values_ = nullptr;  // Those of keys that are read in place, which are read next.
   Range rows_, columns_;
   mutable RelativeScores::Patch relative_;
 };

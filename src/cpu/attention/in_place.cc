@@ -1,0 +1,195 @@
+#include <cstring>
+
+#include "cpu/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/attention/in_place.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/attention/in_place-inl.h"
+#include "cpu/matmul/pairs-inl.h"
+#include "cpu/matmul/transpose-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace seqfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+struct FloatFma : InstructionDefaults {
+  static HWY_INLINE Vec MulAdd(Vec left, Vec right, Vec sums) {
+    return hn::MulAdd(left, right, sums);
+  }
+};
+
+constexpr int kMostRows = FloatFma::kRows;
+// Six rows of them, and the four words that each transposes at once, take 20 registers or 10.
+constexpr int kKeyVectors = kRegisters / 16;
+constexpr int kValueVectors = TileVectors<FloatFma>(kMostRows);
+constexpr int64_t kValuesAhead = 32;
+
+// Calls body(the first row, their count as a constant) on strips of even height.
+template <class Body>
+HWY_INLINE void ForEachStrip(int64_t rows, const Body& body) {
+  for (int64_t row = 0, strips = DivideUp(rows, kMostRows); row < rows; --strips) {
+    const int64_t height = strips == 1 ? rows - row : DivideUp(rows - row, strips);
+    WithRowCount<kMostRows>(height, [&](auto count) { body(row, count); });
+    row += height;
+  }
+}
+
+// Element `which` of those that share each lane's 32 bits.
+template <class T>
+HWY_INLINE Vec FromWords(Vec lanes, int which) {
+  const hn::RebindToUnsigned<FloatTag> words;
+  const auto bits = hn::BitCast(words, lanes);
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return hn::BitCast(kFloats,
+                       which == 0 ? hn::ShiftLeft<16>(bits) : bits & hn::Set(words, 0xFFFF0000));
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    const hn::Rebind<uint16_t, FloatTag> halves;
+    Float16 apart[kLanes];
+    hn::StoreU(hn::TruncateTo(halves, which == 0 ? bits : hn::ShiftRight<16>(bits)), halves,
+               &apart->bits);
+    return Load(apart);
+  } else {
+    return lanes;
+  }
+}
+
+// Keys are transposed in registers, four words of each at a time. That visits their lines in an
+// order which the hardware cannot follow, so as many bytes are fetched from `ahead`, in order.
+template <class T, int kRows, int kVectors>
+HWY_NOINLINE HWY_FLATTEN void ScoreTile(const Matrix& queries, int64_t row, const T* keys,
+                                        int64_t key_stride, float* scores, int64_t score_stride,
+                                        const char* ahead) {
+  constexpr int kPerWord = 4 / sizeof(T);
+  const int64_t stride = key_stride / kPerWord, query_stride = queries.row_stride;
+  const float* query = static_cast<const float*>(queries.data) + row * query_stride;
+  const auto* word = reinterpret_cast<const float*>(keys);
+  Tile<FloatFma, kRows, kVectors> tile;
+  for (int64_t turns = queries.columns / (4 * kPerWord); turns > 0; --turns, word += 4) {
+    for (int line = 0; line < kVectors * kLanes / 4; ++line, ahead += 64) __builtin_prefetch(ahead);
+    Vec steps[kVectors][4];
+    for (int vector = 0; vector < kVectors; ++vector)
+      LoadTransposed(word + vector * kLanes * stride, stride, steps[vector]);
+#pragma GCC unroll 8
+    for (int step = 0; step < 4 * kPerWord; ++step) {
+      tile.Step(query++, query_stride, [&](int vector) {
+        return FromWords<T>(steps[vector][step / kPerWord], step % kPerWord);
+      });
+    }
+  }
+  tile.Write(scores, score_stride, kVectors * kLanes, false);
+}
+
+template <class T>
+void Score(const Matrix& queries, const Matrix& keys, const Matrix& scores, const void* then) {
+  const int64_t count = keys.rows, depth = keys.columns;
+  const auto tile = [&](auto vectors, int64_t key, const T* from, int64_t stride) {
+    const int64_t next = key + vectors * kLanes;
+    const void* ahead = next >= count ? then : stride == depth ? keys.At<T>(next) : nullptr;
+    ForEachStrip(queries.rows, [&](int64_t row, auto height) {
+      ScoreTile<T, height.value, vectors.value>(queries, row, from, stride, scores.At(row, key),
+                                                scores.row_stride,
+                                                static_cast<const char*>(ahead ? ahead : from));
+    });
+  };
+  constexpr std::integral_constant<int, kKeyVectors> kWide;
+  constexpr std::integral_constant<int, 1> kNarrow;
+  int64_t key = 0;
+  for (; key + kWide * kLanes <= count; key += kWide * kLanes)
+    tile(kWide, key, keys.At<T>(key), keys.row_stride);
+  for (; key + kLanes <= count; key += kLanes) tile(kNarrow, key, keys.At<T>(key), keys.row_stride);
+  if (key == count) return;
+  // Nothing is read past the last key: a last tile overlaps the one before it, or repeats that key.
+  if (key > 0) return tile(kNarrow, count - kLanes, keys.At<T>(count - kLanes), keys.row_stride);
+  HWY_ALIGN T few[kLanes * kDepthBlock];
+  for (int64_t i = 0; i < kLanes; ++i)
+    std::memcpy(few + i * depth, keys.At<T>(std::min(i, count - 1)), depth * sizeof(T));
+  tile(kNarrow, 0, few, depth);
+}
+
+// `weights` are floats, or with kPairs words that hold two.
+template <class T, bool kPairs, int kRows, int kVectors>
+HWY_NOINLINE HWY_FLATTEN void SumTile(const float* weights, int64_t weight_stride,
+                                      const Matrix& values, int64_t column, float* sums,
+                                      int64_t sum_stride, const void* then) {
+  const int64_t stride = values.row_stride, count = values.rows;
+  const T* value = static_cast<const T*>(values.data) + column;
+  const auto run = [&]<class Instruction>(Instruction, const auto& load) {
+    constexpr int64_t kStep = kPairs ? 2 : 1;
+    Tile<Instruction, kRows, kVectors> tile;
+    const T* ahead = value + kValuesAhead * stride;
+    int64_t steps = std::max<int64_t>(count - kValuesAhead, 0) / kStep;
+#pragma GCC unroll 1
+    for (int leg = 0; leg < 2; ++leg, steps = count / kStep - steps) {
+      for (int64_t step = steps; step > 0; --step, value += kStep * stride) {
+        for (int row = 0; row < kStep; ++row, ahead += stride) {
+          for (int i = 0; i < kVectors * kLanes; i += 64 / sizeof(T)) __builtin_prefetch(ahead + i);
+        }
+        tile.Step(weights++, weight_stride, [&](int vector) { return load(vector, true); });
+      }
+      ahead = then != nullptr ? static_cast<const T*>(then) + column : value;
+    }
+    if (count % kStep != 0)
+      tile.Step(weights, weight_stride, [&](int vector) { return load(vector, false); });
+    tile.Write(sums, sum_stride, kVectors * kLanes, false);
+  };
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (kPairs) {
+    return run(PairDot(), [&](int vector, bool both) {
+      const T* at = value + vector * kLanes;
+      return PairedAcross(Load(at), both ? Load(at + stride) : Zero());
+    });
+  }
+#endif
+  if constexpr (!kPairs)
+    run(FloatFma(), [&](int vector, bool) { return Load(value + vector * kLanes); });
+}
+
+template <class T, bool kPairs>
+void Sum(const Matrix& weights, const Matrix& values, const Matrix& sums, const void* then) {
+  ForEachStrip(weights.rows, [&](int64_t row, auto height) {
+    const float* left = weights.At(row);
+    int64_t stride = weights.row_stride;
+#if HWY_TARGET == HWY_AVX3
+    HWY_ALIGN float pairs[height.value][kDepthBlock / 2];
+    if constexpr (kPairs) {
+      for (int i = 0; i < height; ++i, left += stride) {
+        for (int64_t key = 0; key < values.rows; key += 2 * kLanes) {
+          const Vec later = key + kLanes < values.rows ? Load(left + key + kLanes) : Zero();
+          Store(&pairs[i][key / 2], PairedAlong(Load(left + key), later));
+        }
+      }
+      left = pairs[0], stride = kDepthBlock / 2;
+    }
+#endif
+    int64_t column = 0;
+    for (; column + kValueVectors * kLanes <= values.columns; column += kValueVectors * kLanes) {
+      SumTile<T, kPairs, height.value, kValueVectors>(left, stride, values, column,
+                                                      sums.At(row, column), sums.row_stride, then);
+    }
+    for (; column < values.columns; column += kLanes) {
+      SumTile<T, kPairs, height.value, 1>(left, stride, values, column, sums.At(row, column),
+                                          sums.row_stride, then);
+    }
+  });
+}
+
+}  // namespace
+
+void ScoreInPlace(const Matrix& queries, const Matrix& keys, const Matrix& scores,
+                  const void* then) {
+  WithFloatType(keys.dtype, [&]<class T>(T) { Score<T>(queries, keys, scores, then); });
+}
+
+void SumInPlace(const Matrix& weights, const Matrix& values, const Matrix& sums, bool in_bfloat16,
+                const void* then) {
+  constexpr bool kHasPairs = HWY_TARGET == HWY_AVX3;
+  WithFloatType(values.dtype, [&]<class T>(T) {
+    in_bfloat16 ? Sum<T, kHasPairs>(weights, values, sums, then)
+                : Sum<T, false>(weights, values, sums, then);
+  });
+}
+
+}  // namespace seqfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
