@@ -87,11 +87,8 @@ void MultiplyShort(const Product& product, float* scratch) {
   const bool transposes = !right.packed() && !by_rows;
   const int64_t readable = transposes ? RoundDown(right.columns, kPanelWidth) : right.columns;
   int64_t column = 0;
-  if (!few && right.packed() && right.rows >= kDepthBlock && product.left.column_stride == 1) {
-    column = RoundDown(right.columns, Fma::kStreamColumns);
-    WithFloatType(right.dtype, [&]<class T>(T) {
-      MultiplyStreaming<Fma, T>(Block(product, {0, product.out.rows}, {0, column}));
-    });
+  if (right.packed() && right.rows >= kDepthBlock && product.left.column_stride == 1) {
+    WithFloatType(right.dtype, [&]<class T>(T) { column = MultiplyStreaming<Fma, T>(product); });
   }
   while (column < right.columns) {
     const bool direct = few && column < readable;

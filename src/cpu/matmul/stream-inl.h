@@ -55,12 +55,62 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyPiece(const StreamPiece<T>& piece) {
   tile.Write(piece.out, piece.out_stride, kColumns, piece.add);
 }
 
+// So many rows keep up with memory, and their sums for two panels fit in the registers.
+template <class Instruction>
+inline constexpr int kMemoryBoundRows =
+    std::min<int>(8, Instruction::kSums / (2 * kPanelWidth / kLanes));
+
+// Two panels at a time, one from each half of the columns, and each to its full depth. So the
+// weight is read as two long streams. On Zen 5 those arrive 1.5 times as fast as four panels side
+// by side.
+template <class Instruction, class T, int kRows>
+HWY_NOINLINE HWY_FLATTEN void MultiplyHalves(const Product& product) {
+  constexpr int64_t kHeader = kHeaderWords<Instruction>, kAhead = 3072 / sizeof(T);
+  const int64_t depth = product.right.rows, half = product.out.columns / 2;
+  const int64_t left_stride = product.left.row_stride, out_stride = product.out.row_stride;
+  const int64_t panel_stride = product.right.panel_stride;
+  const int64_t apart = half / kPanelWidth * panel_stride;
+  const T* panel = static_cast<const T*>(product.right.data);
+  for (int64_t column = 0; column < half; column += kPanelWidth, panel += panel_stride) {
+    float* out = static_cast<float*>(product.out.data) + column;
+    for (int row = 0; row < kRows; ++row) {
+      ClaimRow(out + row * out_stride, 1);
+      ClaimRow(out + row * out_stride + half, 1);
+    }
+    for (int64_t first = 0; first < depth; first += Instruction::kRunWords) {
+      const float* const left = static_cast<const float*>(product.left.data) + first;
+      const T* const right = panel + first * kPanelWidth;
+      Tile<Instruction, kRows, kPanelWidth / kLanes> tiles[2];
+      for (int i = 0; i < 2; ++i) {
+        for (int line = 0; line < kHeader; ++line)
+          __builtin_prefetch(right + i * apart + line * kPanelWidth + kAhead);
+        tiles[i].Open(right + i * apart, panel_stride);
+      }
+      const float* a = left + kHeader;
+      const T* b = right + kHeader * kPanelWidth;
+#pragma GCC unroll 2
+      for (int64_t steps = std::min(Instruction::kRunWords, depth - first) - kHeader; steps > 0;
+           --steps, ++a, b += kPanelWidth) {
+        for (int i = 0; i < 2; ++i) {
+          __builtin_prefetch(b + i * apart + kAhead);
+          tiles[i].Step(a, left_stride,
+                        [&](int vector) { return Load(b + i * apart + vector * kLanes); });
+        }
+      }
+      for (int i = 0; i < 2; ++i) {
+        tiles[i].Close(left, left_stride, right + i * apart, panel_stride);
+        tiles[i].Write(out + i * half, out_stride, kPanelWidth, product.add || first > 0);
+      }
+    }
+  }
+}
+
 // For columns that are whole tiles. All the rows use one piece of the weights while they fetch the
 // next. In float32 a piece has 16 KB, so that both fit in the first-level cache: on Zen 5, weights
 // that are fetched further ahead, or only as far as the second level, take 1.3 times as long to
 // arrive. A narrower microkernel's piece is a run.
 template <class Instruction, class T = float>
-void MultiplyStreaming(const Product& product) {
+void MultiplyInPieces(const Product& product) {
   constexpr int64_t kColumns = Instruction::kStreamColumns, kRun = Instruction::kRunWords;
   constexpr int kRows = Instruction::kSums / (kColumns / kLanes);
   constexpr int64_t kPiece =
@@ -96,19 +146,37 @@ void MultiplyStreaming(const Product& product) {
   }
 }
 
+// Takes as many of the first columns as make whole tiles, and returns how many that is.
+template <class Instruction, class T = float>
+int64_t MultiplyStreaming(const Product& product) {
+  constexpr int kMostRows = kMemoryBoundRows<Instruction>;
+  const Range rows = {0, product.out.rows};
+  const bool halves = rows.end <= kMostRows;
+  const int64_t tile = halves ? 2 * kPanelWidth : Instruction::kStreamColumns;
+  const Product whole = Block(product, rows, {0, RoundDown(product.out.columns, tile)});
+  if (!halves) {
+    MultiplyInPieces<Instruction, T>(whole);
+  } else if constexpr (kMostRows > 0) {
+    WithRowCount<kMostRows>(
+        rows.end, [&](auto count) { MultiplyHalves<Instruction, T, count.value>(whole); });
+  }
+  return whole.out.columns;
+}
+
 // What the instructions that take several steps of depth at once have in common.
 struct DotDefaults : InstructionDefaults {
   static constexpr int kMostVectors = 4;  // More streams from memory arrive no faster.
   static constexpr int64_t kStreamColumns = std::max(kPanelWidth, kRegisters / 8 * kLanes);
 };
 
-// Their multiply_short. A few rows need no help with fetching: they read as fast as memory allows.
+// Their multiply_short.
 template <class Instruction>
 void MultiplyShortWords(const Product& product, float* /*scratch*/) {
   const Range rows = {0, product.out.rows}, columns = {0, product.out.columns};
-  const int64_t streamed =
-      rows.end > kFewRows ? RoundDown(columns.end, Instruction::kStreamColumns) : 0;
-  if (streamed > 0) MultiplyStreaming<Instruction>(Block(product, rows, {0, streamed}));
+  // A weight of less than a run is most likely a small recurrent layer's, and in cache. A few rows
+  // then need a wide tile more than any fetching.
+  const bool cached = rows.end <= kFewRows && product.right.rows < Instruction::kRunWords;
+  const int64_t streamed = cached ? 0 : MultiplyStreaming<Instruction>(product);
   const int64_t width =
       product.right.rows <= Instruction::kRunWords ? columns.end : 4 * kPanelWidth;
   for (int64_t column = streamed; column < columns.end; column += width) {
