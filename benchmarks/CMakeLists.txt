@@ -6,6 +6,9 @@ target_link_libraries(seqfuse_machine PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,seqfu
 add_executable(seqfuse_stream_steps harness/stream_steps.cc)
 target_link_libraries(seqfuse_stream_steps PRIVATE seqfuse::seqfuse)
 
+add_executable(seqfuse_generator_start harness/generator_start.cc)
+target_link_libraries(seqfuse_generator_start PRIVATE seqfuse::seqfuse)
+
 set(SEQFUSE_ONEDNN_PREFIX "" CACHE PATH "Where oneDNN 3 is installed, to time it as a peer")
 if(SEQFUSE_ONEDNN_PREFIX)
   add_library(seqfuse_onednn_peer MODULE peers/onednn_peer.cc)

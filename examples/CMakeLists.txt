@@ -15,13 +15,16 @@ set_tests_properties(LayerNormFromC PROPERTIES
 add_executable(embed_ids embed_ids.cc)
 target_link_libraries(embed_ids PRIVATE seqfuse::seqfuse)
 
+add_executable(generate_ids generate_ids.c)
+target_link_libraries(generate_ids PRIVATE seqfuse::seqfuse)
+
 add_executable(stream_signal stream_signal.c)
 target_link_libraries(stream_signal PRIVATE seqfuse::seqfuse)
 
 add_executable(denoise denoise.c)
 target_link_libraries(denoise PRIVATE seqfuse::seqfuse)
 
-foreach(program layer_norm stream_signal denoise)
+foreach(program generate_ids layer_norm stream_signal denoise)
   set_target_properties(${program} PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
   target_compile_options(${program} PRIVATE -pedantic-errors -Wall -Wextra)
 endforeach()

@@ -238,5 +238,6 @@ SEQFUSE_API seqfuse_status_t seqfuse_stream_state(seqfuse_stream_t stream, float
 #endif
 
 #include "seqfuse/c_checkpoint.h"
+#include "seqfuse/c_generator.h"
 #include "seqfuse/c_stack.h"
 #include "seqfuse/compat/onednn.h"

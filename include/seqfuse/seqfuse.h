@@ -8,6 +8,7 @@
 #include "seqfuse/embedding.h"
 #include "seqfuse/encoder.h"
 #include "seqfuse/feed_forward.h"
+#include "seqfuse/generator.h"
 #include "seqfuse/gru.h"
 #include "seqfuse/layer_norm.h"
 #include "seqfuse/linear.h"

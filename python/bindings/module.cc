@@ -8,6 +8,7 @@
 
 #include "bound_operator.h"
 #include "fingerprint.h"
+#include "generator.h"
 #include "gpu_call.h"
 #include "models.h"
 #include "ops/registry.h"
@@ -188,6 +189,7 @@ NB_MODULE(_native, module) {
   BindPackedWeight(module);
   BindFlatLstmLayout(module);
   BindModels(module);
+  BindGenerator(module);
   BindStack(module);
   BindRings(module);
   BindGpu(module);

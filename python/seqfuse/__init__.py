@@ -8,6 +8,7 @@ from importlib.metadata import version
 from seqfuse._arguments import split_flat_lstm_weights
 from seqfuse._arrays import Operator, Result, pack_weight
 from seqfuse._models._encoder import EncoderModel, load_encoder
+from seqfuse._models._generator import GeneratorModel, load_generator
 from seqfuse._models._recurrent import RecurrentModel, RecurrentStream, load_recurrent
 from seqfuse._native import AddTo, ArgumentError, PackedWeight, cached_plan_count, clear_cache
 
@@ -38,6 +39,7 @@ __all__ = [
     "AddTo",
     "ArgumentError",
     "EncoderModel",
+    "GeneratorModel",
     "Operator",
     "PackedWeight",
     "RecurrentModel",
@@ -54,6 +56,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "load_encoder",
+    "load_generator",
     "load_recurrent",
     "lstm",
     "multi_head_attention",

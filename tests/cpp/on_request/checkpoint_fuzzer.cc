@@ -1,20 +1,36 @@
 // Loads any bytes as a model, and runs what loads. An Error is the only way in which that may fail.
 //
-// The input is config.json, sentence-transformers' files and a safetensors file, with a form feed
-// after all but the last. The harness mends the header's length for most inputs, or nearly every
-// edit of a header would be refused for that alone.
+// The input is config.json, generation_config.json, sentence-transformers' files and a safetensors
+// file, with a form feed after all but the last. The harness mends the header's length for most
+// inputs, or nearly every edit of a header would be refused for that alone.
 #include <cstring>
 
+#include "seqfuse/generator.h"
 #include "seqfuse/models.h"
-#include "support/checkpoints.h"
+#include "support/tiny_decoder.h"
 
 namespace seqfuse::test {
 namespace {
 
+constexpr const char* kGenerationDefaults =
+    R"({"do_sample":true,"temperature":0.7,"top_k":4,"top_p":0.9,"min_p":0.05,"num_beams":1,)"
+    R"("repetition_penalty":1.1,"eos_token_id":[5,7],"max_length":9,"suppress_tokens":[]})";
+constexpr const char* kRotaryScalings[] = {
+    R"("type":"linear")", R"("type":"dynamic")", R"("type":"yarn","beta_fast":32,"mscale":1)",
+    R"("type":"llama3","low_freq_factor":1,"high_freq_factor":4)",
+    R"("type":"longrope","short_factor":[1,1],"long_factor":[2,3])"};
+
+TinyEncoder TransformerSeed(unsigned choice) {
+  if (choice % 3 < 2) return choice % 3 == 0 ? TinyBert() : TinyModernBert();
+  return TinyLlama(8, 6, 12,
+                   Concat(R"(,"rope_scaling":{"factor":2,"original_max_position_embeddings":4,)",
+                          kRotaryScalings[choice % 5], '}'));
+}
+
 std::string Seed(unsigned choice) {
-  const TinyEncoder encoder = choice % 2 == 0 ? TinyBert() : TinyModernBert();
+  const TinyEncoder encoder = TransformerSeed(choice);
   const int64_t gates = std::array{0, 0, 0, 0, 1, 3, 4}[choice % 7];
-  std::string seed = encoder.config + '\f';
+  std::string seed = encoder.config + '\f' + kGenerationDefaults + '\f';
   for (const auto& [name, text] : SentenceFiles()) seed += text + '\f';
   if (gates == 0) return seed + Safetensors(encoder.tensors);
   NamedShapes shapes = RecurrentShapes(gates, 2, 3, 2);
@@ -35,6 +51,7 @@ void Fuzz(std::string_view input) {
     input.remove_prefix(std::min(input.size(), text.size() + 1));
   };
   write("config.json");
+  write("generation_config.json");
   for (const auto& [name, text] : SentenceFiles()) write(name);
   std::string weights(input);
   if (const size_t end = weights.find("]}}", 8); end != weights.npos && weights[7] == 0) {
@@ -47,6 +64,15 @@ void Fuzz(std::string_view input) {
     const EncoderModel model(folder.path(), {.precision = precision, .prepared_text = true});
     const int64_t ids[] = {0, 1, 2, 3, 2, 1}, mask[] = {1, 0, 1, 1, 1, 0};
     model.Embed({Tensor(ids, {2, 3}), Tensor(mask, {2, 3})}, 1);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  try {
+    const GeneratorModel model(folder.path(), {.precision = precision});
+    const int64_t ids[] = {0, 1, 2, 0, 1};
+    const GenerateOptions options = {.max_new_tokens = 4, .seed = 0};
+    const Prompt prompts[] = {{ids, options}, {std::span(ids).first(2), options}};
+    model.Generate(prompts, {.threads = 1});
+    for (const Prompt& prompt : prompts) model.Generate(prompt.ids, options, {.threads = 1});
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
   }
   try {

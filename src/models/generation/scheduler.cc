@@ -1,0 +1,198 @@
+#include "models/generation/scheduler.h"
+
+#include <bit>
+
+namespace seqfuse::models {
+namespace {
+
+// With so many rows the products no longer wait for memory, so more samples would only take more.
+constexpr size_t kMaxSlots = 32;
+// Of prompts, in one step. It bounds the scratch, and how long the other samples wait.
+constexpr int64_t kChunk = 256;
+constexpr int64_t kLeastCapacity = 256;
+
+// Each capacity needs plans of its own, so there are only two for each doubling.
+int64_t CapacityFor(int64_t tokens) {
+  if (tokens <= kLeastCapacity) return kLeastCapacity;
+  return RoundUp(tokens, int64_t(std::bit_floor(uint64_t(tokens))) / 2);
+}
+
+Tensor ViewOf(const std::vector<int64_t>& indices) {
+  return {indices.data(), {std::ssize(indices)}};
+}
+
+}  // namespace
+
+Scheduler::Scheduler(std::shared_ptr<const Generator> generator, std::span<const Prompt> prompts)
+    : generator_(std::move(generator)),
+      transformer_(generator_->transformer),
+      shares_prefix_(prompts.size() == 1 && prompts[0].options.reuse_prefix &&
+                     std::ssize(prompts[0].ids) <= transformer_.steady_length()) {
+  for (const Prompt& prompt : prompts) {
+    const auto settings = [&] {
+      return generator_->defaults.For(prompt, transformer_.output_size(),
+                                      transformer_.max_positions());
+    };
+    Sample& sample = samples_.emplace_back(
+        Sample{prompts.size() == 1 ? settings()
+                                   : NamingErrors(Concat("sample ", samples_.size()), settings),
+               {prompt.ids.begin(), prompt.ids.end()},
+               std::ssize(prompt.ids)});
+    if (sample.prompt_length == sample.settings.max_length) sample.ending = Ending::kLength;
+    unfinished_ += sample.ending == Ending::kNotYet;
+  }
+}
+
+Scheduler::~Scheduler() { LeaveConversation(); }
+
+const Scheduler::Sample& Scheduler::sample(int64_t index) const {
+  if (!Range{0, std::ssize(samples_)}.contains(index))
+    Fail<ErrorCode::kOutOfRange>("there is no sample ", index, " among ", samples_.size());
+  return samples_[index];
+}
+
+void Scheduler::Stop(int64_t index) {
+  if (sample(index).ending == Ending::kNotYet) End(samples_[index], Ending::kStopped);
+  if (done()) LeaveConversation();
+}
+
+void Scheduler::Step(const Handle& handle) {
+  if (done()) return;
+  Admit();
+  Pack();
+  PrepareCache();
+  Run(handle);
+  ++counts_.steps;
+  for (int64_t index = 0, row = 0; index < std::ssize(slots_); ++index) {
+    const Range own = {batch_.offsets[index], batch_.offsets[index + 1]};
+    row += Advance(slots_[index], std::span(batch_.ids).subspan(own.begin, own.size()), row);
+  }
+  if (done()) LeaveConversation();
+}
+
+void Scheduler::Admit() {
+  for (; next_ < samples_.size(); ++next_) {
+    Sample& sample = samples_[next_];
+    if (sample.ending != Ending::kNotYet) continue;
+    const auto free = std::ranges::find_if_not(slots_, &Slot::running);
+    if (free == slots_.end() && slots_.size() == kMaxSlots) return;
+    Slot slot = {&sample,
+                 {sample.settings.sampling, sample.text, transformer_.output_size()},
+                 Drafter(sample.text)};
+    if (shares_prefix_) ResumeConversation(slot);
+    free == slots_.end() ? slots_.push_back(std::move(slot)) : void(*free = std::move(slot));
+  }
+}
+
+void Scheduler::ResumeConversation(Slot& slot) {
+  const std::unique_ptr<Conversation> last = generator_->last.Take();
+  if (!last) return;
+  // The prompt's last token is always read again, for its logits.
+  const std::span known = std::span(slot.sample->text).first(slot.sample->prompt_length - 1);
+  const int64_t common = std::ranges::mismatch(known, last->tokens).in1 - known.begin();
+  // One long conversation should not leave its memory with all the short ones after it.
+  if (last->cache.capacity() > 8 * CapacityFor(slot.sample->prompt_length)) return;
+  cache_ = std::move(last->cache);
+  counts_.reused = slot.cached = common;
+}
+
+// It also frees the memory of a generation that has ended, but is kept for its tokens.
+void Scheduler::LeaveConversation() noexcept {
+  if (shares_prefix_ && cache_ && !slots_.empty()) {
+    try {
+      const std::span cached = std::span(samples_[0].text).first(slots_[0].cached);
+      generator_->last.Put(std::make_unique<Conversation>(
+          Conversation{std::move(*cache_), {cached.begin(), cached.end()}}));
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the next prompt is all read.
+    }
+  }
+  cache_.reset();
+  logits_ = {};
+}
+
+void Scheduler::Pack() {
+  auto& [ids, offsets, rows, prompt_lengths] = batch_;
+  ids.clear(), rows.clear(), prompt_lengths.clear();
+  offsets.assign(1, 0);
+  const int64_t running = std::ranges::count_if(slots_, &Slot::running);
+  int64_t room = kChunk;
+  for (const Slot& slot : slots_) {
+    const auto& [settings, text, prompt_length, ending] = *slot.sample;
+    const int64_t count = !slot.running() ? 0 : std::min(slot.unread(), std::max<int64_t>(room, 1));
+    room -= count;
+    ids.insert(ids.end(), text.begin() + slot.cached, text.begin() + slot.cached + count);
+    if (slot.running() && count == slot.unread()) {
+      const int64_t last = std::ssize(ids) - 1;
+      const int64_t limit = settings.draft ? settings.max_length - std::ssize(text) - 1 : 0;
+      slot.drafter.Draft(text, limit, running, ids);
+      for (int64_t row = last; row < std::ssize(ids); ++row) rows.push_back(row);
+    }
+    offsets.push_back(std::ssize(ids));
+    prompt_lengths.push_back(prompt_length);
+  }
+}
+
+void Scheduler::PrepareCache() {
+  std::vector<int64_t> lengths;
+  int64_t needed = 0;
+  for (size_t index = 0; index < slots_.size(); ++index) {
+    const Slot& slot = slots_[index];
+    lengths.push_back(slot.running() ? slot.cached : 0);
+    if (!slot.running()) continue;
+    const int64_t added = batch_.offsets[index + 1] - batch_.offsets[index];
+    needed = std::max({needed, slot.cached + added, slot.sample->prompt_length});
+  }
+  const int64_t capacity = std::min(CapacityFor(needed), transformer_.max_positions());
+  if (!cache_)
+    cache_.emplace(transformer_.stack(), StackCacheOptions{std::ssize(slots_), capacity});
+  cache_->Crop(lengths);
+  cache_->Reserve(capacity);
+}
+
+void Scheduler::Run(const Handle& handle) {
+  const int64_t rows = std::ssize(batch_.rows);
+  if (!logits_ || logits_.shape[0] < rows) {
+    logits_ = {};
+    logits_ = Array(DType::kFloat32, {RoundUp(rows + 1, 8), transformer_.output_size()});
+  }
+  transformer_(handle, {.ids = ViewOf(batch_.ids),
+                        .token_offsets = slots_.size() > 1 ? ViewOf(batch_.offsets) : Tensor(),
+                        .rows = ViewOf(batch_.rows),
+                        .y = logits_.Slice(0, 0, rows),
+                        .cache = &*cache_,
+                        .prompt_lengths = ViewOf(batch_.prompt_lengths)});
+}
+
+// A row's logits are those that a step of that token alone would give. So each token is chosen as
+// if there were no draft, and the next row is good if it was fed that very token.
+int64_t Scheduler::Advance(Slot& slot, std::span<const int64_t> ids, int64_t first_row) {
+  if (!slot.running()) return 0;
+  if (std::ssize(ids) < slot.unread()) {
+    slot.cached += std::ssize(ids);
+    return 0;
+  }
+  Sample& sample = *slot.sample;
+  const std::span draft = ids.subspan(slot.unread());
+  counts_.drafted += std::ssize(draft);
+  for (int64_t i = 0;; ++i, ++counts_.accepted) {
+    const int64_t token = slot.sampler.Choose(
+        std::span(logits_.pointer<float>(first_row + i), transformer_.output_size()));
+    slot.cached = std::ssize(sample.text);
+    sample.text.push_back(token);
+    if (sample.settings.draft) slot.drafter.Follow(sample.text);
+    if (std::ranges::count(sample.settings.end_tokens, token) > 0) {
+      End(sample, Ending::kEndToken);
+    } else if (std::ssize(sample.text) == sample.settings.max_length) {
+      End(sample, Ending::kLength);
+    }
+    if (!slot.running() || i == std::ssize(draft) || draft[i] != token) break;
+  }
+  return 1 + std::ssize(draft);
+}
+
+void Scheduler::End(Sample& sample, Ending ending) {
+  sample.ending = ending;
+  --unfinished_;
+}
+
+}  // namespace seqfuse::models

@@ -1,0 +1,70 @@
+// Takes any number of prompts through a model, and decides which tokens each step reads.
+#pragma once
+
+#include "models/generation/drafter.h"
+#include "models/generation/generator.h"
+
+namespace seqfuse::models {
+
+// Each running sample has a slot in one cache, and gives it to the next prompt when it ends. A step
+// is a packed batch: pieces of prompts, and the last token and the draft of each sample that has
+// read its prompt.
+class Scheduler {
+ public:
+  struct Sample {
+    Settings settings;
+    std::vector<int64_t> text;  // The prompt, and then the new tokens.
+    int64_t prompt_length;
+    Ending ending = Ending::kNotYet;
+  };
+
+  Scheduler(std::shared_ptr<const Generator> generator, std::span<const Prompt> prompts);
+  Scheduler(const Scheduler&) = delete;
+  ~Scheduler();
+
+  void Step(const Handle& handle);
+  void Stop(int64_t index);
+
+  bool done() const { return unfinished_ == 0; }
+  const Sample& sample(int64_t index) const;
+  const GenerationCounts& counts() const { return counts_; }
+
+ private:
+  struct Slot {
+    Sample* sample;
+    Sampler sampler;
+    Drafter drafter;
+    int64_t cached = 0;  // The cache may hold more: a rejected draft, or an interrupted step's.
+
+    bool running() const { return sample->ending == Ending::kNotYet; }
+    int64_t unread() const { return std::ssize(sample->text) - cached; }
+  };
+  // The indices of a TransformerStep.
+  struct Batch {
+    std::vector<int64_t> ids, offsets, rows, prompt_lengths;
+  };
+
+  void Admit();
+  void ResumeConversation(Slot& slot);
+  void LeaveConversation() noexcept;
+  void Pack();
+  void PrepareCache();
+  void Run(const Handle& handle);
+  // Returns the count of rows that the slot had.
+  int64_t Advance(Slot& slot, std::span<const int64_t> ids, int64_t first_row);
+  void End(Sample& sample, Ending ending);
+
+  std::shared_ptr<const Generator> generator_;
+  const Transformer& transformer_;
+  bool shares_prefix_;
+  std::vector<Sample> samples_;
+  int64_t unfinished_ = 0;
+  size_t next_ = 0;  // The first sample that has had no slot.
+  std::vector<Slot> slots_;
+  std::optional<StackCache> cache_;
+  Batch batch_;
+  Array logits_;
+  GenerationCounts counts_;
+};
+
+}  // namespace seqfuse::models
