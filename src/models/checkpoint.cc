@@ -138,6 +138,29 @@ std::vector<std::string> Checkpoint::PrefixesOf(const std::string& path) const {
   return prefixes;
 }
 
+void Checkpoint::Rename(const std::string& path, const std::vector<std::string>& parts) {
+  for (const std::string& key : Names()) {
+    const size_t start = ('.' + key).find('.' + path + '.');
+    if (start == key.npos) continue;
+    const Entry whole = entries_.extract(key).mapped();
+    const Stored& stored = *whole.stored;
+    const int64_t count = std::ssize(parts);
+    Require(count == 1 || (stored.shape.size() > 0 && stored.shape[0] % count == 0), name_, ": ",
+            key, " must have a multiple of ", count, " rows, got shape ", stored.shape);
+    for (int64_t i = 0; i < count; ++i) {
+      Entry part = whole;
+      if (count > 1) {
+        part.stored = std::make_shared<Stored>(stored);
+        part.stored->shape[0] /= count;
+        part.stored->data +=
+            i * CheckedProduct(part.stored->shape) * SizeOf(DTypeNamed(stored.dtype));
+      }
+      const std::string renamed = std::string(key).replace(start, path.size(), parts[i]);
+      Require(entries_.emplace(renamed, part).second, name_, " holds both ", key, " and ", renamed);
+    }
+  }
+}
+
 Checkpoint::Stored& Checkpoint::Find(const std::string& tensor) const {
   Require(Has(tensor), name_, " has no tensor named ", tensor);
   return *entries_.at(tensor).stored;

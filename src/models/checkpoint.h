@@ -30,6 +30,10 @@ class Checkpoint {
   // Of a matrix that is not empty.
   const Shape& MatrixShape(const std::string& tensor) const;
 
+  // Puts each of `parts` in the place of `path` wherever a name has that among its modules. Several
+  // parts divide the tensor's rows equally.
+  void Rename(const std::string& path, const std::vector<std::string>& parts);
+
   // With kNone, the copy keeps the file's dtype.
   Array Dense(const std::string& tensor, const Shape& shape, DType dtype = DType::kFloat32);
   // The same as float32, unless it holds integers or flags.

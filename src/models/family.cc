@@ -10,6 +10,14 @@ extern const char kFamiliesJson[];  // The build makes it from families.json.
 
 namespace {
 
+// Of a model that also reads images, only the part that reads text is loaded.
+Json TextConfigOf(const Json& config, const Json& facts) {
+  const Json field = facts["text_configs"][config["model_type"].Text()];
+  if (!field) return config;
+  Require(config[field.Text()].is_object(), config[field.Text()].name(), " must be an object");
+  return config.PatchedWith(config[field.Text()]);
+}
+
 Json ModelOf(const Json& config, const Json& models) {
   const Json type = config["model_type"];
   std::string name = type.Text();
@@ -45,8 +53,8 @@ void FailToSupport(const Json& field, std::string_view value) {
   Fail<ErrorCode::kUnimplemented>(field.name(), " is ", value, ", which seqfuse lacks");
 }
 
-Family::Family(const Json& config, const Json& live, const Json& facts)
-    : config(config),
+Family::Family(const Json& whole, const Json& live, const Json& facts)
+    : config(TextConfigOf(whole, facts)),
       live(live),
       facts(facts),
       model(ModelOf(config, facts["models"])),
@@ -62,7 +70,8 @@ Family::Family(const Json& config, const Json& live, const Json& facts)
   }
   if (const Json layers = config["per_layer_config"])
     layers.ForEachMember([](const std::string&, const Json& own) { FailToSupport(own, "set"); });
-  if (const Json code = config["auto_map"]["AutoModel"]) {
+  const Json code = config["auto_map"]["AutoModel"], known = model["own_code"];
+  if (code && !(known && code.Text().ends_with(known.Text()))) {
     Fail<ErrorCode::kUnimplemented>(code.name(), " names code of the model's own, which seqfuse ",
                                     "cannot run; if it computes what transformers' class does, ",
                                     "delete the field");
@@ -86,6 +95,10 @@ Json Family::Setting(const std::string& name) const {
   return source.is_text() ? Field(source.Text()) : source;
 }
 
+bool Family::is_causal() const {
+  return layout["is_decoder"].FlagOr(false) && !Setting("is_bidirectional").FlagOr(false);
+}
+
 Json Family::Activation(const Json& name) const {
   Json known = facts["activations"][name.Text()];
   if (!known) FailToSupport(name, name.Text());
@@ -107,6 +120,7 @@ bool Family::HasWindow(int64_t layer) const {
   }
   if (!may_have) return false;
   if (Setting("global_every")) return layer % Size("global_every") != 0;
+  if (Setting("global_last_of")) return (layer + 1) % Size("global_last_of") != 0;
   const Json first = Setting("first_windowed");
   return !first || layer >= first.Integer({0, kSizes.end});
 }

@@ -20,7 +20,7 @@ Json Resolved(const Json& entries, const std::string& name);
 class Family {
  public:
   // It refuses a config that asks for something that we lack.
-  explicit Family(const Json& config, const Json& live = {}, const Json& facts = KnownFacts());
+  explicit Family(const Json& whole, const Json& live = {}, const Json& facts = KnownFacts());
 
   // A field of config.json, under either of its names, or its default.
   Json Field(const std::string& name) const;
@@ -28,7 +28,7 @@ class Family {
   Json Setting(const std::string& name) const;
   int64_t Size(const std::string& setting) const { return Setting(setting).Integer(kSizes); }
 
-  bool is_causal() const { return layout["is_decoder"].FlagOr(false); }
+  bool is_causal() const;
   // The operators' name for an activation that a config names.
   Json Activation(const Json& name) const;
   std::string LayerPath(int64_t layer) const;  // It ends in a dot.

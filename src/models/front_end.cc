@@ -1,6 +1,7 @@
 #include "models/front_end.h"
 
 #include <bit>
+#include <cmath>
 
 #include "base/scalar.h"
 #include "cpu/kernels.h"
@@ -23,6 +24,16 @@ int64_t BucketOf(int64_t key_minus_query) {
 
 Strip RowOf(const Tensor& matrix, int64_t row) {
   return {matrix.pointer(row), matrix.dtype, matrix.strides[1]};
+}
+
+// The factor too is rounded to the row's dtype, as transformers rounds it.
+void Scale(const Strip& row, int64_t size, double factor) {
+  WithElementType(row.dtype, [&]<class T>(T) {
+    using Wide = std::conditional_t<std::is_class_v<T>, float, double>;
+    const auto rounded = Convert<Wide>(Convert<T>(factor));
+    for (T& value : std::span(static_cast<T*>(row.data), size))
+      value = Convert<T>(Convert<Wide>(value) * rounded);
+  });
 }
 
 // [heads, span, span], as a view of one number for each head and distance.
@@ -71,9 +82,10 @@ FrontEnd::FrontEnd(const Family& family, Weights& weights)
     return found;
   };
   words_ = read("words", Parameter::kTable, {family.Size("vocabulary"), width});
-  if (paths["token_types"])
+  if (family.Setting("scales_words").FlagOr(false)) word_scale_ = std::sqrt(double(width));
+  if (paths["token_types"] && family.Setting("token_types").Integer({0, kSizes.end}) > 0)
     token_types_ = read("token_types", Parameter::kTable, {family.Size("token_types"), width});
-  if (paths["positions"]) {
+  if (paths["positions"] && family.Setting("adds_positions").FlagOr(true)) {
     positions_ = read("positions", Parameter::kTable, {max_positions_, width});
     max_positions_ = positions_.shape[0];
   }
@@ -90,7 +102,7 @@ FrontEnd::FrontEnd(const Family& family, Weights& weights)
 StackBlock FrontEnd::Wire(Block attention, const Family& family) {
   MultiHeadAttentionOptions& options = attention.options<MultiHeadAttention>();
   const bool is_local = options.window_left.has_value();
-  has_windows_ |= is_local;
+  measures_distances_ |= is_local || bias_by_bucket_ || attention.tensor("relative_buckets");
   const auto wired = [&] {
     const StackBlock block = StackBlock(attention).Takes("hide_keys", "hide_keys");
     return bias_by_bucket_ ? block.Takes("position_bias", "position_bias") : block;
@@ -108,8 +120,11 @@ StackBlock FrontEnd::Wire(Block attention, const Family& family) {
     const int64_t reach = rotaries_.emplace_back(family, has_own_base, head_dim).max_positions();
     max_positions_ = type == 0 ? reach : std::min(max_positions_, reach);
   }
-  if (rotaries_[type].width() != head_dim)
-    FailToSupport(family.config["partial_rotary_factor"], "below 1");
+  if (rotaries_[type].width() != head_dim) {
+    if (!family.Setting("is_partly_rotary").FlagOr(false))
+      FailToSupport(family.config["partial_rotary_factor"], "below 1");
+    options.rotary_dim = rotaries_[type].width();
+  }
   return wired()
       .Takes("rotary_cos", NameOfAngles("cos", type))
       .Takes("rotary_sin", NameOfAngles("sin", type));
@@ -208,6 +223,7 @@ void FrontEnd::Embed(const Handle& handle, const Indices& indices, const Tensor&
     for (int64_t i = mine.begin; i < mine.end; ++i) {
       const Strip row = {x.pointer<std::byte>() + i * width * SizeOf(dtype_), dtype_};
       copy(RowOf(words_, indices.ids[i]), row, width, false);
+      if (word_scale_ != 1) Scale(row, width, word_scale_);
       if (token_types_)
         copy(RowOf(token_types_, indices.types.empty() ? 0 : indices.types[i]), row, width, true);
       if (positions_) copy(RowOf(positions_, indices.positions[i]), row, width, true);

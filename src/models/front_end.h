@@ -52,7 +52,7 @@ class FrontEnd {
   std::optional<int64_t> padding_id() const { return padding_id_; }
   bool has_relative_bias() const { return bool(bias_by_bucket_); }
   // Whether a window or a bias goes by how far apart two tokens lie, whatever their positions.
-  bool measures_distances() const { return has_windows_ || has_relative_bias(); }
+  bool measures_distances() const { return measures_distances_; }
   // Those that have rotary angles, in the order of their first layers.
   const std::vector<std::string>& layer_types() const { return layer_types_; }
 
@@ -66,9 +66,10 @@ class FrontEnd {
 
   DType dtype_;
   Tensor words_, token_types_, positions_, bias_by_bucket_;  // A family may have only the first.
+  double word_scale_ = 1;
   int64_t max_positions_;
   std::optional<int64_t> padding_id_;
-  bool has_windows_ = false;
+  bool measures_distances_ = false;
   std::vector<std::string> layer_types_;
   std::vector<Rotary> rotaries_;  // For each of those.
 };

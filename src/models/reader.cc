@@ -95,6 +95,9 @@ void Reader::ConfigureAttention(Block& block, int64_t layer) const {
                     double(by_depth ? layer + 1 : 1);
   }
 
+  if (!options.scale && family_.Setting("scale_dim"))
+    options.scale = 1 / std::sqrt(family_.Setting("scale_dim").Positive());
+
   options.causal = family_.is_causal();
   if (!family_.HasWindow(layer)) return;
   if (options.causal) {
@@ -123,7 +126,7 @@ detail::Extents Reader::ExtentsOf(const Block& block) const {
   const int64_t hidden = family_.Setting("hidden") || !family_.Setting("hidden_factor")
                              ? family_.Size("hidden")
                              : family_.Size("hidden_factor") * width;
-  for (const char* name : {"width", "scaled"}) extents.Set(name, width);
+  for (const char* name : {"width", "scaled", "normed"}) extents.Set(name, width);
   for (const char* name : {"gates", "activated"}) extents.Set(name, hidden);
   extents.Set("hidden", block.option("stacked_gate") == OptionValue(true) ? 2 * hidden : hidden);
   return extents;

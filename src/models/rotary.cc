@@ -90,6 +90,12 @@ Rotary::Rotary(const Family& family, bool is_local, int64_t head_dim)
   };
   if (type == "linear") {
     for (float& frequency : frequencies_) frequency /= float(factor.Positive());
+  } else if (type == "ntk") {
+    if (parameters["mixed_b"]) FailToSupport(parameters["mixed_b"], "set");
+    Require(factor.Number() >= 1, factor.name(), " must be at least 1, got ", factor.Number());
+    frequencies_ = Reciprocals(Periods(base_ * factor.Positive(), rotated_));
+    for (float& frequency : frequencies_)
+      frequency /= float(std::pow(factor.Positive(), 2 / double(rotated_)));
   } else if (type == "proportional") {
     for (float& frequency : frequencies_) frequency /= float(PositiveOr(factor, 1));
     std::fill(frequencies_.begin() + partial / 2, frequencies_.end(), 0);
@@ -108,6 +114,7 @@ Rotary::Rotary(const Family& family, bool is_local, int64_t head_dim)
   } else if (type != "default") {
     FailToSupport(named, given);
   }
+  if (family.Setting("most_positions")) reach(double(family.Size("most_positions")));
 }
 
 // Pairs that turn often within the original length keep their frequency, and those that turn

@@ -1,5 +1,7 @@
 #include "models/transformer.h"
 
+#include "models/relative_tables.h"
+
 namespace seqfuse::models {
 
 Transformer::Transformer(const Family& family, Weights& weights, Output output)
@@ -23,9 +25,11 @@ std::vector<StackBlock> Transformer::ReadBlocks(const Family& family, Weights& w
   }
 
   const std::vector<BlockLayout> layouts = BlocksOf(family.layout);
+  RelativeTables relative(family, weights, derived_);
   for (int64_t layer = 0; layer < family.Size("num_layers"); ++layer) {
     for (const BlockLayout& layout : layouts) {
-      const Block block = reader.InLayer(layout, layer);
+      Block block = reader.InLayer(layout, layer);
+      if (layout.name == "attention") relative.GiveTo(block, layer);
       blocks.push_back(layout.name == "attention" ? Wire(block, family) : StackBlock(block));
     }
   }

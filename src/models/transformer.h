@@ -27,6 +27,7 @@ class Transformer : public FrontEnd {
   bool is_causal_;
   int64_t hidden_size_, output_size_;
   std::shared_ptr<const void> memory_;
+  std::vector<Array> derived_;  // From the weights.
   Stack stack_;
 };
 

@@ -5,6 +5,13 @@ namespace seqfuse::models {
 CheckpointWeights::CheckpointWeights(const std::filesystem::path& folder, const Family& family,
                                      Precision precision)
     : checkpoint_(Checkpoint::OfFolder(folder)), paths_(family.model), precision_(precision) {
+  if (const Json renamed = paths_["renamed"]) {
+    renamed.ForEachMember([&](const std::string& stored, const Json& modules) {
+      std::vector<std::string> parts;
+      for (int64_t i = 0; i < modules.size(); ++i) parts.push_back(modules.At(i).Text());
+      checkpoint_.Rename(stored, parts);
+    });
+  }
   const std::string landmark =
       family.LayerPath(0) + family.layout["attention"]["linears"]["output_*"].Text() + ".weight";
   const std::vector<std::string> prefixes = checkpoint_.PrefixesOf(landmark);
@@ -36,6 +43,8 @@ Tensor CheckpointWeights::Read(const Parameter& parameter) {
   switch (parameter.use) {
     case Parameter::kVector:
       return copies_->emplace_back(checkpoint_.Dense(name, shape));
+    case Parameter::kFleeting:
+      return fleeting_.emplace_back(checkpoint_.Dense(name, shape));
     case Parameter::kTable:
       return copies_->emplace_back(checkpoint_.Dense(name, shape, DType::kNone));
     case Parameter::kMatrix:

@@ -14,6 +14,7 @@ struct Parameter {
     kTable,        // Its rows are looked up.
     kMatrix,       // [out, in], for a product.
     kInOutMatrix,  // The same, but stored as [in, out].
+    kFleeting,     // Unpacked, and read only while the model is being made.
   };
 
   std::string name;  // As in the base model's state_dict. "/name" is beside it, as a head is.
@@ -56,6 +57,7 @@ class CheckpointWeights : public Weights {
   Json paths_;
   Precision precision_;
   std::string prefix_;
+  std::vector<Array> fleeting_;
   std::shared_ptr<std::vector<Array>> copies_ = std::make_shared<std::vector<Array>>();
 };
 

@@ -31,6 +31,8 @@ VARIANTS = {
     **{family: (family, {}) for family in ("llama", "qwen2", "qwen3", "gpt2")},
     "tied": ("llama", {"tie_word_embeddings": True}),
     "mistral": ("mistral", {"sliding_window": 5}),
+    "gemma3": ("gemma3_text", {"sliding_window": 5, "sliding_window_pattern": 2}),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 9}),
     **{
         kind: ("llama", {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0} | fields})
         for kind, fields in SCALINGS.items()
