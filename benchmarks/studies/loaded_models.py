@@ -21,6 +21,7 @@ import seqfuse.torch as sf
 
 BUILD = Path(__file__).parents[2] / "build"
 FILES = ["config.json", "model.safetensors", "modules.json", "1_Pooling/*"]
+GENERATOR = "HuggingFaceTB/SmolLM2-135M"
 PRECISIONS = (None, "bfloat16", "int8")
 
 # Each runs in a fresh interpreter, with a path in sys.argv[1], and defines run(batch).
@@ -65,6 +66,21 @@ def _start_up() -> Iterator[str]:
         folder = _folder(checkpoint)
         loads = {p: lambda p=p, f=folder: seqfuse.load_encoder(f, p) for p in PRECISIONS}
         yield f"| {name} | {' | '.join(map(milliseconds, alternate(loads, 0.2).values()))} |"
+
+
+def _generator_start() -> Iterator[str]:
+    """A virtual machine may give free memory back to its host, and is then slow to get it again."""
+    command = [BUILD / "benchmarks" / "seqfuse_generator_start", _folder(GENERATOR)]
+    yield "\n| SmolLM2-135M in int8 from C++ | Loaded, ms | First token, ms | Peak MB |"
+    yield "|---|---|---|---|"
+    for title, pause in (("Right after another run", 0), ("After 5 idle seconds", 5)):
+        runs = []
+        for _ in range(5):
+            time.sleep(pause)
+            runs.append(list(map(float, subprocess.check_output(command).split())))
+        loaded, first, peak = map(statistics.median, zip(*runs, strict=True))
+        cells = [title, milliseconds(loaded), milliseconds(first), f"{peak * 1024 / 1e6:.0f}"]
+        yield f"| {' | '.join(cells)} |"
 
 
 @torch.no_grad()
@@ -121,9 +137,10 @@ def _streams() -> Iterator[str]:
 
 
 def loaded_models(pattern: str) -> Iterator[str]:
-    """A pattern picks among start-up, steady, memory and streams."""
+    """A pattern picks among start-up, generator, steady, memory and streams."""
     parts = {
         "start-up": _start_up,
+        "generator": _generator_start,
         "steady": _steady_speed,
         "memory": _peak_memory,
         "streams": _streams,

@@ -218,7 +218,10 @@ Array Checkpoint::OfAnyType(const std::string& tensor) {
 
 Array Checkpoint::Packed(const std::string& tensor, const Shape& shape, Precision precision,
                          bool is_in_out) {
-  const Tensor stored = is_in_out ? View(tensor, shape).Transposed() : View(tensor, shape);
+  Tensor stored = View(tensor, shape);
+  // A head that is tied to a table reads its copy, so that the table is never resident twice.
+  if (const Array& copy = Find(tensor).dense[stored.dtype]) stored.data = copy.data;
+  if (is_in_out) stored = stored.Transposed();
   Array& packed = Find(tensor).packed[{precision, is_in_out}];
   if (packed) return packed;
   const Tensor layout = PackedLike(Tensor(nullptr, DType::kFloat32, stored.shape), precision);

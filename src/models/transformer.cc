@@ -3,6 +3,24 @@
 #include "models/relative_tables.h"
 
 namespace seqfuse::models {
+namespace {
+
+Block ReadHead(const Family& family, const Weights& weights, Reader& reader, int64_t words,
+               int64_t width) {
+  const Json& paths = family.model;
+  if (!paths["output"]) {
+    Fail<ErrorCode::kUnimplemented>(family.config["model_type"].name(), " is '",
+                                    family.config["model_type"].Text(),
+                                    "', which is not a language model that generates");
+  }
+  // A head that is stored wins over the table to which the config ties it, as in transformers.
+  const std::string own = paths["output"].Text();
+  const bool is_tied = family.Setting("is_tied").FlagOr(false) && !weights.Has(own + ".weight");
+  return reader.Linear(is_tied ? paths["words"].Text() : own, words, width,
+                       weights.Has(own + ".bias"));
+}
+
+}  // namespace
 
 Transformer::Transformer(const Family& family, Weights& weights, Output output)
     : FrontEnd(family, weights),
@@ -15,6 +33,14 @@ Transformer::Transformer(const Family& family, Weights& weights, Output output)
 std::vector<StackBlock> Transformer::ReadBlocks(const Family& family, Weights& weights,
                                                 Output output) {
   Reader reader(family, weights);
+  // It is by far the largest matrix, so its file's pages should come and go while little else is
+  // held.
+  std::optional<Block> head;
+  if (output == Output::kLogits) {
+    head.emplace(ReadHead(family, weights, reader, vocabulary_size(), hidden_size_));
+    output_size_ = head->tensor("weight").shape[0];
+  }
+
   std::vector<StackBlock> blocks;
   const Json& paths = family.model;
   if (const Json norm = paths["embedding_norm"])
@@ -35,20 +61,7 @@ std::vector<StackBlock> Transformer::ReadBlocks(const Family& family, Weights& w
   }
   if (const Json norm = paths["final_norm"])
     blocks.push_back(reader.Norm(norm.Text(), hidden_size_));
-  if (output == Output::kStates) return blocks;
-
-  if (!paths["output"]) {
-    Fail<ErrorCode::kUnimplemented>(family.config["model_type"].name(), " is '",
-                                    family.config["model_type"].Text(),
-                                    "', which is not a language model that generates");
-  }
-  // A head that is stored wins over the table to which the config ties it, as in transformers.
-  const std::string own = paths["output"].Text();
-  const bool is_tied = family.Setting("is_tied").FlagOr(false) && !weights.Has(own + ".weight");
-  Block head = reader.Linear(is_tied ? paths["words"].Text() : own, vocabulary_size(), hidden_size_,
-                             weights.Has(own + ".bias"));
-  output_size_ = head.tensor("weight").shape[0];
-  blocks.push_back(head);
+  if (head) blocks.push_back(*head);
   return blocks;
 }
 

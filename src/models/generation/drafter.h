@@ -15,7 +15,7 @@ class Drafter {
  public:
   static constexpr int64_t kLongestDraft = 31;
 
-  explicit Drafter(std::span<const int64_t> prompt) { Search(prompt); }
+  explicit Drafter(std::span<const int64_t> text) { Search(text); }
 
   // `text` has gained one token.
   void Follow(std::span<const int64_t> text);

@@ -43,16 +43,17 @@ float KthLargestOf(std::vector<float>& values, int64_t k) {
 
 }  // namespace
 
-Sampler::Sampler(const Sampling& sampling, std::span<const int64_t> prompt, int64_t vocabulary_size)
+Sampler::Sampler(const Sampling& sampling, std::span<const int64_t> text, int64_t prompt_length,
+                 int64_t vocabulary_size)
     : sampling_(sampling),
+      chosen_(uint32_t(std::ssize(text) - prompt_length)),
       is_seen_(sampling.repetition_penalty != 1 ? vocabulary_size : 0),
       maxima_(DivideUp(vocabulary_size, kLogitRun)),
       sums_(maxima_.size()) {
   constexpr uint64_t kOddMultiplier = 0x9E3779B97F4A7C15;
-  for (const int64_t token : prompt) {
-    Note(token);
+  for (const int64_t token : text.first(prompt_length))
     prompt_hash_ = (prompt_hash_ + token + 1) * kOddMultiplier;
-  }
+  for (const int64_t token : text) Note(token);
 }
 
 int64_t Sampler::Choose(std::span<float> logits) {

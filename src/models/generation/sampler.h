@@ -23,7 +23,9 @@ struct Sampling {
 // filter comes to a floor, and keeps all the logits that reach it.
 class Sampler {
  public:
-  Sampler(const Sampling& sampling, std::span<const int64_t> prompt, int64_t vocabulary_size);
+  // The text is the prompt, and then any tokens that an earlier sampler chose.
+  Sampler(const Sampling& sampling, std::span<const int64_t> text, int64_t prompt_length,
+          int64_t vocabulary_size);
 
   // The next token. It overwrites some logits.
   int64_t Choose(std::span<float> logits);
@@ -42,7 +44,7 @@ class Sampler {
   const cpu::LogitKernels* kernels_ = &cpu::TunedLogitKernels();
   Sampling sampling_;
   uint64_t prompt_hash_ = 0;  // Or all the prompts of a seeded batch would be lucky together.
-  uint32_t chosen_ = 0;
+  uint32_t chosen_;
   std::vector<bool> is_seen_;  // These two only if there is a penalty.
   std::vector<int64_t> seen_;
   std::vector<float> maxima_, sums_;  // Of each run of logits.

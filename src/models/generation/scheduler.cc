@@ -6,7 +6,10 @@ namespace seqfuse::models {
 namespace {
 
 // With so many rows the products no longer wait for memory, so more samples would only take more.
-constexpr size_t kMaxSlots = 32;
+constexpr int64_t kMaxSlots = 32;
+// Of all the slots together, unless there is only one. Long samples gain little from company, since
+// each reads its own keys.
+constexpr int64_t kMaxCachedTokens = 32'768;
 // Of prompts, in one step. It bounds the scratch, and how long the other samples wait.
 constexpr int64_t kChunk = 256;
 constexpr int64_t kLeastCapacity = 256;
@@ -15,6 +18,12 @@ constexpr int64_t kLeastCapacity = 256;
 int64_t CapacityFor(int64_t tokens) {
   if (tokens <= kLeastCapacity) return kLeastCapacity;
   return RoundUp(tokens, int64_t(std::bit_floor(uint64_t(tokens))) / 2);
+}
+
+size_t MostSlotsFor(const Scheduler::Sample& sample) {
+  const int64_t length = std::ssize(sample.text) + Drafter::kLongestDraft;
+  const int64_t capacity = CapacityFor(std::min(length, sample.settings.max_length));
+  return std::bit_floor(size_t(std::clamp<int64_t>(kMaxCachedTokens / capacity, 1, kMaxSlots)));
 }
 
 Tensor ViewOf(const std::vector<int64_t>& indices) {
@@ -41,6 +50,7 @@ Scheduler::Scheduler(std::shared_ptr<const Generator> generator, std::span<const
     if (sample.prompt_length == sample.settings.max_length) sample.ending = Ending::kLength;
     unfinished_ += sample.ending == Ending::kNotYet;
   }
+  for (Sample& sample : samples_) waiting_.emplace(sample.text.size(), &sample);
 }
 
 Scheduler::~Scheduler() { LeaveConversation(); }
@@ -71,17 +81,35 @@ void Scheduler::Step(const Handle& handle) {
 }
 
 void Scheduler::Admit() {
-  for (; next_ < samples_.size(); ++next_) {
-    Sample& sample = samples_[next_];
-    if (sample.ending != Ending::kNotYet) continue;
-    const auto free = std::ranges::find_if_not(slots_, &Slot::running);
-    if (free == slots_.end() && slots_.size() == kMaxSlots) return;
-    Slot slot = {&sample,
-                 {sample.settings.sampling, sample.text, transformer_.output_size()},
-                 Drafter(sample.text)};
-    if (shares_prefix_) ResumeConversation(slot);
-    free == slots_.end() ? slots_.push_back(std::move(slot)) : void(*free = std::move(slot));
+  for (Slot& slot : slots_) {
+    if (!slot.running() || slots_.size() <= MostSlotsFor(*slot.sample)) continue;
+    waiting_.emplace(slot.sample->text.size(), slot.sample);
+    slot.sample = nullptr;
   }
+  for (; !waiting_.empty(); waiting_.erase(waiting_.begin())) {
+    Sample& sample = *waiting_.begin()->second;
+    if (sample.ending != Ending::kNotYet) continue;
+    const size_t most = MostSlotsFor(sample);
+    if (slots_.size() > most) {
+      if (std::ranges::any_of(slots_, &Slot::running)) return;
+      slots_.clear();
+      cache_.reset();
+    }
+    if (const auto free = std::ranges::find_if_not(slots_, &Slot::running); free != slots_.end()) {
+      *free = NewSlot(sample);
+    } else if (!cache_ && slots_.size() < most) {
+      slots_.push_back(NewSlot(sample));
+      if (shares_prefix_) ResumeConversation(slots_[0]);
+    } else {
+      return;
+    }
+  }
+}
+
+Scheduler::Slot Scheduler::NewSlot(Sample& sample) const {
+  return {&sample,
+          {sample.settings.sampling, sample.text, sample.prompt_length, transformer_.output_size()},
+          Drafter(sample.text)};
 }
 
 void Scheduler::ResumeConversation(Slot& slot) {
@@ -117,18 +145,20 @@ void Scheduler::Pack() {
   const int64_t running = std::ranges::count_if(slots_, &Slot::running);
   int64_t room = kChunk;
   for (const Slot& slot : slots_) {
-    const auto& [settings, text, prompt_length, ending] = *slot.sample;
-    const int64_t count = !slot.running() ? 0 : std::min(slot.unread(), std::max<int64_t>(room, 1));
-    room -= count;
-    ids.insert(ids.end(), text.begin() + slot.cached, text.begin() + slot.cached + count);
-    if (slot.running() && count == slot.unread()) {
-      const int64_t last = std::ssize(ids) - 1;
-      const int64_t limit = settings.draft ? settings.max_length - std::ssize(text) - 1 : 0;
-      slot.drafter.Draft(text, limit, running, ids);
-      for (int64_t row = last; row < std::ssize(ids); ++row) rows.push_back(row);
+    if (slot.running()) {
+      const auto& [settings, text, prompt_length, ending] = *slot.sample;
+      const int64_t count = std::min(slot.unread(), std::max<int64_t>(room, 1));
+      room -= count;
+      ids.insert(ids.end(), text.begin() + slot.cached, text.begin() + slot.cached + count);
+      if (count == slot.unread()) {
+        const int64_t last = std::ssize(ids) - 1;
+        const int64_t limit = settings.draft ? settings.max_length - std::ssize(text) - 1 : 0;
+        slot.drafter.Draft(text, limit, running, ids);
+        for (int64_t row = last; row < std::ssize(ids); ++row) rows.push_back(row);
+      }
     }
     offsets.push_back(std::ssize(ids));
-    prompt_lengths.push_back(prompt_length);
+    prompt_lengths.push_back(slot.running() ? slot.sample->prompt_length : 0);
   }
 }
 
@@ -140,7 +170,7 @@ void Scheduler::PrepareCache() {
     lengths.push_back(slot.running() ? slot.cached : 0);
     if (!slot.running()) continue;
     const int64_t added = batch_.offsets[index + 1] - batch_.offsets[index];
-    needed = std::max({needed, slot.cached + added, slot.sample->prompt_length});
+    needed = std::max({needed, slot.cached + added, std::ssize(slot.sample->text)});
   }
   const int64_t capacity = std::min(CapacityFor(needed), transformer_.max_positions());
   if (!cache_)

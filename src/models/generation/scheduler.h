@@ -1,6 +1,8 @@
 // Takes any number of prompts through a model, and decides which tokens each step reads.
 #pragma once
 
+#include <map>
+
 #include "models/generation/drafter.h"
 #include "models/generation/generator.h"
 
@@ -9,6 +11,9 @@ namespace seqfuse::models {
 // Each running sample has a slot in one cache, and gives it to the next prompt when it ends. A step
 // is a packed batch: pieces of prompts, and the last token and the draft of each sample that has
 // read its prompt.
+//
+// All slots have one capacity, so long samples get fewer of them. The shortest go first. One that
+// outgrows its company waits again, and is read again among its like, which gives the same bits.
 class Scheduler {
  public:
   struct Sample {
@@ -31,12 +36,12 @@ class Scheduler {
 
  private:
   struct Slot {
-    Sample* sample;
+    Sample* sample;  // Null if it has gone back to wait.
     Sampler sampler;
     Drafter drafter;
     int64_t cached = 0;  // The cache may hold more: a rejected draft, or an interrupted step's.
 
-    bool running() const { return sample->ending == Ending::kNotYet; }
+    bool running() const { return sample != nullptr && sample->ending == Ending::kNotYet; }
     int64_t unread() const { return std::ssize(sample->text) - cached; }
   };
   // The indices of a TransformerStep.
@@ -45,6 +50,7 @@ class Scheduler {
   };
 
   void Admit();
+  Slot NewSlot(Sample& sample) const;
   void ResumeConversation(Slot& slot);
   void LeaveConversation() noexcept;
   void Pack();
@@ -59,7 +65,7 @@ class Scheduler {
   bool shares_prefix_;
   std::vector<Sample> samples_;
   int64_t unfinished_ = 0;
-  size_t next_ = 0;  // The first sample that has had no slot.
+  std::multimap<size_t, Sample*> waiting_;  // By their lengths.
   std::vector<Slot> slots_;
   std::optional<StackCache> cache_;
   Batch batch_;

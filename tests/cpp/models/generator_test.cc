@@ -12,7 +12,7 @@ namespace seqfuse::test {
 namespace {
 
 using Ids = std::vector<int64_t>;
-constexpr int64_t kWords = 40, kContext = 900;
+constexpr int64_t kWords = 40, kContext = 1200;
 
 struct Folder : TemporaryFolder {
   Folder() {
@@ -63,6 +63,19 @@ TEST(Generator, GivesEachSampleOfABatchItsOwnTokens) {
     const std::vector<Ids> together = model.Generate(prompts, {.threads = 2});
     for (size_t i = 0; i < prompts.size(); ++i) EXPECT_EQ(together[i], Plainly(model, prompts[i]));
   }
+}
+
+TEST(Generator, GivesTheSameTokensToSamplesThatOutgrowAFullBatch) {
+  const GeneratorModel model = Model(Precision::kInt8);
+  const Ids text = Text(1100);
+  std::vector<Prompt> prompts;
+  for (const int64_t length : {1100, 985, 990}) {  // 32 slots hold 1,024 tokens each.
+    prompts.push_back({std::span(text).first(length),
+                       {.max_new_tokens = 60, .repetition_penalty = 1.1, .top_k = 9, .seed = 0}});
+  }
+  prompts.resize(33, {std::span(text).first(3), {.max_new_tokens = 40}});
+  const std::vector<Ids> together = model.Generate(prompts);
+  for (const size_t i : {0, 1, 2, 32}) EXPECT_EQ(together[i], Plainly(model, prompts[i]));
 }
 
 TEST(Generator, DraftsSaveStepsAndFillTheContextExactly) {

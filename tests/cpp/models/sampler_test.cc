@@ -61,7 +61,7 @@ TEST(Sampler, DrawsFromTheFilteredDistribution) {
              {.temperature = 1e-300},
              {.temperature = 1e300, .top_k = 9}}) {
       std::vector<float> logits = Logits(size);
-      Sampler sampler(sampling, Ids{0}, size);
+      Sampler sampler(sampling, Ids{0}, 1, size);
       std::vector<int> counts(size);
       for (int draw = 0; draw < kDraws; ++draw) ++counts.at(sampler.Choose(logits));
 
@@ -91,7 +91,8 @@ TEST(Sampler, TakesTheFirstOfTheLikeliestAfterThePenalty) {
     return sampler.Choose(logits);
   };
   for (const float offset : {10.f, -10.f}) {
-    Sampler plain({}, Ids{140}, 300), penalized({.repetition_penalty = 1.5}, Ids{140, 140}, 300);
+    Sampler plain({}, Ids{140}, 1, 300),
+        penalized({.repetition_penalty = 1.5}, Ids{140, 140}, 1, 300);
     EXPECT_EQ(choose(plain, offset), 140);
     for (const int64_t expected : {141, 299, 3, 140})
       EXPECT_EQ(choose(penalized, offset), expected);
@@ -103,7 +104,7 @@ TEST(Sampler, RefusesLogitsThatAreNotFinite) {
     for (const int64_t token : {0, 130, 700}) {
       std::vector<float> logits = Logits(701);
       logits[token] = bad;
-      ExpectError([&] { Sampler({.repetition_penalty = 2}, Ids{0}, 701).Choose(logits); },
+      ExpectError([&] { Sampler({.repetition_penalty = 2}, Ids{0}, 1, 701).Choose(logits); },
                   "finite");
     }
   }
