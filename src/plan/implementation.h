@@ -33,6 +33,7 @@ struct ScratchSize {
 struct Rounding {
   Precision precision = Precision::kExact;  // The lowest of its weights'.
   bool allows_bfloat16 = false;             // By that, by its tensors' dtype, or by an option.
+  bool allows_rounded_scores = false;       // See Context::AllowRoundedScores().
 };
 
 // An implementation is one function, and it runs twice. While a plan is being made, it takes its
@@ -45,6 +46,9 @@ class Context {
   DType data() const { return data_; }  // The caller's dtype, whatever the tensors are staged in.
   Precision precision() const { return rounding_.precision; }
   bool allows_bfloat16() const { return rounding_.allows_bfloat16; }
+  bool allows_rounded_scores() const { return rounding_.allows_rounded_scores; }
+  // Tells the parts that attention's queries and keys are no more accurate than int8 makes them.
+  void AllowRoundedScores() { rounding_.allows_rounded_scores = true; }
   Device device() const { return device_; }
   void* stream() const { return stream_; }
   bool allow_tf32() const { return allow_tf32_; }
