@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -110,12 +111,16 @@ class SEQFUSE_API Stack {
 
 struct StackCacheOptions {
   int64_t samples = 1;
-  int64_t capacity = 0;           // In tokens, for each sample.
-  DType dtype = DType::kFloat32;  // That of the steps' x.
+  int64_t capacity = 0;  // In tokens, for each sample.
+  // That of the steps' x. For float32 it may also be float16, which takes half as long to read.
+  DType dtype = DType::kFloat32;
+  // A block with a window_left forgets the tokens that it will not see again, unless a Crop() by
+  // this many would bring them back into its window.
+  int64_t rewind = 64;
 };
 
 // The keys and values of a stack's attention blocks. It serves any stack that has heads
-// of the same sizes in the same blocks. One thread may use it at a time.
+// and windows of the same sizes in the same blocks. One thread may use it at a time.
 class SEQFUSE_API StackCache {
  public:
   StackCache(const Stack& stack, const StackCacheOptions& options);
@@ -128,9 +133,12 @@ class SEQFUSE_API StackCache {
   int64_t capacity() const;
   std::span<const int64_t> lengths() const&;  // The tokens that each sample holds.
   std::span<const int64_t> lengths() const&& = delete;
+  // No Crop() may leave a sample with fewer tokens than this, unless it leaves none.
+  int64_t shortest_crop(int64_t sample) const;
 
   // Read-only views, which keep their memory alive: [samples, key heads, capacity, width], or for
   // cross attention [sources, key heads, memory_tokens, width]. Left out if the block has none.
+  // Of a block with a window_left, they hold only the tokens from shortest_crop() less that on.
   Tensor keys(int64_t block) const;
   Tensor values(int64_t block) const;
 
@@ -145,8 +153,11 @@ class SEQFUSE_API StackCache {
   // only the tokens after those that the two have in common.
   void Reorder(std::span<const int64_t> parents);
   // Adds tokens that were computed elsewhere. Each list has an entry for each block, which is
-  // [samples, key heads, tokens, width] for self attention, and left out for any other.
-  void Append(const TensorList& keys, const TensorList& values);
+  // [samples, key heads, tokens, width] for self attention. A block with a window_left may be given
+  // only the last so many or more; if all are, say how many `tokens` there were. Entries for cross
+  // attention, as keys() has them, replace the memory. Those of other blocks are left out.
+  void Append(const TensorList& keys, const TensorList& values,
+              std::optional<int64_t> tokens = std::nullopt);
 
  private:
   friend class detail::Program;

@@ -130,7 +130,8 @@ nb::object Read(BoundCache& self, int64_t block, std::string_view library) {
   return nb::make_tuple(share(keys), share(values));
 }
 
-void Append(BoundCache& self, const nb::list& keys, const nb::list& values) {
+void Append(BoundCache& self, const nb::list& keys, const nb::list& values,
+            std::optional<int64_t> tokens) {
   Views view;
   const auto view_all = [&](const char* name, const nb::list& arrays) {
     std::vector<Tensor> views;
@@ -139,7 +140,7 @@ void Append(BoundCache& self, const nb::list& keys, const nb::list& values) {
   };
   const std::vector<Tensor> of_keys = view_all("keys", keys),
                             of_values = view_all("values", values);
-  self.Idle().Append(of_keys, of_values);
+  self.Idle().Append(of_keys, of_values, tokens);
 }
 
 }  // namespace
@@ -172,10 +173,11 @@ void BindStack(nb::module_& module) {
       .def(
           "__init__",
           [](BoundCache* self, const BoundStack& of, int64_t samples, int64_t capacity,
-             std::string_view dtype) {
-            new (self) BoundCache({of.stack, {samples, capacity, DTypeNamed(dtype)}});
+             std::string_view dtype, int64_t rewind) {
+            new (self) BoundCache({of.stack, {samples, capacity, DTypeNamed(dtype), rewind}});
           },
-          "stack"_a, "samples"_a, "capacity"_a, "dtype"_a = "float32")
+          "stack"_a, "samples"_a, "capacity"_a, "dtype"_a = "float32",
+          "rewind"_a = StackCacheOptions().rewind)
       .def_prop_ro("dtype", [](BoundCache& self) { return Concat(self.Idle().dtype()); })
       .def_prop_ro("capacity", [](BoundCache& self) { return self.Idle().capacity(); })
       .def_prop_ro("lengths",
@@ -183,6 +185,10 @@ void BindStack(nb::module_& module) {
                      const std::span<const int64_t> lengths = self.Idle().lengths();
                      return Integers(lengths.begin(), lengths.end());
                    })
+      .def(
+          "shortest_crop",
+          [](BoundCache& self, int64_t sample) { return self.Idle().shortest_crop(sample); },
+          "sample"_a)
       .def(
           "reserve", [](BoundCache& self, int64_t capacity) { self.Idle().Reserve(capacity); },
           "capacity"_a)
@@ -199,7 +205,7 @@ void BindStack(nb::module_& module) {
           "parents"_a)
       .def("read", Read, "block"_a, "library"_a,
            "Views of a block's (keys, values), not to be written to; or None.")
-      .def("append", Append, "keys"_a, "values"_a);
+      .def("append", Append, "keys"_a, "values"_a, "tokens"_a.none() = nb::none());
 }
 
 }  // namespace seqfuse::python

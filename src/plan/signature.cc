@@ -214,9 +214,11 @@ void Signature::CheckShape(const Slot& slot, size_t entry, const Tensor& tensor)
 
 void Signature::CheckDType(const Slot& slot, size_t entry, const Tensor& tensor) const {
   const DType usual = slot.kind == Kind::kDataOrFloat32 ? data_ : ExpectedDType(slot, entry);
-  const DType other = slot.kind == Kind::kDataOrFloat32 ? AccumulatorOf(data_)
-                      : slot.kind == Kind::kIndex       ? DType::kInt32
-                                                        : usual;
+  const bool narrows = slot.has(kCache) && slot.has(kConstant) && data_ == DType::kFloat32;
+  const DType other = narrows                             ? DType::kFloat16
+                      : slot.kind == Kind::kDataOrFloat32 ? AccumulatorOf(data_)
+                      : slot.kind == Kind::kIndex         ? DType::kInt32
+                                                          : usual;
   if (tensor.dtype == usual || tensor.dtype == other || slot.kind == Kind::kFlag) return;
   Fail(slot.EntryName(entry), " must have dtype ", usual,
        other == usual ? "" : Concat(" or ", other), ", got ", tensor.dtype);

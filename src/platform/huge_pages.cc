@@ -16,6 +16,12 @@ void Unmap(Range addresses) {
   if (!addresses.empty()) munmap(reinterpret_cast<void*>(addresses.begin), addresses.size());
 }
 
+void AdviseWholePages(void* data, int64_t bytes, int64_t page, int advice) {
+  const auto address = reinterpret_cast<intptr_t>(data);
+  const Range whole = {RoundUp(address, page), RoundDown(address + bytes, page)};
+  if (!whole.empty()) madvise(reinterpret_cast<void*>(whole.begin), whole.size(), advice);
+}
+
 // Addresses that are mapped but not yet given out. At most one huge page of them is resident.
 class Reserve {
  public:
@@ -48,11 +54,15 @@ class Reserve {
 }  // namespace
 
 void AskForHugePages(void* data, int64_t bytes) {
-  if (bytes < 2 * kHugePage) return;
-  const auto address = reinterpret_cast<intptr_t>(data);
-  const int64_t start = RoundUp(address, kHugePage);
-  madvise(reinterpret_cast<void*>(start), RoundDown(address + bytes, kHugePage) - start,
-          MADV_HUGEPAGE);
+  if (bytes >= 2 * kHugePage) AdviseWholePages(data, bytes, kHugePage, MADV_HUGEPAGE);
+}
+
+void AvoidHugePages(void* data, int64_t bytes) {
+  AdviseWholePages(data, bytes, getpagesize(), MADV_NOHUGEPAGE);
+}
+
+void ReleasePages(void* data, int64_t bytes) {
+  AdviseWholePages(data, bytes, getpagesize(), MADV_DONTNEED);
 }
 
 std::shared_ptr<void> AllocateOnHugePages(int64_t bytes) {

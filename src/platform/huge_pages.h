@@ -10,6 +10,11 @@ namespace seqfuse {
 // them in 4 KB at a time takes longer than most operators do. It is only advice, so it may fail.
 void AskForHugePages(void* data, int64_t bytes);
 
+// For memory that goes back to the system a little at a time. Both act on the whole pages within
+// it. Those that are released take no room, and read as zeros.
+void AvoidHugePages(void* data, int64_t bytes);
+void ReleasePages(void* data, int64_t bytes);
+
 // For packed weights. Most are smaller than a huge page, so those that one thread makes in turn lie
 // end to end. Each goes back to the system by itself, when it is released.
 std::shared_ptr<void> AllocateOnHugePages(int64_t bytes);

@@ -82,12 +82,27 @@ void MoveTokens(Context& context, const AllReduceTensors& t, const Sharding&) {
 void MoveTokens(Context& context, const AppendToCacheTensors& t, const NoOptions&) {
   if (context.planning()) return;
   if (t.next_cache.data != t.cache.data) CopyView(t.cache, t.next_cache, context.threads());
-  ForEachSample(context, t.cache.shape[0], t.tokens.size(), [&](int64_t sample) {
-    const Tensor tokens = NewTokens(t.tokens, t, sample);
-    const int64_t cached = IndexAt(t.cache_lengths, sample);
-    CopyView(tokens, t.next_cache.Select(0, sample).Slice(1, cached, tokens.shape[1]));
-    if (t.next_lengths) t.next_lengths.at<int64_t>(sample) = cached + tokens.shape[1];
+  // Every instruction set converts alike, so the widest may serve any.
+  const StripCopier copy = std::ranges::find(Backends(), "", &Backend::unavailable)->copy;
+  const Tensor &from = t.tokens, &to = t.next_cache;
+  const Sequences tokens = {from.shape[0], from.shape[2], t.lengths, t.offsets};
+  const int64_t heads = from.shape[1];
+  Parallel(ThreadsFor(context.threads(), 0.5 * double(from.size())), [&](const Team& team) {
+    const Range mine = team.Share(tokens.count() * heads);
+    for (int64_t i = mine.begin; i < mine.end; ++i) {
+      const int64_t sample = i / heads, head = i % heads, cached = IndexAt(t.cache_lengths, sample);
+      const auto [batch, run] = tokens[sample];
+      for (int64_t token = 0; token < run.size(); ++token) {
+        copy({from.pointer(batch, head, run.begin + token), from.dtype, from.strides[3]},
+             {to.pointer(sample, head, cached + token), to.dtype, to.strides[3]}, from.shape[3],
+             false);
+      }
+    }
   });
+  for (int64_t sample = 0; t.next_lengths && sample < tokens.count(); ++sample) {
+    t.next_lengths.at<int64_t>(sample) =
+        IndexAt(t.cache_lengths, sample) + tokens[sample].positions.size();
+  }
 }
 
 // The new tokens replaced part of the cache, so that part's gradient is theirs.

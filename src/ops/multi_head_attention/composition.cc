@@ -3,6 +3,7 @@
 
 #include "base/scalar.h"
 #include "base/weight_format.h"
+#include "ops/attention/narrow_cache.h"
 #include "ops/compositions.h"
 #include "ops/projections/operator.h"
 #include "ops/rotate/operator.h"
@@ -374,6 +375,7 @@ void Compose(Context& context, const Tensors& t, const Options& options) {
                               block.projected[2]});
   } else {
     for (int i = 0; i < 3; ++i) {
+      if (block.projected[i].size() == 0) continue;  // As when a cache has all the keys already.
       context.Run<Linear>(
           {.x = inputs[i], .weight = weights[i], .bias = biases[i], .y = block.projected[i]});
     }
@@ -383,19 +385,27 @@ void Compose(Context& context, const Tensors& t, const Options& options) {
   // The caller's lengths may be updated in place, so only the second call writes them. The core
   // gets lengths of its own, which on a GPU also tell it of a cache that is full.
   if (block.cached) core.key_lengths = block.Like(t.next_cache_lengths);
+  const bool narrow = core.key.dtype != core.query.dtype;
   for (int i = 1; block.cached && i < 3; ++i) {
-    context.Run<AppendToCache>({.tokens = Block::Heads(block.operands[i], block.sizes.key_heads),
-                                .lengths = block.key_lengths,
-                                .offsets = block.key_offsets,
-                                .cache = i == 1 ? t.key_cache : t.value_cache,
-                                .cache_lengths = t.cache_lengths,
-                                .next_cache = i == 1 ? t.next_key_cache : t.next_value_cache,
-                                .next_lengths = i == 1 ? core.key_lengths : t.next_cache_lengths});
+    const AppendToCacheTensors append = {
+        .tokens = Block::Heads(block.operands[i], block.sizes.key_heads),
+        .lengths = block.key_lengths,
+        .offsets = block.key_offsets,
+        .cache = i == 1 ? t.key_cache : t.value_cache,
+        .cache_lengths = t.cache_lengths,
+        .next_cache = i == 1 ? t.next_key_cache : t.next_value_cache,
+        .next_lengths = i == 1 ? core.key_lengths : t.next_cache_lengths};
+    const NoOptions none;
+    context.Run(
+        narrow ? WithNarrowCache<AppendToCache>("cache next_cache") : AppendToCache::description(),
+        &append, &none);
   }
+  const AttentionOptions core_options = block.CoreOptions();
   if (PaddedCore::IsNeeded(t)) {
-    PaddedCore(context, core).Forward(block.CoreOptions());
+    PaddedCore(context, core).Forward(core_options);
   } else {
-    context.Run<Attention>(core, block.CoreOptions());
+    context.Run(narrow ? WithNarrowCache<Attention>("key value") : Attention::description(), &core,
+                &core_options);
   }
 
   const Tensor residual = options.add_residual ? t.query : Tensor();

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "ops/attention/narrow_cache.h"
 #include "ops/stack/positions.h"
 #include "ops/stack/program.h"
 #include "seqfuse/embedding.h"
@@ -13,6 +14,8 @@ namespace {
 
 using Store = CacheLayout::Store;
 using Attention = MultiHeadAttentionTensors;
+
+constexpr std::string_view kCaches = "key_cache value_cache next_key_cache next_value_cache";
 
 // [batch, tokens, width] as [batch / count, count * tokens, width].
 Tensor Joined(Tensor rows, int64_t count) {
@@ -67,7 +70,9 @@ class Pass {
     // A part's data is taken to be checked, but the step's checks know nothing of the blocks.
     if (!context_.planning() && description.check_data)
       description.check_data(tensors, block.options.get());
-    chain_.Run(description, tensors, block.options.get());
+    const bool narrow = entry.store != Store::kNone && t_.cache && t_.cache.dtype != t_.x.dtype;
+    chain_.Run(narrow ? WithNarrowCache<MultiHeadAttention>(kCaches) : description, tensors,
+               block.options.get());
     chain_.hidden = next;
   }
 

@@ -40,6 +40,7 @@ void CheckData(const T& t, const StepOptions&) {
 
 template <>
 const Description& Describe<T>() {
+  constexpr unsigned kStore = kOptional | kCache | kConstant;
   static const Description description = Build<Step>({
       .name = "stack",
       .slots = {Input("x", &T::x, kData, "batch? tokens width", kCpuOnly),
@@ -50,9 +51,9 @@ const Description& Describe<T>() {
                 Lengths("memory_offsets", &T::memory_offsets, "_"),
                 Input("rows", &T::rows, kIndex, "count", kOptional),
                 Output("y", &T::y, kData, "", kOpaque),
-                Output("cache", &T::cache, kData, "_ _ _", kOptional),
+                Output("cache", &T::cache, kData, "_ _ _", kStore),
                 Lengths("cache_lengths", &T::cache_lengths, "_"),
-                Output("memory_cache", &T::memory_cache, kData, "_ _ _", kOptional),
+                Output("memory_cache", &T::memory_cache, kData, "_ _ _", kStore),
                 Lengths("memory_cache_lengths", &T::memory_cache_lengths, "_")},
       .check = CheckStep,
       .check_data = CheckData,

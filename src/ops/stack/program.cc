@@ -90,10 +90,13 @@ void Program::Add(const StackBlock& given, std::vector<Slot>& named) {
     block.wires.push_back({&slot, Name(name, slot, named)});
   }
 
-  if (!IsAttention(description)) return layout_.Add(Store::kNone);
-  const HeadSizes sizes(*static_cast<const MultiHeadAttentionOptions*>(block.options.get()));
-  layout_.Add(crosses ? Store::kMemory : Store::kOwn, sizes.key_heads, sizes.head_dim,
-              sizes.value_dim);
+  if (!IsAttention(description)) return layout_.Add({});
+  const auto& options = *static_cast<const MultiHeadAttentionOptions*>(block.options.get());
+  const HeadSizes sizes(options);
+  layout_.Add({.store = crosses ? Store::kMemory : Store::kOwn,
+               .heads = sizes.key_heads,
+               .widths = {sizes.head_dim, sizes.value_dim},
+               .window = crosses ? kMaxElements : options.window_left.value_or(kMaxElements)});
   last_to_need_all_rows_ = blocks_.size() - 1;
 }
 
@@ -121,7 +124,7 @@ int Program::Find(std::string_view name) const {
 
 CacheState& Program::StateOf(StackCache& cache) const {
   Require(cache.state_->layout == layout_,
-          "the cache was made for a stack with other blocks, or with heads of other sizes");
+          "the cache was made for a stack with other blocks, or with other heads or windows");
   return *cache.state_;
 }
 

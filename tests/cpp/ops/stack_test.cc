@@ -148,10 +148,7 @@ TEST_P(Decoders, GiveATokenTheSameBitsInAnyStep) {
   for (int64_t sample = 0; sample < 2; ++sample)
     EXPECT_EQ(Values(y.Slice(0, sample, 1)),
               Values(Whole(x.Slice(0, sample, 1), memory.Slice(0, sample, 1))));
-  // At a rounded precision, attention rounds its weights only where there is no cache.
-  if (arithmetic.precision == Precision::kExact) {
-    EXPECT_EQ(Values(y), Values(model.OneByOne({}, {.x = x, .memory = memory})));
-  }
+  EXPECT_EQ(Values(y), Values(model.OneByOne({}, {.x = x, .memory = memory})));
 }
 
 TEST_P(Decoders, TakeSamplesOfUnequalLengths) {
@@ -383,6 +380,17 @@ TEST_F(OneStack, ACacheTakesTokensFromElsewhere) {
             Values(stack.Call(later)));
   ExpectError([&] { other.Append(keys, values); }, "do not fit its capacity of 10",
               ErrorCode::kOutOfRange);
+  for (const int block : {1, 4, 7})
+    keys[block] = cache.keys(block), values[block] = cache.values(block);
+  StackCache with_memory(stack, {.samples = 2, .capacity = 10});
+  with_memory.Append(keys, values);
+  other.Crop(5);
+  EXPECT_EQ(Values(stack.Call({.x = x, .cache = &with_memory})),
+            Values(stack.Call({.x = x, .cache = &other})));
+  keys[4] = {};
+  ExpectError([&] { cache.Append(keys, values); },
+              "keys[4] must be floating-point with shape [2, 4, 7, 16], got none");
+  keys[4] = cache.keys(4);
   values[6] = {};
   ExpectError([&] { cache.Append(keys, values); },
               "values[6] must be floating-point with shape [2, 4, 5, 16], got none");
