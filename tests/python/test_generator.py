@@ -76,8 +76,8 @@ def test_greedy_tokens_are_those_of_transformers(variant, tmp_path):
 def test_a_conversation_past_a_window_is_as_if_read_afresh(precision, tmp_path):
     saved_decoder(tmp_path, "mistral", sliding_window=5, max_position_embeddings=2000)
     model = load_generator(tmp_path, precision)
-    text = np.random.default_rng(0).integers(WORDS, size=1200).tolist()
-    for length in (600, 1200, 1190, 300):
+    text = np.random.default_rng(0).integers(WORDS, size=1600).tolist()
+    for length in (600, 1600, 1590, 300):
         options = {"max_new_tokens": 40, "temperature": 0.3, "seed": length}
         plain = model.generate(text[:length], **options, draft=False, reuse_prefix=False, threads=1)
         assert model.generate(text[:length], **options) == plain

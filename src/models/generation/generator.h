@@ -34,7 +34,9 @@ class LastConversation {
 struct Generator {
   GenerationDefaults defaults;
   Transformer transformer;
-  Precision precision;
+  DType cache_dtype;
+  // A sample that grows past this length is read again, with the rotary angles of a long one.
+  int64_t reread_past;
   mutable LastConversation last = {};
 };
 

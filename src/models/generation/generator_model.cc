@@ -22,11 +22,15 @@ std::shared_ptr<const Generator> Load(const std::filesystem::path& folder,
                                       const GeneratorModelOptions& options) {
   const Json config = Json::Read(folder / "config.json");
   const Family family(config);
-  return std::shared_ptr<const Generator>(new Generator{
-      {folder, config, options.generation_defaults},
-      ReadDecoder(folder, family, options.precision),
-      options.precision,
-  });
+  GenerationDefaults defaults(folder, config, options.generation_defaults);
+  Transformer transformer = ReadDecoder(folder, family, options.precision);
+  // Beside rounded products, float16 keys and values lose next to nothing.
+  const DType cache_dtype =
+      options.precision == Precision::kExact ? DType::kFloat32 : DType::kFloat16;
+  const bool rereads = family.model["rereads_when_long"].FlagOr(false);
+  const int64_t reread_past = rereads ? transformer.steady_length() : INT64_MAX;
+  return std::shared_ptr<const Generator>(
+      new Generator{std::move(defaults), std::move(transformer), cache_dtype, reread_past});
 }
 
 }  // namespace

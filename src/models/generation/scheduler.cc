@@ -13,6 +13,8 @@ constexpr int64_t kMaxCachedTokens = 32'768;
 // Of prompts, in one step. It bounds the scratch, and how long the other samples wait.
 constexpr int64_t kChunk = 256;
 constexpr int64_t kLeastCapacity = 256;
+// With a sliding window, a prompt can reuse a conversation that it leaves this near to its end.
+constexpr int64_t kConversationRewind = 1024;
 
 // Each capacity needs plans of its own, so there are only two for each doubling.
 int64_t CapacityFor(int64_t tokens) {
@@ -35,8 +37,7 @@ Tensor ViewOf(const std::vector<int64_t>& indices) {
 Scheduler::Scheduler(std::shared_ptr<const Generator> generator, std::span<const Prompt> prompts)
     : generator_(std::move(generator)),
       transformer_(generator_->transformer),
-      shares_prefix_(prompts.size() == 1 && prompts[0].options.reuse_prefix &&
-                     std::ssize(prompts[0].ids) <= transformer_.steady_length()) {
+      reuses_prefix_(prompts.size() == 1 && prompts[0].options.reuse_prefix) {
   for (const Prompt& prompt : prompts) {
     const auto settings = [&] {
       return generator_->defaults.For(prompt, transformer_.output_size(),
@@ -46,6 +47,7 @@ Scheduler::Scheduler(std::shared_ptr<const Generator> generator, std::span<const
         Sample{prompts.size() == 1 ? settings()
                                    : NamingErrors(Concat("sample ", samples_.size()), settings),
                {prompt.ids.begin(), prompt.ids.end()},
+               std::ssize(prompt.ids),
                std::ssize(prompt.ids)});
     if (sample.prompt_length == sample.settings.max_length) sample.ending = Ending::kLength;
     unfinished_ += sample.ending == Ending::kNotYet;
@@ -99,7 +101,7 @@ void Scheduler::Admit() {
       *free = NewSlot(sample);
     } else if (!cache_ && slots_.size() < most) {
       slots_.push_back(NewSlot(sample));
-      if (shares_prefix_) ResumeConversation(slots_[0]);
+      if (SharesPrefix()) ResumeConversation(slots_[0]);
     } else {
       return;
     }
@@ -112,6 +114,10 @@ Scheduler::Slot Scheduler::NewSlot(Sample& sample) const {
           Drafter(sample.text)};
 }
 
+bool Scheduler::SharesPrefix() const {
+  return reuses_prefix_ && samples_[0].length_for_angles <= transformer_.steady_length();
+}
+
 void Scheduler::ResumeConversation(Slot& slot) {
   const std::unique_ptr<Conversation> last = generator_->last.Take();
   if (!last) return;
@@ -120,13 +126,14 @@ void Scheduler::ResumeConversation(Slot& slot) {
   const int64_t common = std::ranges::mismatch(known, last->tokens).in1 - known.begin();
   // One long conversation should not leave its memory with all the short ones after it.
   if (last->cache.capacity() > 8 * CapacityFor(slot.sample->prompt_length)) return;
+  if (common < last->cache.shortest_crop(0)) return;
   cache_ = std::move(last->cache);
   counts_.reused = slot.cached = common;
 }
 
 // It also frees the memory of a generation that has ended, but is kept for its tokens.
 void Scheduler::LeaveConversation() noexcept {
-  if (shares_prefix_ && cache_ && !slots_.empty()) {
+  if (cache_ && !slots_.empty() && SharesPrefix()) {
     try {
       const std::span cached = std::span(samples_[0].text).first(slots_[0].cached);
       generator_->last.Put(std::make_unique<Conversation>(
@@ -146,7 +153,8 @@ void Scheduler::Pack() {
   int64_t room = kChunk;
   for (const Slot& slot : slots_) {
     if (slot.running()) {
-      const auto& [settings, text, prompt_length, ending] = *slot.sample;
+      const Settings& settings = slot.sample->settings;
+      const std::vector<int64_t>& text = slot.sample->text;
       const int64_t count = std::min(slot.unread(), std::max<int64_t>(room, 1));
       room -= count;
       ids.insert(ids.end(), text.begin() + slot.cached, text.begin() + slot.cached + count);
@@ -158,7 +166,7 @@ void Scheduler::Pack() {
       }
     }
     offsets.push_back(std::ssize(ids));
-    prompt_lengths.push_back(slot.running() ? slot.sample->prompt_length : 0);
+    prompt_lengths.push_back(slot.running() ? slot.sample->length_for_angles : 0);
   }
 }
 
@@ -173,8 +181,11 @@ void Scheduler::PrepareCache() {
     needed = std::max({needed, slot.cached + added, std::ssize(slot.sample->text)});
   }
   const int64_t capacity = std::min(CapacityFor(needed), transformer_.max_positions());
-  if (!cache_)
-    cache_.emplace(transformer_.stack(), StackCacheOptions{std::ssize(slots_), capacity});
+  if (!cache_) {
+    const int64_t rewind = SharesPrefix() ? kConversationRewind : Drafter::kLongestDraft;
+    cache_.emplace(transformer_.stack(), StackCacheOptions{std::ssize(slots_), capacity,
+                                                           generator_->cache_dtype, rewind});
+  }
   cache_->Crop(lengths);
   cache_->Reserve(capacity);
 }
@@ -183,7 +194,7 @@ void Scheduler::Run(const Handle& handle) {
   const int64_t rows = std::ssize(batch_.rows);
   if (!logits_ || logits_.shape[0] < rows) {
     logits_ = {};
-    logits_ = Array(DType::kFloat32, {RoundUp(rows + 1, 8), transformer_.output_size()});
+    logits_ = Array(DType::kFloat32, {rows, transformer_.output_size()});
   }
   transformer_(handle, {.ids = ViewOf(batch_.ids),
                         .token_offsets = slots_.size() > 1 ? ViewOf(batch_.offsets) : Tensor(),
@@ -214,6 +225,10 @@ int64_t Scheduler::Advance(Slot& slot, std::span<const int64_t> ids, int64_t fir
       End(sample, Ending::kEndToken);
     } else if (std::ssize(sample.text) == sample.settings.max_length) {
       End(sample, Ending::kLength);
+    } else if (slot.cached == generator_->reread_past) {
+      sample.length_for_angles = std::ssize(sample.text);
+      slot.cached = 0;
+      break;
     }
     if (!slot.running() || i == std::ssize(draft) || draft[i] != token) break;
   }

@@ -20,6 +20,7 @@ class Scheduler {
     Settings settings;
     std::vector<int64_t> text;  // The prompt, and then the new tokens.
     int64_t prompt_length;
+    int64_t length_for_angles;  // The same, unless it has been read again for its length.
     Ending ending = Ending::kNotYet;
   };
 
@@ -51,6 +52,7 @@ class Scheduler {
 
   void Admit();
   Slot NewSlot(Sample& sample) const;
+  bool SharesPrefix() const;
   void ResumeConversation(Slot& slot);
   void LeaveConversation() noexcept;
   void Pack();
@@ -62,7 +64,7 @@ class Scheduler {
 
   std::shared_ptr<const Generator> generator_;
   const Transformer& transformer_;
-  bool shares_prefix_;
+  bool reuses_prefix_;
   std::vector<Sample> samples_;
   int64_t unfinished_ = 0;
   std::multimap<size_t, Sample*> waiting_;  // By their lengths.
