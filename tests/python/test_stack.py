@@ -135,7 +135,7 @@ def test_a_signal_handler_cannot_reach_the_cache_and_ends_the_step():
         (("softmax", {}, {}), "stack: block 0: there is no operator named softmax"),
         (("linear", {"wieght": normal(2, 2)}, {}), "no tensor or option named wieght"),
         (("linear", {"weight": [1.0]}, {}), "weight: it must be a dense array"),
-        (("linear", {}, {"activation": "tanh"}), "activation must be one of"),
+        (("linear", {}, {"activation": "cubic"}), "activation must be one of"),
         (("lstm", {"weight_ih[0]": normal(2, 2)}, {}), "lstm cannot be one"),
     ],
 )
