@@ -57,6 +57,7 @@ StackBlock BlockOf(const BlockArguments& arguments, Views& view) {
 struct BoundStack {
   Views views;
   Stack stack;
+  StackStep held;  // What each step starts from.
 };
 
 // A step runs without the GIL, so another thread or a signal handler could reach its cache.
@@ -81,15 +82,24 @@ class BoundCache {
   bool in_use_ = false;
 };
 
+void SetAll(StackStep& step, const nb::dict& tensors, Views& view) {
+  for (const auto [key, array] : tensors) {
+    const std::string name = nb::str(key).c_str();
+    step.Set(name, view(name, array));
+  }
+}
+
+BoundStack Holding(BoundStack self, const nb::dict& tensors) {
+  NamingErrors("stack", [&] { SetAll(self.held, tensors, self.views); });
+  return self;
+}
+
 void Run(const BoundStack& self, const nb::dict& tensors, BoundCache* cache, int threads,
          std::optional<int> implementation) {
   Views view;
-  StackStep step;
+  StackStep step = self.held;
   NamingErrors("stack", [&] {
-    for (const auto [key, array] : tensors) {
-      const std::string name = nb::str(key).c_str();
-      step.Set(name, view(name, array));
-    }
+    SetAll(step, tensors, view);
     Require(bool(step.y), "y is required");
   });
   const auto taken = cache != nullptr ? std::optional(cache->Take()) : std::nullopt;
@@ -161,11 +171,13 @@ void BindStack(nb::module_& module) {
               blocks.push_back(NamingErrors(Concat("stack: block ", blocks.size()),
                                             [&] { return BlockOf(block, views); }));
             }
-            new (self) BoundStack{std::move(views), Stack(std::move(blocks))};
+            new (self) BoundStack{std::move(views), Stack(std::move(blocks)), {}};
           },
           "blocks"_a,
           "Each block is (operator, tensors, options). A string among its tensors is the name of "
           "the step's tensor that it takes.")
+      .def("holding", Holding, "tensors"_a,
+           "The same stack with the same plans, whose steps all have these tensors too.")
       .def("run", Run, "tensors"_a, "cache"_a.none() = nb::none(), "threads"_a = 0,
            "implementation"_a.none() = nb::none(), "One step. It writes to tensors['y'].");
 

@@ -317,21 +317,6 @@ def steps(model, cache, *ids):
     return [model(torch.tensor([step]), cache=cache)[0] for step in ids]
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", ["llama", "t5"])
-def test_generating_grows_the_cache_in_place(name, mode):
-    model, addresses = sf.freeze(tiny(name, head=GENERATORS[name])), []
-
-    def note(_, __, outputs):
-        cache = getattr(outputs.cache, "self_attention_cache", outputs.cache)
-        addresses.append(cache.layers[0].keys.data_ptr())
-
-    model.register_forward_hook(note)
-    with mode():
-        generate(model, LEFT)
-    assert len(addresses) == 5 and len(set(addresses[1:])) == 1
-
-
 @torch.no_grad()
 def test_a_cache_spoils_nothing_that_shares_it():
     stock, results = tiny("llama"), []

@@ -67,6 +67,7 @@ def test_no_private_attribute_has_moved():
         *(layer, layer.self_attn, nn.TransformerDecoderLayer, nn.LSTM(1, 1), nn.Conv1d),
         *(model.config, model.encoder.layer[0], transformers.AttentionInterface()),
         *(transformers.utils.output_capturing, torch, torch.autograd.forward_ad),
+        transformers.GenerationMixin,
     ]
     names = set()
     for tree in (TREES[file] for file in INTERNALS):

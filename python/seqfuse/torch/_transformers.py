@@ -6,6 +6,7 @@ and fails if another file uses a private one.
 
 import sys
 from collections.abc import Callable, Iterable
+from inspect import signature
 from typing import Any
 
 import torch
@@ -29,6 +30,9 @@ DynamicCache = _public(".cache_utils:DynamicCache")
 DynamicLayer = _public(".cache_utils:DynamicLayer")
 DynamicSlidingWindowLayer = _public(".cache_utils:DynamicSlidingWindowLayer")
 EncoderDecoderCache = _public(".cache_utils:EncoderDecoderCache")
+StaticCache = _public(".cache_utils:StaticCache")
+StaticLayer = _public(".cache_utils:StaticLayer")
+StaticSlidingWindowLayer = _public(".cache_utils:StaticSlidingWindowLayer")
 activations = _public(".activations:")
 masking_utils = _public(".masking_utils:")
 modeling_outputs = _public(".modeling_outputs:")
@@ -40,6 +44,13 @@ HAS_REGISTRY = _Missing not in (AttentionInterface, AttentionMaskInterface)
 # A model's Python module has these: the registered attention functions, and its own plain one.
 REGISTRY, EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 _CAPTURING = "transformers.utils.output_capturing"
+
+# In earlier releases, a cache is cropped to a length.
+CROP_REMOVES = (
+    hasattr(DynamicLayer, "crop") and "tokens_to_remove" in signature(DynamicLayer.crop).parameters
+)
+# Methods that generate() is made of.
+SAMPLE, BEAM_SEARCH, BEAM_TOP_K = "_sample", "_beam_search", "_get_top_k_continuations"
 
 
 def is_recognised() -> bool:

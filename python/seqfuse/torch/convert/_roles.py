@@ -171,6 +171,7 @@ _METHODS: dict[Role, Callable[[Any], dict[str, Method]]] = {
             Role.TRANSFORMERS_LAYER,
             Role.TRANSFORMERS_STACK,
             Role.TRANSFORMERS_MODEL,
+            Role.TRANSFORMERS_GENERATOR,
             Role.POOLING,
         )
     },

@@ -1,5 +1,6 @@
 """The native stack for PyTorch's tensors, with gradients off."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from seqfuse import _native
-from seqfuse.torch.dispatch._operators import Operator, Options
+from seqfuse.torch.dispatch._operators import LINEAR, Operator, Options
 from seqfuse.torch.dispatch._routing import ORDINARY_OR_NONE, SURVEYED
 from seqfuse.torch.frozen._weight import FrozenWeight, operand_of
 
@@ -31,15 +32,30 @@ class Stack:
             for block in blocks
             for slot, name in block.names.items()
         }
+        self.is_settled = True  # No weight that it holds is waiting to be packed again.
+        self._width: int | None = None
+
+    def holding(self, weights: dict[str, Any]) -> "Stack":
+        """The same stack, for steps that leave these out. Nothing may replace them meanwhile."""
+        twin, last = copy.copy(self), self.blocks[-1]
+        twin._width = weights[last.names["weight"]].shape[0] if last.operator is LINEAR else None
+        operands = self._operands(weights)
+        twin.native, twin.is_settled = self.native.holding(operands), operands is weights
+        return twin
 
     def run(self, tensors: dict[str, Any], cache: _native.StackCache | None) -> Tensor:
         """The hidden states come first, as "x"."""
-        if _native.survey(tensors, SURVEYED, self._is_packable, False) != _native.PLAIN:
-            tensors = {name: self._operand(name, tensor) for name, tensor in tensors.items()}
-        x = tensors["x"]
-        y = tensors["y"] = x.new_empty(x.shape)
+        tensors = self._operands(tensors)
+        x, rows = tensors["x"], tensors.get("rows")
+        shape = x.shape[:-1] if rows is None else rows.shape
+        y = tensors["y"] = x.new_empty(*shape, self._width or x.shape[-1])
         self.native.run(tensors, cache, torch.get_num_threads())
         return y
+
+    def _operands(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        if _native.survey(tensors, SURVEYED, self._is_packable, False) == _native.PLAIN:
+            return tensors
+        return {name: self._operand(name, tensor) for name, tensor in tensors.items()}
 
     def _operand(self, name: str, tensor: Any) -> Any:
         if type(tensor) not in ORDINARY_OR_NONE:

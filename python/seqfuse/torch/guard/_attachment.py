@@ -41,6 +41,7 @@ class Role(Enum):
     TRANSFORMERS_LAYER = "transformers layer"
     TRANSFORMERS_STACK = "transformers stack"
     TRANSFORMERS_MODEL = "transformers model"
+    TRANSFORMERS_GENERATOR = "transformers generator"
     POOLING = "pooling"  # It reads only the real tokens of a text encoder that it holds.
 
 
@@ -152,7 +153,7 @@ class _Attributes(dict[str, Any]):
 ROLES: dict[Role, Callable[[type], dict[str, Method]]] = {}
 _OUR_FUNCTIONS: set[Any] = set()
 _OUR_NAMES = (
-    *("forward", "new_cache", "encode", "predict"),
+    *("forward", "new_cache", "encode", "predict", "generate"),
     *("train", "register_parameter", "__reduce_ex__"),
 )
 

@@ -1,5 +1,6 @@
 """Hugging Face models. This package is imported only once transformers has been."""
 
+from functools import wraps
 from typing import Any
 
 import torch
@@ -8,11 +9,12 @@ from torch import nn
 from seqfuse.torch._bytecode import names_used
 from seqfuse.torch._transformers import REGISTRY, implementation_of, is_recognised
 from seqfuse.torch.convert._forward import forward_through
-from seqfuse.torch.convert.hugging_face import _layer, _loop, _model, _padding
+from seqfuse.torch.convert.hugging_face import _decoder, _generate, _layer, _loop, _model, _padding
 from seqfuse.torch.convert.hugging_face._attention import is_wrapped, wrap_sdpa
 from seqfuse.torch.convert.hugging_face._families import family_of
+from seqfuse.torch.convert.hugging_face._heads import HEADS
 from seqfuse.torch.convert.hugging_face._parts import learn_code
-from seqfuse.torch.guard._attachment import Method, Role, role_of
+from seqfuse.torch.guard._attachment import Method, Role, on_owner, role_of
 from seqfuse.torch.stored._format1_transformers import migrate_config
 
 __all__ = [
@@ -28,6 +30,7 @@ _FORWARDS: dict[Role, Method] = {
     Role.TRANSFORMERS_LAYER: _layer.forward,
     Role.TRANSFORMERS_STACK: _loop.forward,
     Role.TRANSFORMERS_MODEL: _model.forward,
+    Role.TRANSFORMERS_GENERATOR: _decoder.forward,
     Role.POOLING: _padding.classifier_forward,
 }
 
@@ -40,6 +43,8 @@ def role_for(module: nn.Module) -> Role:
             return Role.TRANSFORMERS_LAYER
         if _loop.list_of_layers(module, family):
             return Role.TRANSFORMERS_STACK
+        if kind.__name__ in HEADS:
+            return Role.TRANSFORMERS_GENERATOR
     if _padding.pools(kind) and is_recognised():
         return Role.POOLING
     return Role.TRANSFORMERS_ATTENTION if REGISTRY in names_used(kind) else Role.NONE
@@ -65,7 +70,13 @@ def methods_for(role: Role, kind: Any) -> dict[str, Method]:
     def forward(self: nn.Module, *arguments: Any, **keywords: Any) -> Any:
         return ours(self, family, *arguments, **keywords)
 
-    return {"forward": forward_through(forward, like=kind.forward)}
+    def generate(self: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+        return _generate.generate(self, family, *arguments, **keywords)
+
+    methods = {"forward": forward_through(forward, like=kind.forward)}
+    if role is Role.TRANSFORMERS_GENERATOR:
+        methods["generate"] = on_owner(wraps(kind.generate)(generate))
+    return methods
 
 
 def why_stock(module: nn.Module) -> str:
@@ -93,3 +104,5 @@ def examine(module: nn.Module) -> None:
         _loop.layers_of(module, family)
     elif family and role_of(module) is Role.TRANSFORMERS_MODEL:
         _model.operands_of(module, family)
+    elif family and role_of(module) is Role.TRANSFORMERS_GENERATOR:
+        _decoder.decoder_of(module, family)

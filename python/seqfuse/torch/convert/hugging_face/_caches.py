@@ -11,13 +11,9 @@ from seqfuse.torch._transformers import (
     DynamicSlidingWindowLayer,
     EncoderDecoderCache,
 )
+from seqfuse.torch.convert.hugging_face._stack_cache import given_back, is_known, layers_in
 from seqfuse.torch.dispatch._operators import MULTI_HEAD_ATTENTION, Options, Tensors
-from seqfuse.torch.guard._known_code import KnownCode
 
-_CACHE_CODE = KnownCode(DynamicCache, ["update"])
-_LAYER_CODE = {
-    kind: KnownCode(kind, ["update"]) for kind in (DynamicLayer, DynamicSlidingWindowLayer)
-}
 _NEXT = ("next_key_cache", "next_value_cache", "next_cache_lengths")
 
 
@@ -73,17 +69,12 @@ class Entry:
 
 def _layer_of(cache: Any, index: Any) -> Any:
     """None unless updating the cache would do nothing but append to this layer."""
-    if type(cache) is not DynamicCache or cache.offloading or _CACHE_CODE.why_changed(cache):
+    is_dynamic = type(cache) is DynamicCache and isinstance(index, int) and index >= 0
+    if not (layers := is_dynamic and layers_in(cache, index + 1)):
         return None
-    if not isinstance(index, int) or index < 0:
-        return None
-    layers = cache.layers
-    while len(layers) <= index and cache.layer_class_to_replicate is not None:
-        layers.append(cache.layer_class_to_replicate())
-    layer: Any = layers[index] if index < len(layers) else None
-    code = _LAYER_CODE.get(type(layer))
-    is_plain = code and not (code.why_changed(layer) or getattr(layer, "record_past", False))
-    return layer if is_plain else None
+    layer = given_back(layers[index])
+    is_plain = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and is_known(layer)
+    return layer if is_plain and not getattr(layer, "record_past", False) else None
 
 
 def own_entry(cache: Any, core: Any, may_be_pair: bool) -> Entry | None:

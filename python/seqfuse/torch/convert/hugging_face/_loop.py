@@ -30,20 +30,20 @@ def list_of_layers(module: nn.Module, family: Family) -> str | None:
 
 
 def layers_of(owner: nn.Module, family: Family) -> Layers | None:
+    return examined(owner, lambda _, e: examine(owner, family, e), records_outputs, topic="loop")
+
+
+def examine(owner: nn.Module, family: Family, examiner: Examiner) -> Layers | None:
     """None unless all run fused and alike, and nothing looks between them."""
-
-    def examine(_: nn.Module, examiner: Examiner) -> Layers | None:
-        name = list_of_layers(owner, family)
-        if not name or type(owner) not in CODE or examiner.why_changed(owner, CODE[type(owner)]):
-            return None
-        layers = children_of(owner)[name]
-        if examiner.why_not_plain("", layers, (nn.ModuleList,)):
-            return None
-        parts = _layer.plain_parts(layers, family, examiner)
-        kinds = {(p.layout, p.is_eager, p.is_causal, p.positional_names) for p in parts}
-        return Layers(name, list(layers), parts) if len(kinds) == 1 else None
-
-    return examined(owner, examine, records_outputs, topic="loop")
+    name = list_of_layers(owner, family)
+    if not name or type(owner) not in CODE or examiner.why_changed(owner, CODE[type(owner)]):
+        return None
+    layers = children_of(owner)[name]
+    if examiner.why_not_plain("", layers, (nn.ModuleList,)):
+        return None
+    parts = _layer.plain_parts(layers, family, examiner)
+    kinds = {(p.layout, p.is_eager, p.is_causal, p.positional_names) for p in parts}
+    return Layers(name, list(layers), parts) if len(kinds) == 1 else None
 
 
 def forward(owner: Any, family: Family, /, *arguments: Any, **keywords: Any) -> Any:

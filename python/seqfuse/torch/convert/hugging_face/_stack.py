@@ -1,5 +1,6 @@
 """All the layers of a model as one step of the native stack."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from seqfuse.torch.convert.hugging_face import _layer
 from seqfuse.torch.convert.hugging_face._layer import Inputs, UnknownCall
 from seqfuse.torch.convert.hugging_face._padding import Padding
 from seqfuse.torch.convert.hugging_face._parts import Block, Parts
-from seqfuse.torch.convert.hugging_face._stack_cache import CachedStep
+from seqfuse.torch.convert.hugging_face._stack_cache import Borrower, CachedStep
 from seqfuse.torch.dispatch._operators import (
     FEED_FORWARD,
     MULTI_HEAD_ATTENTION,
@@ -19,7 +20,8 @@ from seqfuse.torch.dispatch._operators import (
     Tensors,
 )
 from seqfuse.torch.dispatch._stack import MOST_NAMES, Stack, StackBlock
-from seqfuse.torch.frozen._weight import transpose_of
+from seqfuse.torch.frozen._rounding import EXACT
+from seqfuse.torch.frozen._weight import precision_of, transpose_of
 
 Pairs = tuple[tuple[str, Any], ...]
 # What a step gives a layer: self attention's tensors, by name, and options; and cross attention's.
@@ -32,7 +34,9 @@ _MASKS = ("keep_pairs", "score_bias")
 class WiredStack:
     """The stack for one way of wiring the layers, and where its weights are."""
 
-    def __init__(self, layers: list[Parts], wirings: tuple[Wiring, ...]) -> None:
+    def __init__(
+        self, layers: list[Parts], wirings: tuple[Wiring, ...], ending: Sequence[StackBlock] = ()
+    ) -> None:
         self._blocks: list[StackBlock] = []
         self._weights: list[tuple[str, nn.Module, str]] = []
         self._transposed: list[str] = []
@@ -42,7 +46,7 @@ class WiredStack:
                 names = dict(cross) | {"key": "memory"}
                 self._add(MULTI_HEAD_ATTENTION, parts.cross_attention, names, {})
             self._add(FEED_FORWARD, parts.feed_forward, {}, {})
-        self.stack = Stack(self._blocks)
+        self.stack = Stack([*self._blocks, *ending])
 
     def _add(self, operator: Operator, block: Block, names: dict[str, str], more: Options) -> None:
         for slot, owner, name in block.parameters:
@@ -51,9 +55,25 @@ class WiredStack:
         self._transposed += [names[slot] for slot in block.transposed]
         self._blocks.append(StackBlock(operator, names, block.options | more))
 
-    def weights(self) -> Tensors:
+    def parameters(self) -> Tensors:
         found = {name: weight_of(owner, own_name) for name, owner, own_name in self._weights}
-        return found | {name: transpose_of(found[name]) for name in self._transposed}
+        return {name: parameter for name, parameter in found.items() if parameter is not None}
+
+    def operands(self, parameters: Any) -> Tensors:
+        return parameters | {name: transpose_of(parameters[name]) for name in self._transposed}
+
+
+def borrower_of(layers: list[Parts], crosses: bool, windows: Any = None) -> Borrower:
+    all_options = [parts.attention.options for parts in layers]
+    return Borrower(tuple((o["n_key_heads"], o["head_dim"]) for o in all_options), crosses, windows)
+
+
+def as_frozen(borrower: Borrower, first: Parts) -> Borrower:
+    """Freezing again changes no module, so this is asked at each call."""
+    weights = (
+        weight_of(*place) for slot, *place in first.attention.parameters if slot == "output_weight"
+    )
+    return borrower._replace(rounds=precision_of(next(weights)) != EXACT)
 
 
 class Layers:
@@ -64,6 +84,9 @@ class Layers:
         blocks = [b for p in parts for b in (p.attention, p.cross_attention, p.feed_forward) if b]
         names = sum(len(block.parameters) for block in blocks)
         self.may_stack = names < MOST_NAMES - 16 and not any(block.drops for block in blocks)
+        self.borrowers = [borrower_of(parts, crosses) for crosses in (False, True)]
+        indices = [getattr(p.attention.core, "layer_idx", None) for p in parts]
+        self.may_borrow = indices == list(range(len(parts)))
         self._stacks: dict[tuple[Wiring, ...], WiredStack] = {}
 
     def wired(self, wirings: tuple[Wiring, ...]) -> WiredStack:
@@ -92,8 +115,9 @@ class Step:
             return None
         if (cache := first.get(parts.cache_name)) is None:
             return Step(layers, first, None)
-        cached = CachedStep.of(cache, layers.parts, crosses=memory is not None)
-        if cached is None or (cached.past and _layer.is_causal(parts, first)):
+        borrower = as_frozen(layers.borrowers[memory is not None], parts)
+        cached = layers.may_borrow and CachedStep.of(cache, borrower, x.dtype, x.shape[1])
+        if not cached or (cached.past and _layer.is_causal(parts, first)):
             return None
         return Step(layers, first, cached)
 
@@ -108,12 +132,12 @@ class Step:
                 known[key] = self._wiring(parts, inputs | biases, x, padding)
         wired = self.layers.wired(tuple(known[key] for key in keys))
 
-        if not (cached and cached.has_memory):
+        if not cached or cached.needs_memory:
             self.tensors["memory"] = self.first.get("encoder_hidden_states")
-        tensors: dict[str, Any] = self.tensors | wired.weights()
+        tensors: dict[str, Any] = self.tensors | wired.operands(wired.parameters())
         if not cached:
             return wired.stack.run(tensors, None)
-        cache = cached.native(wired.stack, x)
+        cache = cached.native(wired.stack, *x.shape[:2])
         for name in {n for own, *_ in known.values() for slot, n in own if slot in _MASKS}:
             if tensors[name].shape[-1] != cached.past + x.shape[1]:
                 raise UnknownCall

@@ -1,135 +1,339 @@
-"""transformers' dynamic cache as a stack's. Its layers' keys and values become views of that.
+"""transformers' caches, lent to a stack.
 
-A step appends there in place, but only while those layers alone can reach the memory. So, as in
-stock, no tensor that anybody holds shares memory with later keys.
+While a layer of a cache is lent, its keys and values lie in a StackCache that nobody else can
+reach. It answers for its length, and notes how it is cropped and reordered. Whatever else is asked
+of it first gives it tensors of its own, and its stock class back. The next step copies them in.
 """
 
-import sys
-from types import SimpleNamespace
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from seqfuse._native import StackCache
-from seqfuse.torch._internals import CAN_COUNT_OWNERS, count_owners
-from seqfuse.torch.convert.hugging_face._caches import Entry, cross_entry, own_entry
-from seqfuse.torch.convert.hugging_face._parts import Parts
+from seqfuse.torch._internals import uncompiled, unobserved
+from seqfuse.torch._transformers import (
+    CROP_REMOVES,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+    StaticCache,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+)
 from seqfuse.torch.dispatch._stack import Stack
+from seqfuse.torch.guard._known_code import KnownCode
 
 _ROUND = 64  # Each capacity has a plan of its own.
+_STATIC = (StaticLayer, StaticSlidingWindowLayer)
+_METHODS = ("update", "crop", "reorder_cache", "get_seq_length", "get_mask_sizes")
+_CACHE_CODE = {kind: KnownCode(kind, ["update"]) for kind in (DynamicCache, StaticCache)}
+_LAYER_CODE = {
+    kind: KnownCode(kind, [name for name in _METHODS if hasattr(kind, name)])
+    for kind in (DynamicLayer, DynamicSlidingWindowLayer, *_STATIC)
+}
+
+_lock = threading.RLock()  # Threads may copy one cache at once.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
-class _Held(NamedTuple):
-    native: StackCache
-    # Each layer's keys and values to the full capacity, and their place.
-    own: list[tuple[Any, ...]]
-    cross: list[tuple[Any, ...]]
+class Borrower(NamedTuple):
+    """A kind of stack. Any two of one kind can go on with each other's loans."""
+
+    heads: tuple[tuple[int, int], ...]  # Each layer's number of key heads, and their width.
+    crosses: bool
+    windows: tuple[int | None, ...] | None  # If its blocks have those, and a head follows them.
+    rounds: bool = False  # Its weights are rounded, so its keys and values may be too.
 
 
-_HELD: WeakKeyDictionary[Any, _Held] = WeakKeyDictionary()  # By the first layer of a cache.
+@dataclass
+class _Loan:
+    borrower: Borrower
+    dtype: torch.dtype
+    layers: list[Any]  # Weakly, since they hold this.
+    codes: list[KnownCode]
+    most_tokens: float  # With more, the layers would fail or forget what the stack still sees.
+    length: int
+    native: Any = None
+    beams: int = 1
+    is_edited: bool = False
+    is_whole: bool = True  # No layer has been given back.
 
 
-def _place_of(keys: Tensor, values: Tensor) -> tuple[Any, ...]:
-    return keys.data_ptr(), values.data_ptr(), keys.stride(), values.stride()
+@dataclass
+class _Share:
+    """A layer's part in a loan."""
+
+    loan: _Loan
+    block: int
+    is_cross: bool
+    first: int  # It has no use for the tokens before this one, or a static layer still has them.
+    edits: list[tuple[str, Any]] = field(default_factory=list)  # Calls since the last step.
+
+    @property
+    def length(self) -> int:
+        return max(0, self.loan.length + sum(n for name, n in self.edits if name == "crop"))
 
 
-def _count_holders(entry: Any) -> int:
-    """A number that rises with each reference to its keys, its values or their memory."""
-    return sum(sys.getrefcount(t) + count_owners(t) for t in (entry.keys, entry.values))
+def _window_of(layer: Any) -> int | None:
+    return layer.get_max_length() if layer.is_sliding else None
 
 
-def _count_sole_holders() -> int:
-    whole = [torch.empty(1, device="cpu") for _ in range(2)]
-    layer = SimpleNamespace(keys=whole[0][:1], values=whole[1][:1])
-    return _count_holders(SimpleNamespace(keys=layer.keys, values=layer.values))
+def _records(layer: Any) -> bool:
+    """Such a sliding layer forgets only when it is cropped."""
+    return getattr(layer, "record_past", False)
 
 
-_SOLE_HOLDERS = _count_sole_holders()
+def _fill(layer: Any, share: _Share) -> None:
+    """Gives a stock layer its tensors, by its own methods."""
+    loan, first, is_static = share.loan, share.first, type(layer) in _STATIC
+    pair = loan.native.read(share.block, "torch")
+    if share.is_cross:
+        pair = [tensor.repeat_interleave(loan.beams, 0) for tensor in pair]
+    else:
+        if layer.is_sliding and not _records(layer):
+            first = max(first, loan.length - layer.get_max_length())
+        pair = [tensor[:, :, first : loan.length] for tensor in pair]
+    if is_static and not share.first:
+        layer.reset()
+    layer.update(*(tensor.to(loan.dtype) for tensor in pair))
+    if layer.is_sliding:
+        setattr(layer, "cumulative_length_int" if is_static else "cumulative_length", loan.length)
+    for name, argument in share.edits:
+        getattr(layer, name)(argument if name == "crop" else torch.tensor(argument, device="cpu"))
 
 
-def _lie_in(entries: list[Entry], buffers: list[tuple[Any, ...]]) -> bool:
-    return len(entries) == len(buffers) and all(
-        _place_of(entry.keys, entry.values) == place
-        and entry.keys.shape == entry.values.shape == (*keys.shape[:2], entry.length, keys.shape[3])
-        for entry, (keys, _, place) in zip(entries, buffers, strict=True)
-    )
+_STOCK_KINDS: dict[type, Any] = {}  # By the class that a lent layer has.
+
+
+def given_back(layer: Any) -> Any:
+    """The layer, as a stock one."""
+    if is_dynamo_compiling():
+        return _given_back_uncompiled(layer) if type(layer) in _STOCK_KINDS else layer
+    with _lock:
+        if kind := _STOCK_KINDS.get(type(layer)):
+            state, stock = super(type(layer), layer).__dict__, object.__new__(kind)
+            vars(stock).update(state)
+            if share := vars(stock).pop("share", None):
+                share.loan.is_whole = False
+                unobserved(_fill, stock, share, inference=torch.is_inference_mode_enabled())
+            state.update(vars(stock))
+            object.__setattr__(layer, "__class__", kind)
+            state.pop("share", None)
+    return layer
+
+
+_given_back_uncompiled = uncompiled(given_back)
+
+
+@cache
+def _lent_kind(kind: Any) -> type:
+    def stocks(name: str) -> Any:
+        return property(lambda layer: getattr(given_back(layer), name))
+
+    class Lent(kind):  # type: ignore[misc]
+        __slots__ = ()
+        keys, values, __dict__ = stocks("keys"), stocks("values"), stocks("__dict__")
+        __reduce_ex__, update = stocks("__reduce_ex__"), stocks("update")
+        if kind is DynamicSlidingWindowLayer:
+            cumulative_length = property(lambda layer: layer.share.length)
+        elif kind in _STATIC:
+            cumulative_length_int = property(lambda layer: layer.share.length)
+            cumulative_length = stocks("cumulative_length")
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            setattr(given_back(self), name, value)
+
+        def get_seq_length(self) -> int:
+            is_cross = self.share.is_cross
+            return given_back(self).get_seq_length() if is_cross else self.share.length
+
+        def crop(self, *arguments: Any, **keywords: Any) -> None:
+            can_wait = CROP_REMOVES and kind not in _STATIC and not self.share.is_cross
+            can_wait &= not self.is_sliding or _records(self)
+            if not (can_wait and len(arguments) == 1 and -self.share.length < arguments[0] <= 0):
+                return given_back(self).crop(*arguments, **keywords)
+            return self.note("crop", int(arguments[0]))
+
+        def reorder_cache(self, beam_idx: Tensor) -> None:
+            if beam_idx.dtype not in (torch.int32, torch.int64) or beam_idx.dim() != 1:
+                return given_back(self).reorder_cache(beam_idx)
+            return self.note("reorder_cache", beam_idx.tolist())
+
+        def note(self, name: str, argument: Any) -> None:
+            self.share.edits.append((name, argument))
+            self.share.loan.is_edited = True
+
+    Lent.__name__ = kind.__name__
+    _STOCK_KINDS[Lent] = kind
+    return Lent
+
+
+def layers_in(cache: Any, count: int) -> list[Any] | None:
+    """Its first layers, unless updating it would do more than to update one of them."""
+    code = _CACHE_CODE.get(type(cache))
+    if code is None or cache.offloading or code.why_changed(cache):
+        return None
+    while len(cache.layers) < count and cache.layer_class_to_replicate is not None:
+        cache.layers.append(cache.layer_class_to_replicate())
+    return cache.layers[:count] if len(cache.layers) >= count else None
+
+
+def is_known(layer: Any) -> bool:
+    return type(layer) in _LAYER_CODE and not _LAYER_CODE[type(layer)].why_changed(layer)
+
+
+def give_back_static(cache: Any) -> None:
+    """Stock writes to a static layer's tensors in place, so people may hold on to them."""
+    if type(cache) is EncoderDecoderCache:
+        give_back_static(cache.self_attention_cache)
+        give_back_static(cache.cross_attention_cache)
+    for layer in cache.layers if type(cache) is StaticCache else ():
+        given_back(layer)
+
+
+def _apply_edits(loan: _Loan, own: list[Any], cross: list[Any]) -> bool:
+    """False, with nothing changed, unless every layer has had the same, and they fit the loan."""
+    edits, beams, samples = own[0].share.edits, loan.beams, len(loan.native.lengths)
+    orders = [order for name, order in edits if name != "crop"]
+    if any(layer.share.edits != edits for layer in own):
+        return False
+    for order in orders + [order for layer in cross for _, order in layer.share.edits]:
+        group = beams if cross else samples
+        if [parent // group for parent in order] != [i // group for i in range(samples)]:
+            return False
+    length, is_cropped = own[0].share.length, len(orders) < len(edits)
+    sliding = [layer for layer in own if layer.is_sliding] if is_cropped else []
+    if any(max(0, length + 1 - layer.sliding_window) < layer.share.first for layer in sliding):
+        return False
+    loan.is_whole = False  # For an interrupt.
+    for order in orders:
+        loan.native.reorder(order)
+    for layer in sliding:
+        layer.share.first = max(0, length + 1 - layer.sliding_window)
+    for layer in own + cross:
+        layer.share.edits = []
+        if orders and isinstance(layer, StaticLayer):
+            layer.share.first = 0
+    loan.length, loan.is_edited, loan.is_whole = length, False, True
+    return True
+
+
+def _new_loan(borrower: Borrower, own: list[Any], cross: list[Any], dtype: Any) -> _Loan | None:
+    layers = [given_back(layer) for layer in own + cross]
+    if not all(map(is_known, layers)) or len(set(map(id, layers))) < len(layers):
+        return None
+    lengths = {int(layer.get_seq_length()) for layer in own}
+    if len(lengths) > 1 or any(layer.is_sliding for layer in cross):
+        return None
+    if borrower.windows is None and any(type(layer) in _STATIC for layer in layers):
+        return None  # Its masks span all of its room.
+    limits = [
+        layer.get_max_length()
+        for layer, window in zip(own, borrower.windows or [None] * len(own), strict=True)
+        if type(layer) is not DynamicLayer and (window is None or window != _window_of(layer))
+    ]
+    codes = [_LAYER_CODE[kind] for kind in set(map(type, layers))]
+    references = list(map(weakref.ref, layers))
+    return _Loan(borrower, dtype, references, codes, min(limits, default=torch.inf), *lengths)
 
 
 class CachedStep:
-    """Nothing in the user's cache changes before ``commit``."""
+    """What the cache holds changes only in ``commit``."""
 
-    def __init__(self, own: list[Entry], cross: list[Entry]) -> None:
-        self.own, self.cross, self.past = own, cross, own[0].length
-        self.has_memory = bool(cross) and cross[0].is_complete
-        self.held = _HELD.pop(own[0].layer, None)  # It is freed, unless this step commits.
+    def __init__(self, cache: Any, loan: _Loan, own: list[Any], cross: list[Any]) -> None:
+        self.cache, self.loan, self.own, self.cross = cache, loan, own, cross
+        self.past, self.is_new = loan.length, loan.native is None
+        self.needs_memory = bool(cross) and not cache.is_updated.get(0)
 
     @staticmethod
-    def of(cache: Any, layers: list[Parts], crosses: bool) -> "CachedStep | None":
-        """None if its layers differ, or hold a memory's keys that are not the stack's own."""
-        is_pair = layers[0].cross_attention is not None
-        own: Any = [own_entry(cache, parts.attention.core, is_pair) for parts in layers]
-        cores = [p.cross_attention.core for p in layers if p.cross_attention and crosses]
-        cross: Any = [cross_entry(cache, core) for core in cores]
-        if not (CAN_COUNT_OWNERS and all(own) and all(cross)):
+    def of(cache: Any, borrower: Borrower, dtype: Any, tokens: int) -> "CachedStep | None":
+        """None if the cache is not for a stack, as when its layers differ in length."""
+        count, is_pair = len(borrower.heads), type(cache) is EncoderDecoderCache
+        if is_pair != borrower.crosses:
             return None
-        if len({e.length for e in own}) > 1 or len({e.length for e in cross}) > 1:
+        own = layers_in(cache.self_attention_cache if is_pair else cache, count)
+        cross = layers_in(cache.cross_attention_cache, count) if is_pair else []
+        if not own or cross is None:
             return None
-        if len({id(entry.layer) for entry in own}) < len(own):  # A layer that is run twice.
+        has_memory = {bool(cache.is_updated.get(index)) for index in range(len(cross))}
+        loan = own[0].share.loan if type(own[0]) in _STOCK_KINDS else None
+        if not (
+            loan
+            and loan.is_whole
+            and False not in has_memory
+            and (loan.borrower, loan.dtype) == (borrower, dtype)
+            and loan.layers == list(map(weakref.ref, own + cross))
+            and not any(code.why_changed(object.__new__(code.kind)) for code in loan.codes)
+            and (not loan.is_edited or _apply_edits(loan, own, cross))
+        ):
+            loan = _new_loan(borrower, own, cross, dtype)
+            if len(has_memory | {bool(layer.get_seq_length()) for layer in cross}) > 1:
+                return None
+        if loan is None or (True in has_memory and not loan.length):
             return None
-        step = CachedStep(own, cross)
-        if not step.has_memory:
-            return step
-        held = step.held.cross if step.held else []
-        return step if _lie_in(cross, held) and cross[0].length == held[0][0].shape[2] else None
+        fits = loan.length + tokens <= loan.most_tokens
+        return CachedStep(cache, loan, own, cross) if fits else None
 
-    def native(self, stack: Stack, x: Tensor) -> StackCache:
-        """With the tokens that the layers hold now, and room for those of x."""
-        held, past, length = self.held, self.past, self.past + x.shape[1]
-        if held and past and length <= held.native.capacity and self._is_intact(held):
-            held.native.crop([past] * len(held.native.lengths))
-            return held.native
-        # A beam search replaces the tensors at every step, so room in them would be wasted.
-        is_replaced = held and length <= held.native.capacity
-        capacity = -(-(length + (0 if is_replaced else length // 4 + 32)) // _ROUND) * _ROUND
-        if held and self.has_memory:  # A fork shares the memory's keys and values.
-            native = held.native.fork()
-            native.crop([0] * len(native.lengths))
-            native.reserve(capacity)
-        else:
-            native = StackCache(stack.native, len(x), capacity, str(x.dtype).removeprefix("torch."))
-        if past:
-            others = [None] * (1 + bool(self.cross))  # For the other blocks of a layer.
-            keys = [tensor for entry in self.own for tensor in (entry.keys, *others)]
-            native.append(keys, [t for entry in self.own for t in (entry.values, *others)])
-        self.held = _Held(native, [], held.cross if held and self.has_memory else [])
-        return native
+    def native(self, stack: Stack, samples: int, tokens: int, expected: int = 0) -> StackCache:
+        """With room for the step's tokens, and for as many more as are expected."""
+        loan, length = self.loan, self.past + tokens
+        capacity = -(-(length + (expected or length // 4 + 32)) // _ROUND) * _ROUND
+        if not self.is_new:
+            if length > loan.native.capacity:
+                loan.native.reserve(capacity)
+            loan.native.crop([self.past] * samples)
+            return loan.native
 
-    def _is_intact(self, held: _Held) -> bool:
-        is_alone = all(_count_holders(entry) <= _SOLE_HOLDERS for entry in self.own)
-        return is_alone and _lie_in(self.own, held.own) and self.past <= held.native.lengths[0]
+        is_narrow = loan.borrower.rounds and loan.dtype == torch.float32
+        dtype = "float16" if is_narrow else str(loan.dtype).removeprefix("torch.")
+        all_forget = all(
+            window is None or (window == _window_of(layer) and not _records(layer))
+            for layer, window in zip(self.own, loan.borrower.windows or (), strict=False)
+        )
+        loan.native = StackCache(
+            stack.native, samples, capacity, dtype, 64 if all_forget else 2**62
+        )
+        if self.past:
+            keys, values = ([None] * len(stack.blocks) for _ in range(2))
+            cross = [] if self.needs_memory else self.cross
+            for block, layer, is_cross in self._blocks(self.own, cross):
+                tokens_of = (..., slice(None if is_cross else self.past), slice(None))
+                keys[block], values[block] = layer.keys[tokens_of], layer.values[tokens_of]
+            loan.native.append(keys, values, self.past)
+        return loan.native
+
+    def _blocks(self, own: list[Any], cross: list[Any]) -> Iterator[tuple[int, Any, bool]]:
+        each = 2 + self.loan.borrower.crosses
+        yield from ((each * index, layer, False) for index, layer in enumerate(own))
+        yield from ((each * index + 1, layer, True) for index, layer in enumerate(cross))
 
     def commit(self, tokens: int) -> None:
-        held, blocks, length = self.held, 2 + bool(self.cross), self.past + tokens
-        assert held is not None
-
-        def buffers(block: int) -> list[tuple[Any, ...]]:
-            pairs: Any = [
-                held.native.read(i * blocks + block, "torch") for i in range(len(self.own))
-            ]
-            return [(*pair, _place_of(*pair)) for pair in pairs]
-
-        if not held.own:
-            held.own.extend(buffers(0))
-            for buffer in (tensor for *pair, _ in held.own for tensor in pair):
-                buffer[:, :, length:].zero_()  # A pickle of a view holds all of its storage.
-        for entry, (keys, values, _) in zip(self.own, held.own, strict=True):
-            entry.keys, entry.values = keys.narrow(2, 0, length), values.narrow(2, 0, length)
-            entry.commit()
-        if self.cross and not self.has_memory:
-            held.cross[:] = buffers(1)
-            for entry, (keys, values, _) in zip(self.cross, held.cross, strict=True):
-                entry.keys, entry.values = keys.detach(), values.detach()
-                entry.commit()
-        _HELD[self.own[0].layer] = held
+        loan = self.loan
+        loan.length = self.past + tokens
+        for block, layer, is_cross in self._blocks(self.own, self.cross) if self.is_new else ():
+            past = 0 if is_cross else self.past
+            if type(layer) in _STATIC:
+                first = past
+                if not layer.is_initialized:
+                    keys = loan.native.read(block, "torch")[0][:1, :, :0].to(loan.dtype)
+                    keys = keys.expand(len(loan.native.lengths), -1, -1, -1)
+                    layer.lazy_initialization(keys, keys)
+            else:
+                first = past - layer.keys.shape[2] if past else 0
+                nothing = torch.empty(0, dtype=loan.dtype, device="cpu")
+                layer.lazy_initialization(nothing, nothing)
+            layer.share = _Share(loan, block, is_cross, first)
+            layer.__class__ = _lent_kind(type(layer))
+        if self.needs_memory:
+            self.cache.is_updated.update(dict.fromkeys(range(len(self.cross)), True))

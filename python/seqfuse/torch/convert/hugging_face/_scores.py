@@ -1,0 +1,102 @@
+"""What generate() does to each step's scores, with the same results in fewer passes over them."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList
+
+from seqfuse.torch._internals import without_subclass_overrides
+from seqfuse.torch.guard._known_code import KnownCode
+
+_BLOCK = 64  # Scores that are passed over together if their largest is too small.
+
+# The processors that only forbid some tokens: which those are, after so many tokens.
+_FORBIDDEN: dict[str, Callable[[Any, int], Any]] = {
+    "SuppressTokensLogitsProcessor": lambda p, _: p.suppress_tokens,
+    "SuppressTokensAtBeginLogitsProcessor": lambda p, length: (
+        p.begin_suppress_tokens if length == p.begin_index else None
+    ),
+    "MinLengthLogitsProcessor": lambda p, length: p.eos_token_id if length < p.min_length else None,
+    "MinNewTokensLengthLogitsProcessor": lambda p, length: (
+        p.eos_token_id if length - p.prompt_length_to_skip < p.min_new_tokens else None
+    ),
+}
+
+
+@cache
+def _code_of(kind: type) -> KnownCode:
+    return KnownCode(kind, [n for n in ("__call__", "put", "end") if n in dir(kind)])
+
+
+def is_shipped(callback: Any) -> bool:
+    """Whether it is a processor, a criterion or a streamer that runs only transformers' code."""
+    kind = type(callback)
+    if not kind.__module__.startswith("transformers.generation.") or "Prefix" in kind.__name__:
+        return False
+    return not _code_of(kind).why_changed(callback)
+
+
+class Processors(LogitsProcessorList):  # type: ignore[misc]
+    """Stock compares each of the vocabulary's ids with those that it forbids, at every step."""
+
+    forbidden: list[Any]
+    may_overwrite = is_greedy = False
+
+    @staticmethod
+    def of(stock: Any, config: Any) -> Any:
+        if type(stock) is not LogitsProcessorList or not is_shipped(stock):
+            return stock
+        ours, has_beams = Processors(stock), (config.num_beams or 1) > 1
+        ours.forbidden = [is_shipped(p) and _FORBIDDEN.get(type(p).__name__) for p in stock]
+        ours.may_overwrite = has_beams or not config.output_logits
+        ours.is_greedy = not (has_beams or config.do_sample or config.output_scores)
+        return ours
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **keywords: Any) -> Tensor:
+        is_ours = self.may_overwrite
+        for processor, forbidden in zip(self, self.forbidden, strict=True):
+            if not (forbidden and scores.is_cpu):
+                scores = LogitsProcessorList([processor])(input_ids, scores, **keywords)
+                is_ours = False
+            elif (tokens := forbidden(processor, input_ids.shape[-1])) is not None:
+                scores, is_ours = scores if is_ours else scores.clone(), True
+                within = [t for t in tokens.view(-1).tolist() if 0 <= t < scores.shape[-1]]
+                scores[:, within] = -math.inf
+        is_plain = type(scores) is Tensor and scores.is_cpu and scores.dtype == torch.float32
+        return scores.as_subclass(Scores) if self.is_greedy and is_plain else scores
+
+
+class Scores(Tensor):
+    """[samples, candidates], of which stock is about to ask for the best."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        with without_subclass_overrides():
+            if function is torch.topk and len(arguments) == 1 and [*keywords] == ["k"]:
+                return _top_k(arguments[0], keywords["k"])
+            if function is torch.argmax and keywords == {"dim": -1}:
+                # NumPy's is vectorised, and it too takes the first of equals, or of NaNs.
+                return torch.from_numpy(arguments[0].numpy().argmax(-1))
+            return function(*arguments, **keywords)
+
+
+def _top_k(scores: Tensor, k: int) -> Any:
+    """The k best lie in the k blocks with the best maxima, or after the last whole block."""
+    samples, count = scores.shape
+    whole = count - count % _BLOCK
+    if whole > 4 * _BLOCK * k:
+        blocks = scores[:, :whole].unflatten(1, (-1, _BLOCK)).amax(2).topk(k + 1).indices
+        places = blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK, device="cpu")
+        rest = torch.arange(whole, count, device="cpu").expand(samples, -1)
+        places = torch.cat([places.flatten(1), rest], 1)
+        values, chosen = scores.gather(1, places).topk(k + 1)
+        if (values[:, :-1] > values[:, 1:]).all():  # Stock has its own way with ties.
+            return values[:, :k], places.gather(1, chosen[:, :k])
+    return torch.topk(scores, k)

@@ -1,0 +1,363 @@
+"""generate() and the caches of converted models against stock's, on tiny random models."""
+
+import contextlib
+import copy
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache as remembered
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from support import assert_close, stack_calls
+from tiny_families import GENERATORS, LEFT, RIGHT, inputs_for, tiny
+from transformers import DynamicCache, GenerationMixin, StaticCache
+
+import seqfuse.torch as sf
+from seqfuse.torch.convert.hugging_face import _scores
+from seqfuse.torch.dispatch._stack import Stack
+
+FULL = torch.ones_like(LEFT)
+PROMPT = torch.tensor([[3, 4, 5] * 3])
+WINDOWS = {
+    "mistral": {"sliding_window": 4},
+    "qwen3": {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1},
+}
+
+
+def new_pair(name, implementation="sdpa", **settings):
+    stock = tiny(name, implementation, GENERATORS[name], **settings)
+    return sf.freeze(copy.deepcopy(stock)), stock
+
+
+@remembered
+def pair(name, implementation="sdpa"):
+    """Ours and stock, for tests that leave them as they are."""
+    return new_pair(name, implementation, **WINDOWS.get(name, {}))
+
+
+def contents(value):
+    if isinstance(value, transformers.EncoderDecoderCache):
+        return contents([value.self_attention_cache, value.cross_attention_cache])
+    if isinstance(value, transformers.Cache):
+        return [(torch.tensor(int(x.get_seq_length())), x.keys, x.values) for x in value.layers]
+    if isinstance(value, dict):
+        return {name: contents(item) for name, item in value.items()}
+    return [contents(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def generated(model, mask=None, tokens=6, **settings):
+    """All that it returns, and the next number that PyTorch would draw."""
+    inputs = {"input_ids": PROMPT} if mask is None else inputs_for(model, mask)
+    inputs.pop("decoder_input_ids", None)
+    asked = {"return_dict_in_generate": True, "output_scores": True, "max_new_tokens": tokens}
+    torch.manual_seed(0)
+    # Whisper's own generate() needs a real checkpoint's settings.
+    with mock.patch.object(
+        transformers.WhisperForConditionalGeneration, "generate", GenerationMixin.generate
+    ):
+        result = model.generate(**inputs | asked | settings)
+    return type(result), result, torch.rand(1)
+
+
+def assert_generates_alike(models, *arguments, **settings):
+    """Returns the stacks that ran."""
+    with stack_calls() as stacks:
+        kind, *actual = generated(models[0], *arguments, **settings)
+    expected_kind, *expected = generated(models[1], *arguments, **settings)
+    assert kind is expected_kind
+    assert_close(contents(actual), contents(expected))
+    return stacks
+
+
+def to_logits(stacks):
+    return [stack for stack in stacks if stack.blocks[-1].operator.name == "linear"]
+
+
+@contextlib.contextmanager
+def copies_in():
+    """The steps that had to copy earlier tokens into a new cache."""
+    made, known, run = [], [], Stack.run
+
+    def recording(self, tensors, cache):
+        if cache is not None and not any(cache is one for one in known):
+            known.append(cache)
+            made.extend(cache.lengths[:1] if cache.lengths[0] else [])
+        return run(self, tensors, cache)
+
+    with mock.patch.object(Stack, "run", recording):
+        yield made
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"num_beams": 3}, {"cache_implementation": "static"}],
+    ids=["greedy", "beams", "static"],
+)
+def test_each_step_is_one_stack_to_the_logits(name, settings):
+    for mask in (LEFT, FULL):
+        with copies_in() as copies:
+            stacks = assert_generates_alike(pair(name), mask, min_new_tokens=6, **settings)
+        assert len(to_logits(stacks)) == 6 and not copies
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gpt2", "bart"])
+def test_eager_attention(name):
+    for beams in (1, 2):
+        stacks = assert_generates_alike(
+            pair(name, "eager"), LEFT, min_new_tokens=6, num_beams=beams
+        )
+        assert len(to_logits(stacks)) >= 5  # A prompt's padding sees no key.
+
+
+@pytest.mark.parametrize("name", ["qwen3", "t5"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "top_k": 5, "top_p": 0.9, "temperature": 0.7},
+        {"do_sample": True, "num_return_sequences": 2, "output_logits": True, "min_length": 6},
+        {"do_sample": True, "num_beams": 2},
+        {"num_beams": 2, "cache_implementation": "static", "num_return_sequences": 2},
+        {"eos_token_id": list(range(2, 30, 3)), "do_sample": True},
+        {"suppress_tokens": [*range(3, 20), 99], "begin_suppress_tokens": [21, 22, 23]},
+        {"repetition_penalty": 2.0, "no_repeat_ngram_size": 2, "output_logits": True},
+        {"max_time": 100.0, "return_dict_in_generate": False, "output_scores": False},
+        {"output_hidden_states": True},
+        {"tokens": 1},
+        {"tokens": 70, "min_new_tokens": 70},
+    ],
+    ids=lambda settings: " ".join(settings),
+)
+def test_settings(name, settings):
+    assert_generates_alike(pair(name), LEFT, **settings)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3", "t5"])
+@pytest.mark.parametrize("drafts", ["prompt_lookup_num_tokens", "assistant_model"])
+def test_drafted_tokens_are_cropped_in_place(name, drafts):
+    results, is_lookup = [], drafts != "assistant_model"
+    with copies_in() as copies:
+        for model, assistant in zip(
+            pair(name), pair("t5" if name == "t5" else "qwen2"), strict=True
+        ):
+            results.append(
+                generated(model, tokens=12, **{drafts: 3 if is_lookup else assistant})[1]
+            )
+            assert not (is_lookup and copies)
+    assert_close(*map(contents, results))
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 2.0},
+        {"rope_type": "dynamic", "factor": 2.0},
+        {"rope_type": "yarn", "factor": 2.0},
+        {"rope_type": "llama3", "factor": 2.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        {"rope_type": "longrope", "factor": 2.0, "short_factor": [1] * 3, "long_factor": [3] * 3},
+    ],
+    ids=lambda scaling: scaling["rope_type"],
+)
+def test_rotary_scalings(scaling):
+    if scaling["rope_type"] not in ("linear", "dynamic"):
+        scaling = scaling | {"original_max_position_embeddings": 11}
+    longest = 11 if scaling["rope_type"] == "dynamic" else 22
+    models = new_pair("llama", rope_parameters=scaling, max_position_embeddings=longest)
+    for mask in (LEFT, FULL):
+        stacks = assert_generates_alike(models, mask, min_new_tokens=6)
+        assert len(to_logits(stacks[-6:])) == 6
+
+
+def test_a_streamer_gets_each_token():
+    puts = []
+    for model in pair("llama"):
+        streamer = mock.Mock(["put", "end"])
+        generated(model, LEFT, streamer=streamer)
+        puts.append([call.args for call in streamer.mock_calls])
+    assert len(puts[0]) > 3
+    assert_close(*puts)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+@pytest.mark.parametrize("change", ["hook", "weight"])
+def test_a_logits_processor_may_change_the_model(change, beams):
+    results = []
+    for model in new_pair("llama"):
+
+        def processor(ids, scores, model=model):
+            mlp = model.model.layers[1].mlp
+            if ids.shape[1] == 11 and change == "hook":
+                mlp.register_forward_hook(lambda _, __, y: -y)
+            elif ids.shape[1] == 11:
+                mlp.up_proj.weight.data = -mlp.up_proj.weight.data
+            return scores
+
+        settings = {"logits_processor": [processor], "min_new_tokens": 6, "num_beams": beams}
+        results.append(contents(generated(model, **settings)[1]))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "path", ["", "model", "lm_head", "model.norm", "model.rotary_emb", "model.embed_tokens"]
+)
+def test_hooks_see_every_step(path):
+    models, seen = new_pair("llama"), []
+    for model in models:
+        model.get_submodule(path).register_forward_hook(lambda *_, m=model: seen.append(m))
+    assert_generates_alike(models, min_new_tokens=6)
+    assert seen == [models[0]] * 6 + [models[1]] * 6
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (transformers.LlamaForCausalLM, "forward"),
+        (transformers.LlamaModel, "forward"),
+        (transformers.LlamaForCausalLM, "prepare_inputs_for_generation"),
+        (transformers.models.llama.modeling_llama, "create_causal_mask"),
+        (transformers.MinNewTokensLengthLogitsProcessor, "__call__"),
+        (transformers.EosTokenCriteria, "__call__"),
+    ],
+)
+def test_patches_see_every_step(owner, name):
+    ours, original = pair("llama")[0], getattr(owner, name)
+    with mock.patch.object(owner, name, autospec=True, side_effect=original) as patch:
+        generated(ours, min_new_tokens=6)
+    assert patch.call_count == 6
+
+
+def test_positions_past_the_table_fail_as_in_stock():
+    for model in new_pair("gpt2", n_positions=11):
+        generated(model, tokens=3, min_new_tokens=3)
+        with pytest.raises(IndexError):
+            generated(model, tokens=4, min_new_tokens=4)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3"])
+@pytest.mark.parametrize("kind", ["dynamic", "without a config", "static"])
+@torch.no_grad()
+def test_a_prefix_can_be_reused(name, kind):
+    results = []
+    for model in pair(name):
+        config = {} if kind == "without a config" else {"config": model.config}
+        prefix = StaticCache(model.config, 20) if kind == "static" else DynamicCache(**config)
+        logits = [model(PROMPT[:, part], cache=prefix).logits for part in (slice(5), slice(5, 7))]
+        with ThreadPoolExecutor(2) as threads:
+            copies = list(threads.map(copy.deepcopy, [prefix] * 2))
+        used = [*copies, pickle.loads(pickle.dumps(prefix)), prefix]
+        results.append(contents([logits, [generated(model, cache=c)[1] for c in used]]))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_cache_can_be_saved_with_safetensors(name):
+    loaded = []
+    for model in pair(name):
+        layers = enumerate(generated(model, RIGHT, num_beams=2)[1].cache)
+        tensors = {f"{i}.{j}": t for i, x in layers for j, t in enumerate(x) if t is not None}
+        loaded.append(safetensors.torch.load(safetensors.torch.save(tensors)))
+    assert_close(*(dict(sorted(tensors.items())) for tensors in loaded))
+
+
+EDITS = {
+    "crop": lambda cache: cache.crop(-2),
+    "reorder": lambda cache: cache.reorder_cache(torch.tensor([2, 0, 0])),
+    "reorder one layer": lambda cache: (
+        getattr(cache, "self_attention_cache", cache)
+        .layers[1]
+        .reorder_cache(torch.tensor([2, 0, 0]))
+    ),
+    "select": lambda cache: cache.batch_select_indices(torch.tensor([1, 1, 0])),
+    "reset": lambda cache: cache.reset(),
+}
+
+
+@pytest.mark.parametrize("name", ["llama", "bart"])
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("is_read", [False, True])
+@torch.no_grad()
+def test_a_loop_of_ones_own_may_edit_the_cache(name, edit, is_read):
+    results = []
+    for model in pair(name):
+        inputs, cache = {"input_ids": inputs_for(model, FULL)["input_ids"]}, DynamicCache()
+        if name == "bart":
+            inputs = {"encoder_outputs": model.get_encoder()(**inputs)}
+            inputs["decoder_input_ids"] = torch.arange(3, 15).view(3, 4)
+            cache = transformers.EncoderDecoderCache(cache, DynamicCache())
+        with copies_in() as copies:
+            found = [model(**inputs, cache=cache).logits for _ in range(2)]
+            assert not copies
+        EDITS[edit](cache)
+        found.append(contents(cache) if is_read else None)
+        found += [model(**inputs, cache=cache).logits for _ in range(2)]
+        results.append([found, contents(cache)])
+    assert_close(*results)
+
+
+@torch.no_grad()
+def test_a_static_caches_tensors_stay_its_own():
+    results = []
+    for model in pair("llama"):
+        model(PROMPT, cache=(cache := StaticCache(model.config, 20)))
+        keys = cache.layers[0].keys
+        model(PROMPT, cache=cache)
+        keys[:, :, 0] = 0
+        results.append([keys.clone(), model(PROMPT[:, :1], cache=cache).logits])
+        with pytest.raises(IndexError):
+            model(PROMPT, cache=cache)
+    assert_close(*results)
+
+
+def test_a_cache_and_its_model_go_with_their_last_references():
+    model = new_pair("llama")[0]
+    gc.collect()
+    gc.disable()
+    try:
+        cache = model.generate(PROMPT, max_new_tokens=2, return_dict_in_generate=True).cache
+        references = [weakref.ref(cache.layers[0]), weakref.ref(model), weakref.ref(model.model)]
+        del cache, model
+        assert not any(reference() for reference in references)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("count", [50, 4096, 5003])
+def test_a_beam_searchs_top_k_is_stocks(count):
+    scores = torch.randn(3, count, generator=torch.Generator().manual_seed(0))
+    scores[1, -1], scores[2, 10:20] = 9, torch.arange(10) + 5
+    tied, few = scores.round(), scores.masked_fill(torch.arange(count) > 2, -torch.inf)
+    for given in (scores, tied, few):
+        actual = torch.topk(given.as_subclass(_scores.Scores), k=6)
+        assert all(map(torch.equal, actual, torch.topk(given, 6)))
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+@torch.no_grad()
+def test_a_token_has_the_same_bits_in_a_prompt_alone_and_in_a_batch(precision):
+    stock = tiny("llama", head=GENERATORS["llama"], hidden_size=64, head_dim=16)
+    model, ids = (
+        sf.freeze(copy.deepcopy(stock), precision=precision),
+        inputs_for(stock)["input_ids"],
+    )
+    whole, cache = model(ids, cache=DynamicCache()), DynamicCache()
+    alone = torch.cat([model(token, cache=cache).logits for token in ids[1:2].split(1, 1)], 1)
+    assert torch.equal(alone, whole.logits[1:2])
+    actual, expected = (one.layers[0].keys for one in (whole.cache, stock(ids).cache))
+    assert actual.dtype == expected.dtype and torch.equal(actual[1:2], cache.layers[0].keys)
+    assert torch.cosine_similarity(actual.flatten(), expected.flatten(), 0) > 0.999
+    assert torch.equal(actual, actual.half().float()) == (precision == "int8")
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.parametrize("settings", [{"num_beams": 2}, {"cache_implementation": "static"}, None])
+def test_a_cache_that_has_slid_far(name, settings):
+    results = []
+    for model in pair(name):
+        given = settings or {"cache": DynamicCache()}  # Which keeps every token.
+        results.append(generated(model, tokens=150, min_new_tokens=150, **given)[1])
+    assert_close(*map(contents, results))
