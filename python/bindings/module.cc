@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bound_operator.h"
+#include "families.h"
 #include "fingerprint.h"
 #include "generator.h"
 #include "gpu_call.h"
@@ -191,6 +192,7 @@ NB_MODULE(_native, module) {
   BindModels(module);
   BindGenerator(module);
   BindStack(module);
+  BindFamilies(module);
   BindRings(module);
   BindGpu(module);
   BindQuickChecks(module);

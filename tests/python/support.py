@@ -14,6 +14,7 @@ import seqfuse.torch as sf
 from seqfuse.torch.dispatch._operators import Operator
 from seqfuse.torch.dispatch._routing import BREAK_EVEN
 from seqfuse.torch.dispatch._stack import Stack
+from seqfuse.torch.dispatch._transformer import Transformer
 
 # Relative to the largest value of a tensor. The tests' sums have at most a few hundred terms, and
 # their modules round to the dtype a handful of times in a row.
@@ -129,8 +130,25 @@ def our_calls():
     def blocks(stack, _):
         calls.extend(block.operator.name for block in stack.blocks)
 
-    with mock.patch.object(Operator, "run", recording), stack_calls(blocks):
+    with (
+        mock.patch.object(Operator, "run", recording),
+        stack_calls(blocks),
+        model_calls(lambda *_: calls.append("encoder")),
+    ):
         yield calls
+
+
+@contextlib.contextmanager
+def model_calls(watch):
+    """Tells `watch` the tokens of each whole native model, and whether only first rows are read."""
+    run_natively = Transformer.run
+
+    def recording(self, ids, real, token_types, y, angles, skips_padding, first_only):
+        run_natively(self, ids, real, token_types, y, angles, skips_padding, first_only)
+        watch(int(real.sum()) if skips_padding else ids.numel(), first_only)
+
+    with mock.patch.object(Transformer, "run", recording):
+        yield
 
 
 @contextlib.contextmanager
@@ -154,16 +172,18 @@ def attended_tokens():
     counts, run_natively = [], Operator.run
 
     def recording(self, tensors, *arguments):
-        if self.name == "encoder":
-            counts.append(tensors["ids[0]"].numel())
-        elif self.name == "multi_head_attention":
+        if self.name == "multi_head_attention":
             counts.append(tensors["query"].shape[:-1].numel())
         return run_natively(self, tensors, *arguments)
 
     def of_stack(_, x):
         counts.append(x.shape[:-1].numel())
 
-    with mock.patch.object(Operator, "run", recording), stack_calls(of_stack):
+    with (
+        mock.patch.object(Operator, "run", recording),
+        stack_calls(of_stack),
+        model_calls(lambda tokens, _: counts.append(tokens)),
+    ):
         yield counts
 
 

@@ -23,7 +23,7 @@ from tiny_families import HOLES, LEFT, RIGHT, TEXT_ENCODERS, TEXTS, inputs_for, 
 import seqfuse
 import seqfuse.torch as sf
 from seqfuse import ArgumentError, load_encoder
-from seqfuse.torch.convert.hugging_face._families import FAMILIES
+from seqfuse._native import facts_of
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 QUERY = "encoder.layer.1.attention.self.query"
@@ -120,22 +120,31 @@ def test_modernbert_as_transformers_4_saved_it(tmp_path, local):
     check(tmp_path, stock)
 
 
-@pytest.mark.parametrize("name", TEXT_ENCODERS)
+@pytest.mark.parametrize("name", [*TEXT_ENCODERS, "llama", "mistral", "qwen2", "qwen3", "gpt2"])
 def test_defaults_and_aliases_are_those_of_transformers(name):
-    encoder = FAMILIES[name.replace("-", "_")].text_encoder
-    config = transformers.AutoConfig.for_model(name.replace("_", "-"))
-    fields = {field for field in encoder.config.values() if isinstance(field, str)}
-    fields.discard("global_attn_every_n_layers")  # The config keeps only its layer_types.
-    assert {f: encoder.defaults[f] for f in fields} == {f: getattr(config, f) for f in fields}
-    assert (encoder.aliases or {}) == {
+    facts = facts_of(name.replace("-", "_"))
+    config, defaults = transformers.AutoConfig.for_model(name), facts["defaults"]
+    fields = {field for field in facts["config"].values() if field in defaults}
+    bases = {field for field in fields if field.endswith("rope_theta")}
+    fields -= {*bases, "global_attn_every_n_layers"}  # The config keeps only its layer_types.
+    if "use_sliding_window" in fields:  # Without this, the config forgets the window.
+        assert (
+            transformers.AutoConfig.for_model(name, use_sliding_window=True).sliding_window
+            == defaults["sliding_window"]
+        )
+        fields.remove("sliding_window")
+    assert {f: defaults[f] for f in fields} == {f: getattr(config, f) for f in fields}
+    assert facts.get("aliases", {}) == {
         field: alias for alias, field in config.attribute_map.items()
     }
-    if encoder.rotary:
-        every = encoder.defaults["global_attn_every_n_layers"]
-        assert config.layer_types.index("full_attention", 1) == every
+    if "rope_theta" in bases:
+        assert config.rope_parameters["rope_theta"] == defaults["rope_theta"]
+    elif bases:
+        assert (
+            config.layer_types.index("full_attention", 1) == defaults["global_attn_every_n_layers"]
+        )
         for kind, reach in (("full_attention", "global"), ("sliding_attention", "local")):
-            base = encoder.defaults[f"{reach}_rope_theta"]
-            assert config.rope_parameters[kind]["rope_theta"] == base
+            assert config.rope_parameters[kind]["rope_theta"] == defaults[f"{reach}_rope_theta"]
 
 
 @pytest.mark.parametrize(

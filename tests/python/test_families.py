@@ -1,4 +1,4 @@
-"""Each family of seqfuse/families.json against its stock self, on tiny random models."""
+"""Each family of quirks.json against its stock self, on tiny random models."""
 
 import copy
 import pickle
@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from support import assert_close, attended_tokens, our_calls, stack_calls
+from support import assert_close, attended_tokens, model_calls, our_calls, stack_calls
 from tiny_families import (
     GENERATORS,
     HOLES,
@@ -26,7 +26,7 @@ from tiny_families import (
 from transformers import AutoModel, AutoTokenizer, DynamicCache
 
 import seqfuse.torch as sf
-from seqfuse.torch.convert.hugging_face import _model
+from seqfuse import load_encoder
 from seqfuse.torch.convert.hugging_face._families import FAMILIES
 
 every_model = pytest.mark.parametrize("name", MODELS)
@@ -442,17 +442,36 @@ def test_a_padded_batch_is_one_operator(name, skip_padding):
 
 
 @pytest.mark.parametrize("name", TEXT_ENCODERS)
-def test_the_config_fields_give_the_operators_options(name):
-    model = sf.freeze(tiny(name))
-    family = FAMILIES[name.replace("-", "_")]
-    options = _model.operands_of(model, family).options
-    options = options | {"window": 2 * options.get("window_left", 0)}
-    # The other settings give shapes, which test_encoder_model.py checks by loading.
-    for option in ("num_layers", "d_model", "n_heads", "activation", "epsilon", "window"):
-        field = family.text_encoder.config.get(option, 0)
-        assert options[option] == (
-            model.config.to_dict()[field] if isinstance(field, str) else field
-        )
+@torch.no_grad()
+def test_a_frozen_model_has_the_loaders_bits(name, tmp_path):
+    stock = tiny(name)
+    stock.save_pretrained(tmp_path)
+    inputs = inputs_for(stock)
+    loaded = torch.from_numpy(load_encoder(tmp_path)(**inputs))
+    frozen = sf.freeze(stock, skip_padding=True)(**inputs)[0]
+    if FAMILIES[name.replace("-", "_")].text_encoder.rotary:  # Its angles are PyTorch's.
+        assert_close(frozen, loaded)
+    else:
+        assert torch.equal(frozen, loaded)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "first_only"),
+    [
+        *((name, {}, True) for name in TEXT_ENCODERS),
+        ("electra", {"embedding_size": 6}, True),
+        ("modernbert", {"classifier_pooling": "mean"}, False),
+    ],
+)
+@torch.no_grad()
+def test_a_classifiers_last_layer_computes_only_the_rows_that_it_reads(name, settings, first_only):
+    stock = tiny(name, head=transformers.AutoModelForSequenceClassification, **settings)
+    ours, seen = sf.freeze(copy.deepcopy(stock)), []
+    for mask in (RIGHT, torch.ones(3, 20, dtype=torch.bool)):
+        with model_calls(lambda _, is_first_only: seen.append(is_first_only)):
+            for pick in (lambda m: m, lambda m: m.base_model):
+                assert_close(*(pick(m)(**inputs_for(m, mask))[0] for m in (ours, stock)))
+        assert seen[-2:] == [first_only, False]
 
 
 @pytest.mark.parametrize("name", ["mpnet", "modernbert"])

@@ -1,4 +1,4 @@
-"""A tiny random model of each family of seqfuse/families.json, and inputs for it."""
+"""A tiny random model of each family whose layers we fuse, and inputs for it."""
 
 import torch
 import transformers

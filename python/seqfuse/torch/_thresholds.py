@@ -42,9 +42,8 @@ LEAST_DECODING = 1 << 21
 # Estimates of the padding, in tokens and as a share, that repays gathering the real tokens' keys.
 LEAST_PADDING = 64
 LEAST_PADDING_SHARE = 1 / 8
-# Layer by layer, padding gets no keys or values. That repays the layers' Python from about this
-# many multiply-adds in each.
-LEAST_SAVING = 1 << 26
+# With fewer tokens, a layer's time goes to reading its weights, however few rows it computes.
+LEAST_FOR_FIRST_ROWS = 32
 
 # Packing and unpacking cost about as much as packed weights save in this many short calls.
 CALLS_BEFORE_PACKING = 4

@@ -2,23 +2,39 @@
 
 import os
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 
-from seqfuse._native import is_dense_on_cpu
+from seqfuse._native import PLAIN, ArgumentError, is_dense_on_cpu, survey
 from seqfuse.torch._internals import TRACED_TENSORS, is_tracing
 from seqfuse.torch._thresholds import BREAK_EVEN
 from seqfuse.torch.cuda import OPERATORS as ON_GPU
-from seqfuse.torch.frozen._weight import TUNED_FLOATS, FrozenWeight
+from seqfuse.torch.frozen._weight import TUNED_FLOATS, FrozenWeight, operand_of
 
 ORDINARY_TENSORS = (Tensor, Parameter, FrozenWeight, *TRACED_TENSORS)
 ORDINARY_OR_NONE = frozenset((*ORDINARY_TENSORS, type(None)))
 
 SURVEYED = (Tensor, Parameter, FrozenWeight, torch.strided, TUNED_FLOATS)  # See quick_checks.cc.
 _TRACING = os.environ.get("SEQFUSE_TRACE") == "1"
+
+
+def as_operands(tensors: dict[str, Any], is_packable: dict[str, bool]) -> dict[str, Any]:
+    """What native code reads in their places, with gradients off. It may change the given dict."""
+    if survey(tensors, SURVEYED, is_packable, False) == PLAIN:
+        return tensors
+    operands = {}
+    for name, tensor in tensors.items():
+        if type(tensor) not in ORDINARY_OR_NONE:
+            raise ArgumentError(f"{name} is a {type(tensor).__name__}")
+        if type(tensor) is FrozenWeight:
+            operands[name] = operand_of(tensor, is_packable.get(name, False))
+        else:
+            operands[name] = tensor if tensor is None else tensor.resolve_neg()
+    return operands
 
 
 def why_no_kernel(data: Tensor, operator: str) -> str:

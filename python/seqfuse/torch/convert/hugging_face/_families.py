@@ -1,98 +1,66 @@
-"""The families whose layers we fuse, as seqfuse/families.json specifies them.
+"""The families whose layers we fuse: the library's facts about them, with quirks.json.
 
-These classes say what the file's fields mean. An entry with "like" is a JSON merge patch of the
-entry that it names. A path is dotted, and goes from the layer, or from a text encoder's base model.
+The native reader merges the two, and says which module fills which slot. docs/families.md says
+what each field means. A path is dotted, and goes from the layer, or from a base model.
 """
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Attention:
-    """Each dropout is the path of a dropout module, or of a rate."""
-
-    core: str  # The module that attends. It holds the config and the layer's index.
-    output: str
-    norm: str
-    head_dim: str  # The numbers of heads follow from it and the weights' shapes.
-    query: str | None = None
-    key: str | None = None
-    value: str | None = None
-    qkv: str | None = None  # Instead of those three.
-    scale: str | None = None  # By default, 1 / sqrt(head_dim).
-    query_norm: str | None = None
-    key_norm: str | None = None
-    dropout: str | None = None  # On the weights.
-    output_dropout: str | None = None
-    output_scale: str | None = None
+from seqfuse._native import read_families
 
 
-@dataclass(frozen=True)
-class FeedForward:
-    first: str
-    activation: str
-    second: str
-    norm: str
-    gate: str | None = None  # The projection that is activated, if that is not the first.
-    stacked_gate: bool = False  # The first holds the gate, and then itself.
-    dropout: str | None = None  # After the activation.
-    output_dropout: str | None = None
-    output_scale: str | None = None
+@dataclass(frozen=True, eq=False)
+class BlockLayout:
+    parts: tuple[
+        tuple[str, str, str, str], ...
+    ]  # Kind, path, and the slots of a weight and a bias.
+    options: dict[str, Any]
+    settings: dict[str, str] = field(default_factory=dict)  # The path of each live option,
+    rates: dict[str, str] = field(default_factory=dict)  # and of each dropout, or of its rate.
+    core: str = ""
+    head_dim: str = ""
+    activation: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
-    attention: Attention
-    feed_forward: FeedForward  # The file lists each kind that a config can choose.
-    cross_attention: Attention | None = None
-    normalize_before: bool = False
-    norm: str = "layer"  # Or "rms", by a class of the family's own.
-    positions: str | None = None  # "rotary" or "relative", if the layer is given them.
-    is_decoder: bool = False  # It may be causal, and takes a cache.
-    drop_path: str | None = None  # Stochastic depth, which keeps a training layer unfused.
-
-    # Ways of transformers' code, which a checkpoint does not need.
-    always_eager: bool = False  # It does not look its attention function up.
-    takes_is_causal: bool = False  # A call can override the core's setting.
+    attention: BlockLayout
+    feed_forward: BlockLayout
+    cross_attention: BlockLayout | None = None
+    positions: str | None = None
+    is_decoder: bool = False
+    drop_path: str | None = None
+    always_eager: bool = False
+    takes_is_causal: bool = False
     clamps_float16: bool = False
-    returns: str = "states"  # Or "tuple" of them, or "biases" after them, which it may compute.
+    returns: str = "states"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TextEncoder:
-    """The rest of a model that goes from token ids to hidden states."""
-
-    # Class names.
     model: str
-    classifier: str  # It reads only the first token, or only real ones.
-    output: str  # What the model returns, in transformers.modeling_outputs.
-
+    classifier: str
+    returns: str
     layers: str
     words: str
     embedding_norm: str
     embedding_dropout: str
-    # For src/models, which has no modules to ask: the field of config.json that has each setting,
-    # or its value. A window is twice as wide as a query sees on either side. A bias that has no
-    # setting is always there.
-    config: dict[str, str | float]
-    defaults: dict[str, str | float]  # Of the fields that a config.json may leave out.
-    aliases: dict[str, str] | None = None  # A field's other name, which wins if it has both.
-    stack: str | None = None  # The class that runs the layers, if that is not the model.
-    head: str | None = None  # The classifier's child that is handed all the hidden states.
+    stack: str | None = None
+    head: str | None = None
+    classifier_pooling: str | None = None
     token_types: str | None = None
     positions: str | None = None
-    positions_skip_padding: bool = False  # They count the other tokens, from past the padding's id.
-    embedding_projection: str | None = None  # After their norm, if they are narrower.
+    embedding_projection: str | None = None
     relative_bias: str | None = None
     rotary: str | None = None
     final_norm: str | None = None
     pooler: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Family:
     name: str  # Its package in transformers.models.
     layers: dict[str, tuple[Layout, ...]]  # By class name. The first that fits an instance holds.
@@ -103,59 +71,36 @@ class Family:
         return f"transformers.models.{self.name}.modeling_{self.name}"
 
 
-def _patched(base: Any, patch: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(patch, dict)):
-        return patch
-    merged = base | {name: _patched(base.get(name), value) for name, value in patch.items()}
-    return {name: value for name, value in merged.items() if value is not None}
-
-
-def _resolved(entries: dict[str, Any], name: str) -> dict[str, Any]:
-    entry = dict(entries[name])
-    return _patched(_resolved(entries, entry.pop("like")), entry) if "like" in entry else entry
+def _made(kind: Any, entry: dict[str, Any]) -> Any:
+    return kind(**{f.name: entry[f.name] for f in fields(kind) if f.name in entry})
 
 
 def _layouts(entry: dict[str, Any]) -> list[Layout]:
-    fields: dict[str, Any] = entry | {
-        n: Attention(**entry[n]) for n in entry if n.endswith("attention")
-    }
-    kinds = fields.pop("feed_forward")
-    return [Layout(feed_forward=FeedForward(**kind), **fields) for kind in kinds]
+    """One for each way to choose among its blocks' forms."""
+    blocks = entry["blocks"]
+    forms = product(*([_made(BlockLayout, form) for form in each] for each in blocks.values()))
+    return [_made(Layout, entry | dict(zip(blocks, chosen, strict=True))) for chosen in forms]
 
 
-def _read() -> dict[str, Family]:
-    data = json.loads((Path(__file__).parents[3] / "families.json").read_text())
-    layouts = {name: _layouts(_resolved(data["layouts"], name)) for name in data["layouts"]}
-    encoders = {n: e["text_encoder"] for n, e in data["families"].items() if "text_encoder" in e}
+def families_in(data: dict[str, Any]) -> dict[str, Family]:
+    layouts = {name: _layouts(entry) for name, entry in data["layouts"].items()}
+    encoders = {name: _made(TextEncoder, entry) for name, entry in data["models"].items()}
     return {
         name: Family(
             name,
-            {
-                kind: tuple(layout for choice in choices for layout in layouts[choice])
-                for kind, choices in entry["layers"].items()
-            },
-            TextEncoder(**_resolved(encoders, name)) if name in encoders else None,
+            {kind: tuple(x for n in names for x in layouts[n]) for kind, names in layers.items()},
+            encoders.get(name),
         )
-        for name, entry in data["families"].items()
+        for name, layers in data["layers"].items()
     }
 
 
-FAMILIES = _read()
-
-# The classes in transformers.activations that the operators have.
-ACTIVATIONS = {
-    "GELUActivation": "gelu",
-    "NewGELUActivation": "gelu_tanh",
-    "GELUTanh": "gelu_tanh",
-    "FastGELUActivation": "gelu_tanh",
-    "AccurateGELUActivation": "gelu_tanh",
-    "QuickGELUActivation": "quick_gelu",
-    "SiLUActivation": "silu",
-}
-
-_BY_MODULE = {family.module: family for family in FAMILIES.values()}
+_DATA = read_families(Path(__file__).with_name("quirks.json").read_text())
+FAMILIES = families_in(_DATA)
+ACTIVATIONS: dict[str, str] = _DATA["activation_classes"]  # Of transformers.activations.
+BY_MODULE = {family.module: family for family in FAMILIES.values()}
 
 
 def family_of(kind: type) -> Family | None:
     """The family that defines this very class."""
-    return _BY_MODULE.get(kind.__module__)
+    return BY_MODULE.get(kind.__module__)

@@ -1,11 +1,10 @@
-"""A frozen text encoder as one operator, for inference.
+"""A frozen text encoder as one native call from its ids, for inference.
 
 On one short query the weights sweep the caches between any two lines of Python, and the stock code
 around the layers would take half as long as the arithmetic does. For the same reason this uses as
 few of PyTorch's own operators as it can: each takes 50 microseconds or more from a cold cache.
 """
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,10 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqfuse._arguments import flatten
 from seqfuse._native import ArgumentError
-from seqfuse.torch._internals import buffers_of, children_of, is_tracing, weight_of
-from seqfuse.torch._thresholds import LEAST_SAVING
+from seqfuse.torch._internals import buffers_of, children_of, is_tracing, parameters_of, weight_of
 from seqfuse.torch._transformers import (
     implementation_of,
     masking_utils,
@@ -24,19 +21,9 @@ from seqfuse.torch._transformers import (
     records_outputs,
     tables_of,
 )
-from seqfuse.torch.convert.hugging_face import _layer, _loop
+from seqfuse.torch.convert.hugging_face import _layer, _loop, _padding
 from seqfuse.torch.convert.hugging_face._families import Family, TextEncoder
-from seqfuse.torch.convert.hugging_face._padding import (
-    GLOBAL,
-    LOCAL,
-    RealTokens,
-    is_asked_to_skip,
-    is_worth_packing_keys,
-    may_skip,
-    window_of,
-)
 from seqfuse.torch.convert.hugging_face._parts import (
-    Parameter,
     Parts,
     assemble,
     at,
@@ -44,41 +31,46 @@ from seqfuse.torch.convert.hugging_face._parts import (
     kinds_of,
     norm_of,
 )
-from seqfuse.torch.dispatch._operators import ENCODER, LINEAR, Options, Tensors
+from seqfuse.torch.dispatch._operators import LINEAR
 from seqfuse.torch.dispatch._routing import ORDINARY_TENSORS, is_slow_float64
-from seqfuse.torch.modules._blocks import CODE, Examiner, examined, passes_trial, rate_of
+from seqfuse.torch.dispatch._transformer import Transformer
+from seqfuse.torch.modules._blocks import CODE, LINEARS, Examiner, examined, passes_trial, rate_of
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+# Stock takes more than the native model does, such as mixed dtypes, and has its own errors.
+_REFUSALS = (ArgumentError, IndexError, NotImplementedError)
 
 
-class Operands(NamedTuple):
-    """The operator's parameters and options, and the modules that give it the rest."""
+class Whole(NamedTuple):
+    """The model keeps this, so nothing in it may hold the model."""
 
-    parameters: Tensors
-    options: Options
+    transformer: Transformer
     encoder: TextEncoder
-    embeddings: Any
     is_eager: bool
-    layer_types: list[str]  # If positions are rotary. Each type has angles of its own.
+    layer_types: set[str | None]
+    buffers: list[tuple[Tensor, list[list[int]]]]  # Default ids, and what they are taken to be.
 
 
 def forward(model: Any, family: Family, /, *arguments: Any, **keywords: Any) -> Any:
     inputs = None if is_tracing() or torch.is_grad_enabled() else _plain_inputs(arguments, keywords)
-    operands = inputs and operands_of(model, family)
-    if inputs and operands:
+    whole = inputs and operands_of(model, family)
+    if inputs and whole and all(ids.tolist() == usual for ids, usual in whole.buffers):
         ids, real, token_types = inputs
-        skips = real is not None and _skips(model, operands, real)
-        if real is None or skips or _suits_mask(operands, real):
-            # It refuses layers of several shapes or dtypes, which a change of `.data` can cause.
-            with suppress(ArgumentError):
-                return _encode(model, operands, ids, token_types, real, skips)
+        has_windows = _padding.LOCAL in whole.layer_types
+        needs_distances = has_windows or bool(whole.encoder.relative_bias)
+        stack = at(model, whole.encoder.layers.rpartition(".")[0])
+        skips, first_only = _padding.savings(stack, real, ids.numel(), needs_distances)
+        # Under eager attention's finite mask, a query that sees no key attends to all of them.
+        if real is None or skips or not whole.is_eager or (not has_windows and real.any(1).all()):
+            with suppress(*_REFUSALS):
+                return _encode(model, whole, ids, real, token_types, skips, first_only)
     if family.text_encoder and not family.text_encoder.stack:
         return _loop.forward(model, family, *arguments, **keywords)
     return type(model).forward(model, *arguments, **keywords)
 
 
-def operands_of(model: nn.Module, family: Family) -> Operands | None:
-    """None if the operator cannot stand for the model."""
+def operands_of(model: nn.Module, family: Family) -> Whole | None:
+    """None if the native model cannot stand for this one."""
     return examined(
         model,
         lambda _, examiner: _examine(model, family, examiner),
@@ -87,61 +79,30 @@ def operands_of(model: nn.Module, family: Family) -> Operands | None:
     )
 
 
-def _stack_of(model: nn.Module, encoder: TextEncoder) -> Any:
-    """It may be the model itself, which its operands must not hold."""
-    return at(model, encoder.layers.rpartition(".")[0])
-
-
-def _skips(model: nn.Module, operands: Operands, real: Tensor) -> bool:
-    is_asked = is_asked_to_skip(_stack_of(model, operands.encoder))
-    needs_distances = bool(operands.encoder.relative_bias) or "window_left" in operands.options
-    return may_skip(model, real, is_asked, needs_distances)
-
-
-def _suits_mask(operands: Operands, real: Tensor) -> bool:
-    encoder, options = operands.encoder, operands.options
-    # Under eager attention's finite mask, a query that sees no key attends to all of them.
-    if operands.is_eager and ("window_left" in options or not real.any(1).all()):
-        return False
-    least_padding = LEAST_SAVING // (2 * options["d_model"] ** 2)
-    packs_keys = encoder.stack is not None and not encoder.relative_bias
-    return not (packs_keys and is_worth_packing_keys(real, least_padding))
-
-
 def _encode(
     model: Any,
-    operands: Operands,
+    whole: Whole,
     ids: Tensor,
-    token_types: Tensor | None = None,
     real: Tensor | None = None,
+    token_types: Tensor | None = None,
     skips: bool = False,
+    first_only: bool = False,
 ) -> Any:
-    encoder, embeddings = operands.encoder, operands.embeddings
-    lists = [ids]  # In the order in which stock sums them.
-    if encoder.positions:
-        lists.append(_positions(embeddings, encoder, ids))
-    if encoder.token_types:
-        if token_types is None:
-            token_types = buffers_of(embeddings)["token_type_ids"].take(lists[1])
-        lists.insert(1, token_types)
-
-    tensors: dict[str, Any] = {}
-    tokens = RealTokens.of(real) if real is not None and skips else None
-    if tokens:
-        lists = [indices.take(tokens.places) for indices in lists]
-        tensors["token_offsets"] = tokens.offsets
-    elif real is not None:
-        tensors["hide_keys"] = ~real
-    if encoder.relative_bias:
-        tensors["position_bias"] = _stack_of(model, encoder).compute_position_bias(ids[:1])[0]
+    encoder, angles = whole.encoder, {}
+    words = whole.transformer.weights[encoder.words + ".weight"]
     if encoder.rotary:
-        tensors |= _angles(at(model, encoder.rotary), operands, ids.shape[1], tokens)
-
-    y = ENCODER(flatten({"ids": lists} | tensors) | operands.parameters, operands.options)[0]
-    y = tokens.padded(y) if tokens else y
-    output = getattr(modeling_outputs, encoder.output)
-    pooler = children_of(model).get(encoder.pooler or "")
-    return output(y) if pooler is None else output(y, _pool(pooler, y))
+        positions = torch.arange(ids.shape[1], device="cpu")[None]
+        for kind in whole.layer_types:
+            tables = at(model, encoder.rotary)(words, positions, *filter(None, [kind]))
+            angles[kind or _padding.GLOBAL] = [table[0] for table in tables]
+    y = words.new_empty(*ids.shape, model.config.hidden_size)
+    whole.transformer.run(ids, real, token_types, y, angles, skips, first_only)
+    output = getattr(modeling_outputs, encoder.returns)
+    if (pooler := children_of(model).get(encoder.pooler or "")) is None:
+        return output(y)
+    dense = children_of(pooler)["dense"]
+    tensors = {"x": y.select(1, 0), "weight": weight_of(dense), "bias": weight_of(dense, "bias")}
+    return output(y, LINEAR(tensors, {})[0].tanh_())
 
 
 def _plain_inputs(
@@ -172,52 +133,18 @@ def _plain_inputs(
     return ids, None if mask is None or is_full else mask.bool(), token_types
 
 
-def _positions(embeddings: Any, encoder: TextEncoder, ids: Tensor) -> Tensor:
-    if encoder.positions_skip_padding:
-        counted = ids != embeddings.padding_idx
-        return counted.cumsum(1).mul_(counted).add_(embeddings.padding_idx)
-    return buffers_of(embeddings)["position_ids"][:, : ids.shape[1]].expand_as(ids)
-
-
-def _angles(
-    rotary: Any, operands: Operands, length: int, tokens: RealTokens | None
-) -> dict[str, list[Tensor]]:
-    positions = torch.arange(length, device="cpu")[None]
-    like = operands.parameters["tables[0]"]
-    found = {kind: rotary(like, positions, kind) for kind in set(operands.layer_types)}
-    if tokens:
-        places = tokens.places % length
-        found = {kind: [t.index_select(1, places) for t in pair] for kind, pair in found.items()}
-    return {
-        name: [found[kind][index] for kind in operands.layer_types]
-        for index, name in enumerate(("rotary_cos", "rotary_sin"))
-    }
-
-
-def _pool(pooler: Any, y: Tensor) -> Tensor:
-    dense = children_of(pooler)["dense"]
-    tensors: Tensors = {
-        "x": y.select(1, 0),
-        "weight": weight_of(dense),
-        "bias": weight_of(dense, "bias"),
-    }
-    return LINEAR(tensors, {})[0].tanh_()
-
-
-def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
-    encoder, kinds = family.text_encoder, kinds_of(model, family)
+def _examine(model: Any, family: Family, examiner: Examiner) -> Whole | None:
+    encoder, kinds, config = family.text_encoder, kinds_of(model, family), model.config
     masks = getattr(masking_utils, "ALL_MASK_ATTENTION_FUNCTIONS", None)
     if masks is None:
         return None
-    name = implementation_of(model.config)
-    examiner.watch([], lambda: [vars(model.config), *tables_of(masks)])
+    name = implementation_of(config)
+    examiner.watch([], lambda: [vars(config), *tables_of(masks)])
     if masks.get(name) is not getattr(masking_utils, f"{name}_mask", None):
         return None
     if not (encoder and kinds) or examiner.why_changed(model, CODE[kinds[0]]):
         return None
-    if model.config.return_dict is False or getattr(model.config, "is_causal", None):
-        return None
-    if model.config.output_attentions or model.config.output_hidden_states:
+    if config.return_dict is False or config.output_attentions or config.output_hidden_states:
         return None
     if not has_plain_modules(model, family, encoder, examiner):
         return None
@@ -226,92 +153,63 @@ def _examine(model: Any, family: Family, examiner: Examiner) -> Operands | None:
     layers = _layer.plain_parts(at(model, encoder.layers), family, examiner)
     if not layers or not all(_layer.takes(parts, {}) for parts in layers):
         return None
-    if not all(
-        type(p) in ORDINARY_TENSORS and p.is_cpu and not is_slow_float64(p)
-        for p in model.parameters()
-    ):
-        return None
 
     def both_ways(twin: Any, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
         # The layers have had trials of their own. Two show how one differs from the next.
         owner, _, name = encoder.layers.rpartition(".")
         few = children_of(at(twin, owner))[name] = at(twin, encoder.layers)[:2]
-        activation = layers[0].feed_forward.options["activation"]
-        operands: Any = _operands(
-            twin, encoder, [assemble(x, layers[0].layout, activation) for x in few]
+        activations = (parts.feed_forward.options["activation"] for parts in layers)
+        twins = [assemble(x, layers[0].layout, next(activations)) for x in few]
+        whole = _read(twin, family.name, encoder, twins)
+        length = 4 + (min(config.sliding_window, 128) if _padding.LOCAL in whole.layer_types else 0)
+        ids = torch.randint(
+            min(8, config.vocab_size), (2, length), generator=generator, device="cpu"
         )
-        length = 4 + min(operands.options.get("window_left", 0), 128)
-        vocabulary = min(8, model.config.vocab_size)
-        ids = torch.randint(vocabulary, (2, length), generator=generator, device="cpu")
-        yield from zip(_encode(twin, operands, ids).to_tuple(), twin(ids).to_tuple(), strict=True)
+        yield from zip(_encode(twin, whole, ids).to_tuple(), twin(ids).to_tuple(), strict=True)
 
-    operands = _operands(model, encoder, layers)
-    return operands if operands and passes_trial(model, both_ways) else None
+    with suppress(*_REFUSALS, TypeError, ValueError):
+        whole = _read(model, family.name, encoder, layers)
+        return whole if passes_trial(model, both_ways) else None
+    return None
 
 
-def _operands(model: Any, encoder: TextEncoder, layers: list[Parts]) -> Operands | None:
-    """The operator has one set of options for all its layers and norms."""
-    paths = filter(None, (encoder.words, encoder.token_types, encoder.positions))
-    lists: dict[str, Any] = {"tables": [weight_of(at(model, path)) for path in paths]}
-    is_pre_norm = layers[0].layout.normalize_before
-    try:
-        embedding_norm = norm_of(at(model, encoder.embedding_norm))
-        stack_norm = (
-            norm_of(at(model, encoder.final_norm)) if encoder.final_norm else embedding_norm
-        )
-    except ValueError:
-        return None
-    lists |= {"stack_" + slot: weight_of(owner, name) for slot, owner, name in stack_norm[0]}
-
-    options: Options = {"training": False}
-    blocks: list[tuple[str, list[Parameter], Options]] = [
-        ("", [], stack_norm[1]),
-        ("", [], embedding_norm[1]),
-    ]
-    for parts in layers:
-        blocks.append(("attention_", list(parts.attention.parameters), parts.attention.options))
-        blocks.append(
-            ("feed_forward_", list(parts.feed_forward.parameters), parts.feed_forward.options)
-        )
-    if is_pre_norm:  # The embeddings' norm takes the place of the first block's.
-        prefix, parameters, own = blocks[2]
-        if own["norm"] != "none":
-            return None
-        blocks[2] = prefix, parameters + embedding_norm[0], own | embedding_norm[1]
-    for prefix, parameters, own in blocks:
-        if any(options.setdefault(name, value) != value for name, value in own.items()):
-            return None
-        for slot, owner, name in parameters:
-            slot = prefix + slot if prefix + slot in ENCODER.slot_names else slot
-            lists.setdefault(slot, []).append(weight_of(owner, name))
-    head_dim = options["head_dim"]
-    if options["n_heads"] * head_dim != options["d_model"]:
-        return None
-    if not math.isclose(options["scale"], head_dim**-0.5):
-        return None
-
-    options = {name: value for name, value in options.items() if name in ENCODER.option_names}
-    options |= {"num_layers": len(layers), "embedding_norm": is_pre_norm}
-    layer_types = [parts.attention_type or "" for parts in layers] if encoder.rotary else []
-    if (windows := _windows(model.config, layer_types)) is None:
-        return None
-    tensors = {name: t for name, t in flatten(lists).items() if t is not None}
+def _read(model: Any, model_type: str, encoder: TextEncoder, layers: list[Parts]) -> Whole:
+    """Hands the reader the weights, and each setting that a module holds a copy of."""
+    options = {
+        f"{encoder.layers}.{index}.{name}": getattr(parts, name).options
+        for index, parts in enumerate(layers)
+        for name in ("attention", "feed_forward")
+    }
+    for path in filter(None, (encoder.embedding_norm, encoder.final_norm)):
+        norm = norm_of(at(model, path))[1]
+        options[path] = {"rms": norm["norm"] == "rms", "epsilon": norm["epsilon"]}
     embeddings = at(model, encoder.words.rpartition(".")[0])
-    return Operands(
-        tensors,
-        options | windows,
-        encoder,
-        embeddings,
-        layers[0].is_eager,
-        layer_types,
-    )
+    layer_types = [parts.attention_type for parts in layers]
+    settings = {
+        "num_layers": len(layers),
+        "padding_id": getattr(embeddings, "padding_idx", None),
+        "layer_types": layer_types if all(layer_types) else None,
+    }
 
-
-def _windows(config: Any, layer_types: list[str]) -> Options | None:
-    """None unless the layers that have no window come at even steps from the first."""
-    if LOCAL not in layer_types:
-        return {}
-    step = [*layer_types[1:], GLOBAL].index(GLOBAL) + 1
-    if layer_types != [LOCAL if i % step else GLOBAL for i in range(len(layer_types))]:
-        return None
-    return window_of(config) | {"global_every": step}
+    weights, is_packable = {}, {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name in {"weight", "bias", *parameters_of(module)}:
+            weight = getattr(module, name, None)
+            if weight is not None and not path.startswith(f"{encoder.pooler}."):
+                weights[f"{path}.{name}"] = weight
+                is_packable[f"{path}.{name}"] = type(module) in LINEARS and name == "weight"
+    if any(b.drops or b.transposed for p in layers for b in (p.attention, p.feed_forward)) or any(
+        type(t) not in ORDINARY_TENSORS or not t.is_cpu or is_slow_float64(t)
+        for t in (*weights.values(), *model.parameters())
+    ):
+        raise NotImplementedError
+    live = {"options": options, "settings": settings}
+    # Its classes say what the model is, whatever code the config names.
+    config = model.config.to_dict() | {"model_type": model_type, "auto_map": None}
+    transformer = Transformer(config, live, weights, is_packable)
+    buffers = [
+        (ids, [[i * (name == "position_ids") for i in range(ids.shape[-1])]])
+        for name, ids in buffers_of(embeddings).items()
+        if name in ("position_ids", "token_type_ids")
+    ]
+    return Whole(transformer, encoder, layers[0].is_eager, set(layer_types), buffers)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from seqfuse.torch import functional
 from seqfuse.torch._internals import is_tracing
-from seqfuse.torch._thresholds import LEAST_PADDING, LEAST_PADDING_SHARE
+from seqfuse.torch._thresholds import LEAST_FOR_FIRST_ROWS, LEAST_PADDING, LEAST_PADDING_SHARE
 from seqfuse.torch._transformers import records_outputs
 from seqfuse.torch.convert.hugging_face._families import Family, family_of
 from seqfuse.torch.convert.hugging_face._layer import Inputs, UnknownCall
@@ -70,19 +70,19 @@ class Padding:
     def of(owner: nn.Module, parts: Parts, inputs: Inputs) -> "Padding | None":
         """From the inputs of the first layer."""
         x, mask = inputs["hidden_states"], inputs.get("attention_mask")
-        is_asked = is_asked_to_skip(owner)
         # On a GPU, counting the tokens would wait for the device.
-        real = _keys_seen(mask, x) if x.numel() and (x.is_cpu or is_asked) else None
+        real = _keys_seen(mask, x) if x.numel() and (x.is_cpu or _is_asked(owner)) else None
         if real is None:
             return None
         positions = parts.layout.positions
-        skips = may_skip(owner, real, is_asked, needs_distances=positions is not None)
+        skips, _ = savings(owner, real, real.numel(), needs_distances=positions is not None)
         gathers_keys = not (skips or positions) and is_worth_packing_keys(real)
         # Under a finite additive mask, a sample that is all padding attends to all of it.
         if not (skips or ((gathers_keys or positions == "relative") and real.any(1).all())):
             return None
         tokens = RealTokens.of(real)
-        return Padding(real, tokens, skips, gathers_keys, parts.layout.normalize_before)
+        has_final_norm = parts.attention.options["normalize_before"]
+        return Padding(real, tokens, skips, gathers_keys, has_final_norm)
 
     def packed(self, x: Tensor) -> Tensor:
         return self.tokens.among(x) if self.skips else x
@@ -154,46 +154,56 @@ def _keys_seen(mask: Any, x: Tensor) -> Tensor | None:
     return seen[:, 0, 0].expand(x.shape[:2])
 
 
-def is_worth_packing_keys(real: Tensor, least_padding: int = LEAST_PADDING) -> bool:
+def is_worth_packing_keys(real: Tensor) -> bool:
     padding = real.numel() - int(real.sum())
-    return padding >= max(least_padding, LEAST_PADDING_SHARE * real.numel())
+    return padding >= max(LEAST_PADDING, LEAST_PADDING_SHARE * real.numel())
 
 
-def is_asked_to_skip(module: nn.Module) -> bool:
-    attachment = attachment_of(module)
+def _is_asked(stack: nn.Module) -> bool:
+    attachment = attachment_of(stack)
     return attachment is not None and attachment.skips_padding
 
 
-def may_skip(module: nn.Module, real: Tensor, is_asked: bool, needs_distances: bool) -> bool:
-    """For a base model or its stack. Packing would close up the holes in a sample."""
+def savings(
+    stack: nn.Module, real: Tensor | None, tokens: int, needs_distances: bool
+) -> tuple[bool, bool]:
+    """Whether to skip the padding, and whether only each sample's first token needs a result."""
+    if real is None:
+        return False, tokens >= LEAST_FOR_FIRST_ROWS and _pooling_of(stack) == "cls"
     # A pooler reads the first token, whatever the mask says.
-    if not (is_asked or (real.is_cpu and _is_unseen(module) and real[:, 0].all())):
-        return False
-    if not needs_distances:
-        return True
-    starts = real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(1)
-    return bool((starts <= 1).all())
+    pooling = _pooling_of(stack) if real.is_cpu else None
+    pooling = pooling if pooling and real[:, 0].all() else None
+    skips = bool(pooling) or _is_asked(stack)
+    if skips and needs_distances:  # Packing would close up the holes in a sample.
+        skips = bool((real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(1) <= 1).all())
+    return skips, skips and pooling == "cls"
 
 
-def _is_unseen(module: nn.Module) -> bool:
-    """Whether all code between the module's output and the caller is known to pass over padding."""
-    pooling, examiner = _POOLING.get(), Examiner(records_outputs)
+def _pooling_of(stack: nn.Module) -> str | None:
+    """How the code between the stack and the caller pools. None if it might read the padding."""
+    pooling = _POOLING.get()
     if pooling is None:
-        return False
-    is_classifier = family_of(type(pooling)) is not None
+        return None
+    is_classifier, examiner = family_of(type(pooling)) is not None, Examiner(records_outputs)
     model = pooling.base_model if is_classifier else _pooled_model(pooling, examiner)
     family = family_of(type(model))
     encoder = family and family.text_encoder
     if not (family and encoder and type(model).__name__ == encoder.model):
-        return False
-    stack = at(model, encoder.layers.rpartition(".")[0])  # It may be the model itself.
+        return None
     readers = [model, stack, encoder.pooler and at(model, encoder.pooler)]
     readers += [pooling, encoder.head and at(pooling, encoder.head)] if is_classifier else []
-    return module in (model, stack) and not any(
+    if stack is not at(model, encoder.layers.rpartition(".")[0]) or any(
         examiner.why_not_plain("", reader, kinds_of(reader, family) + NORMS)
         for reader in readers
         if reader is not None
-    )
+    ):
+        return None
+    if is_classifier:
+        mode = getattr(pooling.config, name) if (name := encoder.classifier_pooling) else "cls"
+        return mode if mode in ("cls", "mean") else None
+    # With the prompt left out, the first token that it reads is a later one.
+    is_first = getattr(pooling[1], "pooling_mode", "") == "cls" and pooling[1].include_prompt
+    return "cls" if is_first else "real"
 
 
 def _is_of_sentence_transformers(kind: type) -> bool:

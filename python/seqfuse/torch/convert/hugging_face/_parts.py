@@ -1,4 +1,4 @@
-"""From a layer of a known family to the parameters and options of its operators."""
+"""Whether a layer is still its family's, and the parameters and settings that it has now."""
 
 import inspect
 import sys
@@ -23,9 +23,8 @@ from seqfuse.torch._transformers import (
 from seqfuse.torch.convert.hugging_face._attention import unwrapped
 from seqfuse.torch.convert.hugging_face._families import (
     ACTIVATIONS,
-    Attention,
+    BlockLayout,
     Family,
-    FeedForward,
     Layout,
     TextEncoder,
 )
@@ -57,6 +56,9 @@ _ATTENTION_CODE = KnownCode(
         ),
     ],
 )
+# The operators' own defaults would drop values where a layout has no dropout.
+_ATTENTION: Options = {"dropout": 0.0, "output_dropout": 0.0}
+_FEED_FORWARD: Options = {"act_dropout_rate": 0.0, "dropout_rate": 0.0}
 _POSITIONAL_NAMES: dict[type, tuple[str, ...]] = {}
 
 
@@ -105,6 +107,8 @@ def has_plain_modules(model: Any, family: Family, encoder: TextEncoder, examiner
         encoder.embedding_dropout: DROPOUTS,
         encoder.layers: (nn.ModuleList,),
     }
+    if encoder.embedding_projection and at(model, encoder.embedding_projection) is not None:
+        expected[encoder.embedding_projection] = LINEARS
     if encoder.pooler and at(model, encoder.pooler) is not None:
         expected |= {f"{encoder.pooler}.dense": LINEARS, f"{encoder.pooler}.activation": (nn.Tanh,)}
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -161,7 +165,7 @@ def find_parts(layer: Any, family: Family, examiner: Examiner) -> Parts | str:
     if why := examiner.why_changed(layer, CODE[kind]):
         return why
     choices = family.layers[kind.__name__]
-    layout = next((c for c in choices if at(layer, c.feed_forward.first) is not None), choices[0])
+    layout = next((c for c in choices if _has_linears(layer, c.feed_forward)), choices[0])
     for path, kinds, may_be_own in sorted(_expected_children(layer, layout), key=_path_of):
         child = at(layer, path)
         kinds += kinds_of(child, family) if may_be_own else ()
@@ -190,6 +194,10 @@ def find_parts(layer: Any, family: Family, examiner: Examiner) -> Parts | str:
         return f"its settings are not the known ones: {error}"
 
 
+def _has_linears(layer: Any, block: BlockLayout) -> bool:
+    return all(at(layer, path) is not None for kind, path, *_ in block.parts if kind == "linear")
+
+
 def _path_of(expected: tuple[str, tuple[type, ...], bool]) -> str:
     return expected[0]
 
@@ -197,19 +205,22 @@ def _path_of(expected: tuple[str, tuple[type, ...], bool]) -> str:
 def _expected_children(layer: Any, layout: Layout) -> Iterator[tuple[str, tuple[type, ...], bool]]:
     """Each submodule's path, its possible types, and whether it may have one of the family's."""
     leaves: dict[str, tuple[tuple[type, ...], bool]] = {}
-    paths = [layout.feed_forward.activation]
-    for block in (layout.attention, layout.cross_attention, layout.feed_forward):
-        # PyTorch 2.10 cannot trace vars() of a dataclass.
-        for field in type(block).__annotations__ if block else ():
-            path = getattr(block, field)
-            if not isinstance(path, str) or field == "activation":
-                continue
+    paths = []
+    for block in (
+        layout.attention,
+        layout.cross_attention or layout.attention,
+        layout.feed_forward,
+    ):
+        paths += [block.core, block.head_dim, block.activation]
+        paths += [*block.settings.values(), *block.rates.values()]
+        for kind, path, *_ in block.parts:
             paths.append(path)
-            if field in ("query", "key", "value", "qkv", "output", "gate", "first", "second"):
+            if kind == "linear":
                 leaves[path] = (*LINEARS, Conv1D), False
-            elif field.endswith("norm"):
-                leaves[path] = (*NORMS, nn.Identity), layout.norm == "rms"
-            elif field.endswith("dropout") and isinstance(at(layer, path), nn.Module):
+            elif kind == "norm":
+                leaves[path] = (*NORMS, nn.Identity), block.options["norm"] == "rms"
+        for path in block.rates.values():
+            if isinstance(at(layer, path), nn.Module):
                 leaves[path] = (*DROPOUTS, nn.Identity), False
     if layout.drop_path:
         leaves[layout.drop_path] = (nn.Identity,), True
@@ -257,14 +268,14 @@ def _activation_name(activation: Any, examiner: Examiner) -> str | None:
 
 def assemble(layer: Any, layout: Layout, activation: str) -> Parts:
     """For a layer whose code and children are the known ones."""
-    attention = _attention_block(layer, layout, layout.attention)
+    attention = _attention(layer, layout.attention)
     config, names = getattr(attention.core, "config", None), _positional_names(type(layer))
     return Parts(
         getattr(layer, "attention_type", None),
         layout,
         attention,
-        _attention_block(layer, layout, layout.cross_attention) if layout.cross_attention else None,
-        _feed_forward_block(layer, layout, activation),
+        _attention(layer, layout.cross_attention) if layout.cross_attention else None,
+        _block(layer, layout.feed_forward, _FEED_FORWARD | {"activation": activation}),
         config,
         layout.always_eager or implementation_of(config) == "eager",
         layout.is_decoder and attention.core.is_causal,
@@ -280,96 +291,65 @@ def norm_of(norm: Any, prefix: str = "norm") -> tuple[list[Parameter], Options]:
     parameters = [(prefix + "_scale", norm, "weight")]
     if isinstance(norm, nn.LayerNorm):
         parameters.append((prefix + "_shift", norm, "bias"))
-    epsilon = norm.eps if isinstance(norm, NORMS) else norm.variance_epsilon
+    epsilon = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
     if epsilon is None:
         raise ValueError("a norm has no epsilon of its own")
     return parameters, {"norm": "layer" if len(parameters) == 2 else "rms", "epsilon": epsilon}
 
 
-def _rate(layer: Any, path: str | None, owner: nn.Module) -> float:
-    """A bare rate applies while ``owner`` trains."""
-    dropout = at(layer, path) if path else 0.0
+def _rate(layer: Any, path: str, core: str) -> float:
+    """A bare rate applies while the layer trains, or the core if that holds it."""
+    dropout = at(layer, path)
     if isinstance(dropout, nn.Module):
         return 0.0 if isinstance(dropout, nn.Identity) else rate_of(dropout)
-    return float(dropout) if owner.training else 0.0
+    return (
+        float(dropout) if at(layer, core if path.startswith(core + ".") else "").training else 0.0
+    )
 
 
-def _outputs_of(linear: Any) -> int:
-    return weight_of(linear).shape[type(linear) is Conv1D]
-
-
-def _inputs_of(linear: Any) -> int:
-    return weight_of(linear).shape[type(linear) is not Conv1D]
-
-
-def _block(
-    layer: Any,
-    layout: Layout,
-    paths: Attention | FeedForward,
-    linears: dict[tuple[str, str], str | None],
-    options: Options,
-    rates: Options,
-) -> Block:
-    """What the two kinds have in common. ``linears`` has the slots of each weight and bias."""
-    parameters, norm = norm_of(at(layer, paths.norm))
-    transposed = []
-    for (weight, bias), path in linears.items():
-        if path:
-            linear = at(layer, path)
-            parameters += [(weight, linear, "weight"), (bias, linear, "bias")]
-            transposed += [weight] if type(linear) is Conv1D else []
-    if paths.output_scale:
-        owner, _, name = paths.output_scale.rpartition(".")
-        parameters.append(("output_scale", at(layer, owner), name))
+def _block(layer: Any, layout: BlockLayout, options: Options) -> Block:
+    rates = {name: _rate(layer, path, layout.core) for name, path in layout.rates.items()}
     drops = any(rate > 0 for rate in rates.values())
-    options |= norm | rates | {"normalize_before": layout.normalize_before, "training": drops}
-    return Block(None, tuple(parameters), tuple(transposed), options, drops)
+    options = layout.options | options | rates | {"training": drops}
+    options |= {name: float(at(layer, path)) for name, path in layout.settings.items()}
+    parameters: list[Parameter] = []
+    transposed, inner_norms = [], []
+    for kind, path, slot, second_slot in layout.parts:
+        if kind == "tensor":
+            owner, _, name = path.rpartition(".")
+            parameters.append((slot, at(layer, owner), name))
+        elif kind == "linear":
+            linear = at(layer, path)
+            parameters += [(slot, linear, "weight"), (second_slot, linear, "bias")]
+            transposed += [slot] if type(linear) is Conv1D else []
+        else:
+            own, norm = norm_of(at(layer, path), slot.removesuffix("_scale"))
+            parameters += own
+            if slot == "norm_scale":
+                options |= norm
+            elif own:
+                inner_norms.append((path, norm))
+    for path, norm in inner_norms:
+        if norm != {"norm": "rms", "epsilon": options.get("epsilon")}:
+            raise ValueError(f"{path} is not an RMS norm with the block's epsilon")
+    core = at(layer, layout.core) if layout.core else None
+    return Block(core, tuple(parameters), tuple(transposed), options, drops)
 
 
-def _attention_block(layer: Any, layout: Layout, paths: Attention) -> Block:
-    core, output, head_dim = (at(layer, p) for p in (paths.core, paths.output, paths.head_dim))
-    heads = _inputs_of(output) // head_dim
-    if paths.key:
-        key_heads = _outputs_of(at(layer, paths.key)) // head_dim
-    else:
-        key_heads = (_outputs_of(at(layer, paths.qkv or "")) // head_dim - heads) // 2
-    options = {
-        "d_model": _outputs_of(output),
-        "n_heads": heads,
-        "n_key_heads": key_heads,
-        "head_dim": head_dim,
-        "scale": float(at(layer, paths.scale)) if paths.scale else head_dim**-0.5,
-        "add_residual": True,
+def _attention(layer: Any, layout: BlockLayout) -> Block:
+    """Stock code, too, counts the heads from the weights as they now are."""
+    head_dim = at(layer, layout.head_dim)
+    block = _block(layer, layout, _ATTENTION | {"head_dim": head_dim, "scale": head_dim**-0.5})
+    shapes = {
+        slot: tuple(weight_of(owner).shape)[:: -1 if slot in block.transposed else 1]
+        for slot, owner, _ in block.parameters
+        if slot.endswith("_weight")
     }
-    rates = {
-        "dropout": _rate(layer, paths.dropout, core),
-        "output_dropout": _rate(layer, paths.output_dropout, layer),
-    }
-    linears = {
-        (name + "_weight", name + "_bias"): getattr(paths, name)
-        for name in ("query", "key", "value", "qkv", "output")
-    }
-    block = _block(layer, layout, paths, linears, options, rates)
-    parameters = list(block.parameters)
-    for name, path in (("query_norm", paths.query_norm), ("key_norm", paths.key_norm)):
-        if path:
-            scale, norm = norm_of(at(layer, path), name)
-            if scale and norm != {"norm": "rms", "epsilon": options.get("epsilon")}:
-                raise ValueError(f"{path} is not an RMS norm with the block's epsilon")
-            parameters += scale
-    return Block(core, tuple(parameters), block.transposed, block.options, block.drops)
-
-
-def _feed_forward_block(layer: Any, layout: Layout, activation: str) -> Block:
-    paths = layout.feed_forward
-    linears: dict[tuple[str, str], str | None] = {
-        ("weight1", "bias1"): paths.first,
-        ("gate_weight", "gate_bias"): paths.gate,
-        ("weight2", "bias2"): paths.second,
-    }
-    rates = {
-        "act_dropout_rate": _rate(layer, paths.dropout, layer),
-        "dropout_rate": _rate(layer, paths.output_dropout, layer),
-    }
-    options = {"activation": activation, "stacked_gate": paths.stacked_gate}
-    return _block(layer, layout, paths, linears, options, rates)
+    d_model, width = shapes["output_weight"]
+    keys = (
+        shapes["key_weight"][0]
+        if "key_weight" in shapes
+        else (shapes["qkv_weight"][0] - width) // 2
+    )
+    block.options.update(d_model=d_model, n_heads=width // head_dim, n_key_heads=keys // head_dim)
+    return block
