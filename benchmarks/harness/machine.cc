@@ -1,4 +1,5 @@
-// The measurements that have to be made from C++: the arithmetic peak, and the cost of small calls.
+// The measurements that have to be made from C++: the machine's limits, and the cost of small
+// calls.
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -24,12 +25,26 @@ double MultiplyAdds(int64_t turns) {
   return 2.0 * kChains * kLanes * double(turns);
 }
 
+// Reads `streams` equal parts of the values side by side.
+float Sum(const float* values, int64_t count, int streams) {
+  Vec even = Splat(0), odd = Splat(0);
+  const int64_t part = count / streams / (2 * kLanes) * (2 * kLanes);
+  for (int64_t i = 0; i < part; i += 2 * kLanes) {
+    for (const float* from = values + i; from < values + streams * part; from += part) {
+      even = hn::Add(even, Load(from));
+      odd = hn::Add(odd, Load(from + kLanes));
+    }
+  }
+  return SumOfLanes(hn::Add(even, odd));
+}
+
 }  // namespace seqfuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 #include <atomic>
 
+#include "platform/huge_pages.h"
 #include "seqfuse/seqfuse.h"
 
 namespace seqfuse::cpu {
@@ -52,6 +67,25 @@ extern "C" double seqfuse_multiply_adds(int threads) {
   std::atomic<double> operations = 0;
   Parallel(threads, [&](const Team&) { operations += kernels[widest](5'000'000); });
   return operations;
+}
+
+// Reads 256 MB of huge pages, as a decoding step reads its weights. Returns the bytes read.
+extern "C" double seqfuse_read_memory(int threads, int streams) {
+  constexpr int64_t kCount = int64_t{64} << 20;
+  static const std::shared_ptr<void> memory = [] {
+    std::shared_ptr<void> pages = AllocateOnHugePages(kCount * sizeof(float));
+    std::fill_n(static_cast<float*>(pages.get()), kCount, 1.0f);
+    return pages;
+  }();
+  const std::array kernels = {SEQFUSE_ON_EACH_TARGET(Sum)};
+  const int widest = Linear::active_implementation_indices().front();
+  std::atomic<double> ones = 0;
+  Parallel(threads, [&](const Team& team) {
+    const Range own = team.Share(kCount);
+    const float* values = static_cast<const float*>(memory.get());
+    ones += kernels[widest](values + own.begin, own.size(), streams);
+  });
+  return ones * sizeof(float);
 }
 
 // One step of a frozen LSTM through the plan cache, with its state carried in place.

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -166,3 +166,11 @@ def copy_bandwidth() -> float:
     """Bytes read and written a second, in a copy of 256 MB."""
     source, target = torch.ones(2, 64 << 20)
     return 2 * source.nbytes / _best_seconds(lambda: target.copy_(source))
+
+
+def read_bandwidth() -> float:
+    """Bytes a second, with the best number of streams for each thread. It too is measured anew."""
+    read = native_library("machine").seqfuse_read_memory
+    read.restype = ctypes.c_double
+    calls = [partial(read, torch.get_num_threads(), streams) for streams in (1, 2, 4, 8)]
+    return max(call() / _best_seconds(call) for call in calls)

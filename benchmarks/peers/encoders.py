@@ -23,7 +23,7 @@ Encode = Callable[[Batch], Any]
 os.environ |= {"CI": "true", "NNCF_CI": "1"}  # So that OpenVINO and NNCF send no telemetry.
 
 
-def _kept(checkpoint: str, name: str, make: Callable[[str], Any]) -> str:
+def kept(checkpoint: str, name: str, make: Callable[[str], Any]) -> str:
     path = Path(__file__).parents[2] / "build" / "peers" / checkpoint / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +50,7 @@ def _graph(checkpoint: str) -> str:
 
     if checkpoint in PUBLISHED_GRAPHS:
         return hf_hub_download(PUBLISHED_GRAPHS[checkpoint], "onnx/model.onnx")
-    return _kept(checkpoint, "model.onnx", export)
+    return kept(checkpoint, "model.onnx", export)
 
 
 def onnx_runtime_graph(checkpoint: str, precision: str) -> str:
@@ -66,8 +66,8 @@ def onnx_runtime_graph(checkpoint: str, precision: str) -> str:
         options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
         quantize_dynamic(optimized, path, per_channel=True, extra_options=options)
 
-    optimized = _kept(checkpoint, "optimized.onnx", optimize)
-    return _kept(checkpoint, "int8.onnx", quantize) if precision == "int8" else optimized
+    optimized = kept(checkpoint, "optimized.onnx", optimize)
+    return kept(checkpoint, "int8.onnx", quantize) if precision == "int8" else optimized
 
 
 def onnx_runtime(checkpoint: str, precision: str) -> Encode:
@@ -94,7 +94,7 @@ def openvino(checkpoint: str, precision: str, calibration: list[Batch] | None = 
 
     graph = _graph(checkpoint)
     if precision == "int8":
-        graph = _kept(checkpoint, "calibrated.xml" if calibration else "compressed.xml", quantize)
+        graph = kept(checkpoint, "calibrated.xml" if calibration else "compressed.xml", quantize)
     # It quantises activations at run time only in float32. A calibrated model is faster without.
     narrow = precision == "bfloat16" or bool(calibration)
     request = openvino_request(graph, "bf16" if narrow else "f32")
@@ -105,7 +105,7 @@ def ctranslate2(checkpoint: str, precision: str) -> Encode:
     from ctranslate2 import Encoder
     from ctranslate2.converters import TransformersConverter
 
-    folder = _kept(checkpoint, "ctranslate2", TransformersConverter(checkpoint).convert)
+    folder = kept(checkpoint, "ctranslate2", TransformersConverter(checkpoint).convert)
     encoder = Encoder(folder, compute_type=precision, intra_threads=torch.get_num_threads())
 
     def encode(batch: Batch) -> Any:

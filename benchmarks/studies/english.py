@@ -1,11 +1,15 @@
-"""Real text, from Python's own manual, and what an encoder makes of it."""
+"""Real text, from Python's own manual, its sound, and what an encoder makes of it."""
 
+import io
+import subprocess
+import wave
 from functools import cache
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 @cache
@@ -17,6 +21,18 @@ def paragraphs() -> list[str]:
         for text in dict.fromkeys(pieces)
         if len(text) > 60 and sum(c.isalpha() or c == " " for c in text) > 0.92 * len(text)
     ]
+
+
+def speech(texts: list[str], seconds: int, pause: int) -> Tensor:
+    """espeak-ng reading them, with pauses between, over faint noise, at 16 kHz."""
+    text = f' <break time="{pause}s"/> '.join(texts)
+    sound = subprocess.check_output(["espeak-ng", "-m", "--stdout"], input=text.encode())
+    with wave.open(io.BytesIO(sound)) as file:
+        rate, frames = file.getframerate(), file.readframes(seconds * file.getframerate())
+    samples = torch.frombuffer(bytearray(frames), dtype=torch.int16) / 32768
+    assert len(samples) == seconds * rate
+    samples = functional.interpolate(samples[None, None], seconds * 16000, mode="linear")[0, 0]
+    return samples + 0.003 * torch.randn(len(samples), generator=torch.manual_seed(0))
 
 
 def batch_of(tokenizer: Any, lengths: list[int]) -> dict[str, Tensor]:

@@ -34,7 +34,7 @@ def _transformers() -> Any:
     return transformers
 
 
-def _pretrained(name: str, kind: str = "AutoModel") -> Any:
+def pretrained(name: str, kind: str = "AutoModel") -> Any:
     return getattr(_transformers(), kind).from_pretrained(name, dtype=torch.float32)
 
 
@@ -53,7 +53,7 @@ def _image(model: nn.Module, name: str = "pixel_values") -> Subject:
 
 def _prompted(name: str, kind: str = "AutoModelForCausalLM", prefix: str = "") -> Subject:
     tokenizer = _transformers().AutoTokenizer.from_pretrained(name)
-    return _pretrained(name, kind), dict(tokenizer(prefix + PROMPT, return_tensors="pt"))
+    return pretrained(name, kind), dict(tokenizer(prefix + PROMPT, return_tensors="pt"))
 
 
 def _whisper() -> Subject:
@@ -62,7 +62,7 @@ def _whisper() -> Subject:
     chirp = (2000 * seconds + 300 * seconds.square()).sin().numpy()
     extractor = _transformers().AutoFeatureExtractor.from_pretrained(name)
     features = extractor(chirp, sampling_rate=16_000, return_tensors="pt")
-    return _pretrained(name, "AutoModelForSpeechSeq2Seq"), dict(features)
+    return pretrained(name, "AutoModelForSpeechSeq2Seq"), dict(features)
 
 
 def _modernbert() -> Subject:
@@ -101,18 +101,18 @@ class Row(NamedTuple):
 # A star marks random weights.
 ROWS = {
     "RoBERTa-base, 4 x 72": Row(
-        lambda: _texts(_pretrained("FacebookAI/roberta-base"), 4, 72), KNOWN
+        lambda: _texts(pretrained("FacebookAI/roberta-base"), 4, 72), KNOWN
     ),
     "MPNet, 4 x 72": Row(
-        lambda: _texts(_pretrained("sentence-transformers/all-mpnet-base-v2"), 4, 72),
+        lambda: _texts(pretrained("sentence-transformers/all-mpnet-base-v2"), 4, 72),
         KNOWN,
         has_openvino=True,
     ),
     "ModernBERT*, width 384, 6 x 96": Row(_modernbert, KNOWN),
     "ViT-base": Row(
-        lambda: _image(_pretrained("google/vit-base-patch16-224")), KNOWN, has_openvino=True
+        lambda: _image(pretrained("google/vit-base-patch16-224")), KNOWN, has_openvino=True
     ),
-    "DINOv2-small": Row(lambda: _image(_pretrained("facebook/dinov2-small")), KNOWN),
+    "DINOv2-small": Row(lambda: _image(pretrained("facebook/dinov2-small")), KNOWN),
     "CLIP's ViT-B/32*": Row(lambda: _image(_random("clip_vision_model")), KNOWN),
     "SigLIP's ViT-B/16*": Row(lambda: _image(_random("siglip_vision_model")), KNOWN),
     "nn.Transformer*, 4 x 72": Row(_transformer, "2.0x, -"),
@@ -215,7 +215,7 @@ def families(pattern: str) -> Iterator[str]:
 def adapters(_pattern: str) -> Iterator[str]:
     import peft
 
-    stock = _pretrained(MINILM, "AutoModelForSequenceClassification")
+    stock = pretrained(MINILM, "AutoModelForSequenceClassification")
     batch = _texts(stock, 16, 128)[1] | {"labels": torch.arange(16) % 2}
     lora = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query", "value"], lora_dropout=0.1)
     models = {
@@ -236,8 +236,8 @@ def adapters(_pattern: str) -> Iterator[str]:
 
 
 COMPILED = {
-    "MiniLM, one query of 12 tokens": Row(lambda: _texts(_pretrained(MINILM), 1, 12), ""),
-    "MiniLM, 8 x 128": Row(lambda: _texts(_pretrained(MINILM), 8, 128), ""),
+    "MiniLM, one query of 12 tokens": Row(lambda: _texts(pretrained(MINILM), 1, 12), ""),
+    "MiniLM, 8 x 128": Row(lambda: _texts(pretrained(MINILM), 8, 128), ""),
     **{title: ROWS[title] for title in ("DINOv2-small", "timm's ViT-S*")},
 }
 

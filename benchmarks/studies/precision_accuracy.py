@@ -1,9 +1,6 @@
 """int8 and bfloat16: how far real checkpoints' answers move from float32's."""
 
 import copy
-import io
-import subprocess
-import wave
 from collections.abc import Iterator
 from importlib.metadata import distribution
 from typing import Any
@@ -114,18 +111,6 @@ def _labels() -> Iterator[str]:
     yield _row(f"SST-2 DistilBERT, {len(exact)} texts: labels that change", changed)
 
 
-def _speech(seconds: int) -> Tensor:
-    """espeak-ng reading the manual, with pauses, over faint noise, at 16 kHz."""
-    text = ' <break time="2s"/> '.join(english.paragraphs()[:60])
-    sound = subprocess.check_output(["espeak-ng", "-m", "--stdout"], input=text.encode())
-    with wave.open(io.BytesIO(sound)) as file:
-        rate, frames = file.getframerate(), file.readframes(seconds * file.getframerate())
-    samples = torch.frombuffer(bytearray(frames), dtype=torch.int16) / 32768
-    assert len(samples) == seconds * rate
-    samples = functional.interpolate(samples[None, None], seconds * 16000, mode="linear")[0, 0]
-    return samples + 0.003 * torch.randn(len(samples), generator=torch.manual_seed(0))
-
-
 def _voice_activity() -> Iterator[str]:
     """Silero's trained LSTM, which carries its state through ten minutes of 32 ms steps."""
     from safetensors.torch import load_file
@@ -137,7 +122,8 @@ def _voice_activity() -> Iterator[str]:
         weight, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
         return functional.conv1d(x, weight, bias, **options)
 
-    windows = functional.pad(_speech(600), (64, 0)).unfold(0, 576, 512)[:, None]
+    sound = english.speech(english.paragraphs()[:60], 600, pause=2)
+    windows = functional.pad(sound, (64, 0)).unfold(0, 576, 512)[:, None]
     x = layer("stft_conv", functional.pad(windows, (0, 64), "reflect"), stride=128)
     x = x.unflatten(1, (2, -1)).norm(dim=1)
     for number, stride in enumerate((1, 2, 2, 1), start=1):

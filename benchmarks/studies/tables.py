@@ -16,6 +16,7 @@ from harness.problems import Problem, build, cpu_rows, modes_of
 from harness.timing import Call, NativeLoop, Times, alternate, native_library, race
 from peers.comparison import header, microseconds, milliseconds
 from studies.families import adapters, compiled, families
+from studies.generation import generation
 from studies.interfaces import interfaces
 from studies.loaded_models import loaded_models
 from studies.older_cpus import older_cpus
@@ -328,6 +329,7 @@ STUDIES = {
         *RECURRENT_STUDIES,
         recurrent_packages,
         older_cpus,
+        generation,
     )
 }
 
