@@ -7,6 +7,7 @@
 
 #include "base/weight_format.h"
 #include "platform/huge_pages.h"
+#include "platform/team.h"
 
 namespace seqfuse::models {
 namespace {
@@ -225,7 +226,7 @@ Array Checkpoint::Packed(const std::string& tensor, const Shape& shape, Precisio
   Array& packed = Find(tensor).packed[{precision, is_in_out}];
   if (packed) return packed;
   const Tensor layout = PackedLike(Tensor(nullptr, DType::kFloat32, stored.shape), precision);
-  packed = Owned(layout, AllocateOnHugePages(PackedBytes(layout)));
+  packed = Owned(layout, AllocateOnHugePages(PackedBytes(layout), ResolveThreads(0)));
   PackWeight(stored, packed);
   Find(tensor).file.Evict();
   return packed;

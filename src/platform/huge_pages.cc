@@ -6,6 +6,7 @@
 #include <new>
 
 #include "base/arithmetic.h"
+#include "platform/team.h"
 
 namespace seqfuse {
 namespace {
@@ -22,20 +23,33 @@ void AdviseWholePages(void* data, int64_t bytes, int64_t page, int advice) {
   if (!whole.empty()) madvise(reinterpret_cast<void*>(whole.begin), whole.size(), advice);
 }
 
-// Addresses that are mapped but not yet given out. At most one huge page of them is resident.
+// Addresses that are mapped but not yet given out. Only the first few huge pages are resident.
 class Reserve {
  public:
   Reserve() = default;
   Reserve(const Reserve&) = delete;
   ~Reserve() { Unmap(free_); }
 
-  Range Take(int64_t bytes) {
+  Range Take(int64_t bytes, int threads) {
     if (free_.size() < bytes) Refill(std::max(RoundUp(bytes, kHugePage), 8 * kHugePage));
+    if (threads > 1) FaultIn(free_.begin + bytes, threads);
     free_.begin += bytes;
     return {free_.begin - bytes, free_.begin};
   }
 
  private:
+  // Up to `end`, and as much further as makes the threads' shares equal.
+  void FaultIn(int64_t end, int threads) {
+    const int64_t first = std::max(faulted_, RoundUp(free_.begin, kHugePage));
+    if (end <= first) return;
+    faulted_ = std::min(free_.end, first + RoundUp(end - first, threads * kHugePage));
+    Parallel(threads, [&](const Team& team) {
+      const Range mine = team.Share(faulted_ - first, kHugePage) + first;
+      for (int64_t page = mine.begin; page < mine.end; page += kHugePage)
+        *reinterpret_cast<volatile char*>(page) = 0;
+    });
+  }
+
   void Refill(int64_t bytes) {
     void* mapped = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -43,12 +57,14 @@ class Reserve {
     const Range whole = Range{0, bytes + kHugePage} + reinterpret_cast<intptr_t>(mapped);
     Unmap(free_);
     free_ = Range{0, bytes} + RoundUp(whole.begin, kHugePage);
+    faulted_ = free_.begin;
     Unmap({whole.begin, free_.begin});
     Unmap({free_.end, whole.end});
     AskForHugePages(reinterpret_cast<void*>(free_.begin), bytes);
   }
 
   Range free_;
+  int64_t faulted_ = 0;
 };
 
 }  // namespace
@@ -65,9 +81,9 @@ void ReleasePages(void* data, int64_t bytes) {
   AdviseWholePages(data, bytes, getpagesize(), MADV_DONTNEED);
 }
 
-std::shared_ptr<void> AllocateOnHugePages(int64_t bytes) {
+std::shared_ptr<void> AllocateOnHugePages(int64_t bytes, int threads) {
   thread_local Reserve reserve;
-  const Range block = reserve.Take(RoundUp(std::max<int64_t>(bytes, 1), getpagesize()));
+  const Range block = reserve.Take(RoundUp(std::max<int64_t>(bytes, 1), getpagesize()), threads);
   return {reinterpret_cast<void*>(block.begin), [block](void*) { Unmap(block); }};
 }
 

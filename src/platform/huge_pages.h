@@ -17,6 +17,9 @@ void ReleasePages(void* data, int64_t bytes);
 
 // For packed weights. Most are smaller than a huge page, so those that one thread makes in turn lie
 // end to end. Each goes back to the system by itself, when it is released.
-std::shared_ptr<void> AllocateOnHugePages(int64_t bytes);
+//
+// Threads that fill a small block all wait for the same page to be cleared, which can take longer
+// than packing it. For a run of blocks, give `threads`, and each faults in a page of its own.
+std::shared_ptr<void> AllocateOnHugePages(int64_t bytes, int threads = 1);
 
 }  // namespace seqfuse
