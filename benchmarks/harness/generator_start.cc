@@ -1,11 +1,21 @@
-// Loads a language model, and generates 128 tokens after 32. Prints the seconds until it was loaded
-// and until its first token, and then the peak memory in KiB.
+// Loads a language model in int8, and generates 128 tokens after 32. Prints the seconds until it
+// was loaded and until its first token, and then the peak memory in KiB: without drafts, and with
+// them. The prompt is nonsense, which SmolLM2 answers with a loop, so the drafts are as long as
+// they get.
 #include <seqfuse/generator.h>
 
 #include <chrono>
 #include <fstream>
 #include <iostream>
 #include <numeric>
+
+static void PrintPeakMemory() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") continue;
+  status >> word;
+  std::cout << word << '\n';
+}
 
 int main(int argc, char** argv) try {
   using namespace seqfuse;
@@ -20,17 +30,17 @@ int main(int argc, char** argv) try {
 
   std::vector<int64_t> ids(32);
   std::iota(ids.begin(), ids.end(), 1000);
-  Generation generation(model,
-                        {ids, {.max_new_tokens = 128, .end_tokens = std::vector<int64_t>()}});
+  GenerateOptions options = {
+      .max_new_tokens = 128, .end_tokens = std::vector<int64_t>(), .draft = false};
+  Generation generation(model, {ids, options});
   generation.Step();
   print_time();
   while (!generation.done()) generation.Step();
+  PrintPeakMemory();
 
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmHWM:") continue;
-  status >> word;
-  std::cout << word << '\n';
+  options.draft = true;
+  model.Generate(ids, options);
+  PrintPeakMemory();
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -71,15 +71,16 @@ def _start_up() -> Iterator[str]:
 def _generator_start() -> Iterator[str]:
     """A virtual machine may give free memory back to its host, and is then slow to get it again."""
     command = [BUILD / "benchmarks" / "seqfuse_generator_start", _folder(GENERATOR)]
-    yield "\n| SmolLM2-135M in int8 from C++ | Loaded, ms | First token, ms | Peak MB |"
-    yield "|---|---|---|---|"
+    yield "\n| SmolLM2-135M int8, C++ | Loaded, ms | First token, ms | Peak MB | With drafts |"
+    yield "|---|---|---|---|---|"
     for title, pause in (("Right after another run", 0), ("After 5 idle seconds", 5)):
         runs = []
         for _ in range(5):
             time.sleep(pause)
             runs.append(list(map(float, subprocess.check_output(command).split())))
-        loaded, first, peak = map(statistics.median, zip(*runs, strict=True))
-        cells = [title, milliseconds(loaded), milliseconds(first), f"{peak * 1024 / 1e6:.0f}"]
+        loaded, first, *peaks = map(statistics.median, zip(*runs, strict=True))
+        cells = [title, milliseconds(loaded), milliseconds(first)]
+        cells += [f"{peak * 1024 / 1e6:.0f}" for peak in peaks]
         yield f"| {' | '.join(cells)} |"
 
 

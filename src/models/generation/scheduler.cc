@@ -12,20 +12,21 @@ constexpr int64_t kMaxSlots = 32;
 constexpr int64_t kMaxCachedTokens = 32'768;
 // Of prompts, in one step. It bounds the scratch, and how long the other samples wait.
 constexpr int64_t kChunk = 256;
-constexpr int64_t kLeastCapacity = 256;
 // With a sliding window, a prompt can reuse a conversation that it leaves this near to its end.
 constexpr int64_t kConversationRewind = 1024;
 
-// Each capacity needs plans of its own, so there are only two for each doubling.
-int64_t CapacityFor(int64_t tokens) {
-  if (tokens <= kLeastCapacity) return kLeastCapacity;
-  return RoundUp(tokens, int64_t(std::bit_floor(uint64_t(tokens))) / 2);
+// For what a sample has, and a good many more. Each capacity needs plans of its own, so there are
+// only two for each doubling.
+int64_t CapacityFor(const Scheduler::Sample& sample) {
+  constexpr int64_t kLeast = 64, kHeadroom = 128;
+  static_assert(kHeadroom > Drafter::kLongestDraft);
+  const int64_t tokens = std::min(std::ssize(sample.text) + kHeadroom, sample.settings.max_length);
+  return RoundUp(tokens, std::max(kLeast, int64_t(std::bit_floor(uint64_t(tokens))) / 2));
 }
 
 size_t MostSlotsFor(const Scheduler::Sample& sample) {
-  const int64_t length = std::ssize(sample.text) + Drafter::kLongestDraft;
-  const int64_t capacity = CapacityFor(std::min(length, sample.settings.max_length));
-  return std::bit_floor(size_t(std::clamp<int64_t>(kMaxCachedTokens / capacity, 1, kMaxSlots)));
+  const int64_t fitting = kMaxCachedTokens / CapacityFor(sample);
+  return std::bit_floor(size_t(std::clamp<int64_t>(fitting, 1, kMaxSlots)));
 }
 
 Tensor ViewOf(const std::vector<int64_t>& indices) {
@@ -125,7 +126,8 @@ void Scheduler::ResumeConversation(Slot& slot) {
   const std::span known = std::span(slot.sample->text).first(slot.sample->prompt_length - 1);
   const int64_t common = std::ranges::mismatch(known, last->tokens).in1 - known.begin();
   // One long conversation should not leave its memory with all the short ones after it.
-  if (last->cache.capacity() > 8 * CapacityFor(slot.sample->prompt_length)) return;
+  constexpr int64_t kAlwaysKept = 2048;
+  if (last->cache.capacity() > std::max(kAlwaysKept, 8 * CapacityFor(*slot.sample))) return;
   if (common < last->cache.shortest_crop(0)) return;
   cache_ = std::move(last->cache);
   counts_.reused = slot.cached = common;
@@ -172,15 +174,11 @@ void Scheduler::Pack() {
 
 void Scheduler::PrepareCache() {
   std::vector<int64_t> lengths;
-  int64_t needed = 0;
-  for (size_t index = 0; index < slots_.size(); ++index) {
-    const Slot& slot = slots_[index];
+  int64_t capacity = 0;
+  for (const Slot& slot : slots_) {
     lengths.push_back(slot.running() ? slot.cached : 0);
-    if (!slot.running()) continue;
-    const int64_t added = batch_.offsets[index + 1] - batch_.offsets[index];
-    needed = std::max({needed, slot.cached + added, std::ssize(slot.sample->text)});
+    if (slot.running()) capacity = std::max(capacity, CapacityFor(*slot.sample));
   }
-  const int64_t capacity = std::min(CapacityFor(needed), transformer_.max_positions());
   if (!cache_) {
     const int64_t rewind = SharesPrefix() ? kConversationRewind : Drafter::kLongestDraft;
     cache_.emplace(transformer_.stack(), StackCacheOptions{std::ssize(slots_), capacity,
@@ -194,7 +192,8 @@ void Scheduler::Run(const Handle& handle) {
   const int64_t rows = std::ssize(batch_.rows);
   if (!logits_ || logits_.shape[0] < rows) {
     logits_ = {};
-    logits_ = Array(DType::kFloat32, {rows, transformer_.output_size()});
+    const int64_t room = RoundUp(std::max<int64_t>(rows, 1), 1 + Drafter::kLongestDraft);
+    logits_ = Array(DType::kFloat32, {room, transformer_.output_size()});
   }
   transformer_(handle, {.ids = ViewOf(batch_.ids),
                         .token_offsets = slots_.size() > 1 ? ViewOf(batch_.offsets) : Tensor(),

@@ -69,9 +69,9 @@ TEST(Generator, GivesTheSameTokensToSamplesThatOutgrowAFullBatch) {
   const GeneratorModel model = Model(Precision::kInt8);
   const Ids text = Text(1100);
   std::vector<Prompt> prompts;
-  for (const int64_t length : {1100, 985, 990}) {  // 32 slots hold 1,024 tokens each.
+  for (const int64_t length : {1040, 880, 890}) {  // 32 slots hold 1,024 tokens each.
     prompts.push_back({std::span(text).first(length),
-                       {.max_new_tokens = 60, .repetition_penalty = 1.1, .top_k = 9, .seed = 0}});
+                       {.max_new_tokens = 150, .repetition_penalty = 1.1, .top_k = 9, .seed = 0}});
   }
   prompts.resize(33, {std::span(text).first(3), {.max_new_tokens = 40}});
   const std::vector<Ids> together = model.Generate(prompts);
