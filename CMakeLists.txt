@@ -52,8 +52,8 @@ endif()
 include(cmake/Cuda.cmake)
 
 # GCC weaves independent chains of vector operations together only if asked; see MapVectors().
-set(transcendental attention/forward.cc attention/backward.cc matmul/quantize.cc simd/pointwise.cc
-  recurrent/gru_cell.cc recurrent/lstm_cell.cc recurrent/rnn_cell.cc)
+set(transcendental attention/forward.cc attention/backward.cc attention/rounded.cc matmul/quantize.cc
+  simd/pointwise.cc recurrent/gru_cell.cc recurrent/lstm_cell.cc recurrent/rnn_cell.cc)
 list(TRANSFORM transcendental PREPEND src/cpu/)
 set_source_files_properties(${transcendental} PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")

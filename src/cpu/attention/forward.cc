@@ -424,7 +424,13 @@ class ForwardPass {
 
 }  // namespace
 
+// In rounded.cc. False if it does not take the call, which depends on no extent.
+bool AttendRounded(Context& context, const AttentionTensors& t, const AttentionOptions& options);
+
 void AttentionKernel(Context& context, const AttentionTensors& t, const AttentionOptions& options) {
+#if HWY_TARGET == HWY_AVX3
+  if (AttendRounded(context, t, options)) return;
+#endif
   ForwardPass pass(context, t, options);
   if (!context.planning()) pass.Run(context.threads(), context.ring().rank());
 }

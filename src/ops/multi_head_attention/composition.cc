@@ -314,6 +314,17 @@ class InputGradients {
   Tensor flat_;
 };
 
+// Scores may be rounded if the keys' rounding hides that. Their bias is exact and may be far larger
+// than they are, so it must be one that the softmax cancels, which can be left out. A decoder is
+// not rounded, so that its tokens have the bits that they have with a cache.
+bool MayRoundScores(const Tensors& t, const Options& options, const Tensor& key_weight,
+                    const Tensor& key_bias) {
+  const bool decodes = t.key || t.next_key_cache || options.causal || options.window_right == 0;
+  const bool bias_matters = t.rotary_cos || t.key_norm_scale || t.relative_buckets ||
+                            options.quiet_softmax || t.saved_keys;
+  return key_weight.format.precision >= Precision::kInt8 && !decodes && !(key_bias && bias_matters);
+}
+
 // Runs the core's backward pass, and returns the gradients of its three operands.
 Triple AttendBackward(Context& context, const Block& block, const Backward<Tensors>& t,
                       const Tensor& grad_attended) {
@@ -368,7 +379,11 @@ void Compose(Context& context, const Tensors& t, const Options& options) {
   const Block block(context, t, options);
   const Triple inputs = block.Inputs(t.query);
   const Triple weights = block.Weights(t);
-  const Triple biases = block.Biases(t);
+  Triple biases = block.Biases(t);
+  if (MayRoundScores(t, options, weights[1], biases[1])) {
+    biases[1] = {};
+    context.AllowRoundedScores();
+  }
   if (!t.key && !t.value && NarrowsActivations(weights[0])) {
     context.Run<Projections>({inputs[0], weights[0], weights[1], weights[2], biases[0], biases[1],
                               biases[2], block.projected[0], block.projected[1],

@@ -303,6 +303,56 @@ TEST_F(Int8, EveryMicrokernelGivesTheSameBits) {
   }
 }
 
+// Every microkernel gives the same queries, keys and values, but without dot products the attention
+// between them is exact. The longest samples have several blocks of keys and several tasks a head.
+TEST_F(Int8, AnEncodersAttentionIsNearlyExactWithEveryMask) {
+  constexpr int64_t kWidth = 64, kHeads = 4;
+  for (int64_t trial = 0; trial < 36; ++trial) {
+    const int64_t tokens = trial < 9 ? 1100 : random.Pick({1, 7, 16, 33, 112, 513});
+    MultiHeadAttentionOptions options = {.d_model = kWidth,
+                                         .n_heads = kHeads,
+                                         .n_key_heads = random.Pick({1, 4}),
+                                         .head_dim = random.Pick({20, 32, 48, 88}),
+                                         .value_dim = random.Pick({20, 32, 48}),
+                                         .scale = random.Maybe(-0.4, 0.2),
+                                         .quiet_softmax = random.Chance(0.2)};
+    const auto packed = [&](int64_t outputs) {
+      return PackedWeight(random.Weight(outputs, kWidth), Precision::kInt8);
+    };
+    const PackedWeight queries = packed(kHeads * *options.head_dim),
+                       keys = packed(*options.n_key_heads * *options.head_dim),
+                       values = packed(*options.n_key_heads * *options.value_dim);
+    MultiHeadAttentionTensors t = {
+        .query = random.Normal({2, tokens, kWidth}),
+        .query_weight = queries,
+        .key_weight = keys,
+        .value_weight = values,
+        .output_weight = random.Weight(kWidth, kHeads * *options.value_dim)};
+    const int64_t mask = trial % 9;
+    if (mask == 1) t.hide_keys = random.Flags({2, tokens}, 0.9);
+    if (mask == 2) t.key_score_bias = random.Normal({2, tokens}, 3);
+    if (mask == 3) t.keep_pairs = random.Flags({2, 1, tokens, tokens}, 0.01);
+    if (mask == 4) t.score_bias = random.Normal({1, 1, tokens, tokens}, 3);
+    if (mask == 5 || mask == 6) t.query_lengths = random.Integers({2}, 0, tokens);
+    if (mask == 6 || mask == 7) options.window_left = 70, options.window_right = 3;
+    if (mask == 8) t.query = t.query.Slice(0, 0, 1), t.query_offsets = random.Offsets(5, tokens);
+    const auto run = [&](int threads) {
+      return Values(MultiHeadAttention::Call({.threads = threads}, {}, t, options).y);
+    };
+    const std::vector<double> actual = run(1);
+    ASSERT_EQ(run(3), actual) << trial;
+    const WithoutDotProducts older;
+    const std::vector<double> exact = run(2);
+    std::vector<double> errors = actual;
+    std::ranges::transform(errors, exact, errors.begin(), std::minus());
+    for (int64_t row = 0; row < std::ssize(exact) / kWidth; ++row) {
+      ASSERT_LE(Length(errors, row, kWidth, {0, kWidth}),
+                0x1p-7 * Length(exact, row, kWidth, {0, kWidth}))
+          << "row " << row << " of trial " << trial;
+    }
+  }
+}
+
 // A softmax sees only how the outputs differ, which is far less than what they share.
 TEST_F(Int8, WhatAllOutputsShareIsNotRounded) {
   const Tensor x = random.Normal({1, 700}), weight = Shared(random.Weight(300, 700));
@@ -385,9 +435,11 @@ TEST_F(Int8, WeightsShareARoundedInputOnlyIfTheyRoundItAlike) {
       const PackedWeight &first = weights[i / 3], &second = weights[i % 3];
       MultiHeadAttentionTensors t = {.query = x};
       t.query_weight = first, t.key_weight = t.value_weight = t.output_weight = second;
-      const auto self = MultiHeadAttention::Call(t, {.d_model = 96, .n_heads = 2});
+      // Causal, so that neither rounds its scores.
+      const MultiHeadAttentionOptions causal = {.d_model = 96, .n_heads = 2, .causal = true};
+      const auto self = MultiHeadAttention::Call(t, causal);
       t.key = other;
-      const auto cross = MultiHeadAttention::Call(t, {.d_model = 96, .n_heads = 2});
+      const auto cross = MultiHeadAttention::Call(t, causal);
       ASSERT_EQ(Values(self.y), Values(cross.y)) << i;
 
       FeedForwardTensors f = {.x = x};
