@@ -33,6 +33,17 @@ struct Intermediates {
   Matrix narrow_input, narrow_hidden;  // Room for the products' left operands, once narrowed.
 };
 
+HWY_NOINLINE HWY_FLATTEN void Normalize(const RowNorm& norm, const Matrix& x, const Matrix& y,
+                                        Range rows) {
+  int64_t row = rows.begin;
+  for (; row + kGroupRows <= rows.end; row += kGroupRows) {
+    const Rows<const float> group(x.At(row), x.row_stride);
+    norm.Forward<kGroupRows>(group, norm.Measure<kGroupRows>(group, [](auto, int) {}),
+                             Rows<float>(y.At(row), y.row_stride));
+  }
+  for (; row < rows.end; ++row) norm.Forward(x.At(row), norm.Measure(x.At(row)), y.At(row));
+}
+
 class ForwardPass {
  public:
   ForwardPass(const FeedForwardTensors& t, const FeedForwardOptions& options,
@@ -51,20 +62,28 @@ class ForwardPass {
         hidden_dropout_(HiddenDropout(t, options, rank)),
         output_dropout_(OutputDropout(t, options)) {}
 
-  // Leaves the second product in y.
-  void Multiply(const Team& team, Range rows, const Intermediates& buffers) const {
+  // Leaves the second product in y. If it `finishes`, a lone thread also finishes most of the rows
+  // while they are in the first-level cache. Returns the others.
+  Range Multiply(const Team& team, Range rows, const Intermediates& buffers, bool finishes) const {
     const Range mine = team.Share(rows.size());
     const Matrix x = Matrix::Of(t_.x).Rows(rows);
     const Matrix floats = pre_norm_ ? buffers.normalized.Rows({0, rows.size()}) : x;
     const Operand input = OperandOf(Matrix::OfWeight(t_.weight1), floats, buffers.narrow_input);
     for (int64_t first = mine.begin; first < mine.end; first += 2 * multiply_.tile_rows()) {
       const Range some = mine.From(first, 2 * multiply_.tile_rows());
-      for (int64_t i = some.begin; pre_norm_ && i < some.end; ++i)
-        norm_.Forward(x.At(i), norm_.Measure(x.At(i)), floats.At(i));
+      if (pre_norm_) Normalize(norm_, x, floats, some);
       Narrow(input, some);
     }
     if (pre_norm_ || input.narrowed.narrowed()) team.Barrier();
     const Range all = {0, t_.weight1.shape[0]};
+    Range unfinished = rows;
+    const auto finish = [&](Range strip, Range columns) {
+      if (columns.end < width_) return;
+      const int64_t end = rows.begin + RoundDown(strip.end, kGroupRows);
+      FinishRows({std::exchange(unfinished.begin, end), end});
+      for (int64_t row = end; options_.add_residual && row < end + strip.size(); ++row)
+        PrefetchRow(t_.x.pointer<float>(row), width_);
+    };
     int64_t first = 0;
     do {  // With no hidden columns, one empty slice zeroes the product.
       const Range slice = all.From(first, buffers.hidden.columns);
@@ -78,16 +97,20 @@ class ForwardPass {
         Narrow(hidden, mine);
         team.Barrier();
       }
-      multiply_(team, {hidden.narrowed, hidden.weight, y_.Rows(rows), first > 0});
+      multiply_(
+          team, {hidden.narrowed, hidden.weight, y_.Rows(rows), first > 0},
+          finishes && team.size() == 1 && slice.end == all.end ? Epilogue(finish) : Epilogue());
       team.Barrier();
       first = slice.end;
     } while (first < all.end);
+    return unfinished;
   }
 
   // Everything after that.
   void Finish(const Team& team, Range rows) const {
     const Range mine = team.Share(rows.size()) + rows.begin;
-    for (int64_t row = mine.begin; row < mine.end; ++row) FinishRow(row);
+    for (int64_t row = mine.begin; row < mine.end; row += kGroupRows)
+      FinishRows(mine.From(row, kGroupRows));
   }
 
  private:
@@ -141,17 +164,32 @@ class ForwardPass {
             true);
   }
 
-  void FinishRow(int64_t row) const {
-    float* y = y_.At(row);
-    if (t_.bias2) AddRow(t_.bias2.pointer<float>(), y, width_);
-    DropRow(output_dropout_, {row}, {0, width_}, y, y);
-    if (t_.saved_unscaled) CopyRow(y, t_.saved_unscaled.pointer<float>(row), width_);
-    if (t_.output_scale) MultiplyRows(y, t_.output_scale.pointer<float>(), y, width_);
-    if (t_.output_norm_scale) output_norm_.Forward(y, output_norm_.Measure(y), y);
-    if (options_.add_residual) AddRow(t_.x.pointer<float>(row), y, width_);
-    if (options_.norm == Norm::kNone || options_.normalize_before) return;
-    if (t_.saved_sum) CopyRow(y, t_.saved_sum.pointer<float>(row), width_);
-    norm_.Forward(y, norm_.Measure(y), y);
+  void FinishRows(Range rows) const {
+    const bool post_norm = options_.norm != Norm::kNone && !options_.normalize_before;
+    const float* bias = t_.bias2.pointer<float>();
+    // Most blocks have nothing between the bias and the residual, which then take one pass.
+    const bool joins_bias = bias && options_.add_residual && !output_dropout_.active() &&
+                            !t_.saved_unscaled && !t_.output_scale && !t_.output_norm_scale;
+    for (int64_t row = rows.begin; !joins_bias && row < rows.end; ++row) {
+      float* y = y_.At(row);
+      if (bias) AddRow(bias, y, width_);
+      DropRow(output_dropout_, {row}, {0, width_}, y, y);
+      if (t_.saved_unscaled) CopyRow(y, t_.saved_unscaled.pointer<float>(row), width_);
+      if (t_.output_scale) MultiplyRows(y, t_.output_scale.pointer<float>(), y, width_);
+    }
+    if (t_.output_norm_scale) Normalize(output_norm_, y_, y_, rows);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      float* y = y_.At(row);
+      const float* x = t_.x.pointer<float>(row);
+      if (joins_bias) {
+        ForEachVector(width_,
+                      [=](auto at) { at.Store(y, at.Load(y) + at.Load(bias) + at.Load(x)); });
+      } else if (options_.add_residual) {
+        AddRow(x, y, width_);
+      }
+      if (post_norm && t_.saved_sum) CopyRow(y, t_.saved_sum.pointer<float>(row), width_);
+    }
+    if (post_norm) Normalize(norm_, y_, y_, rows);
   }
 
   const FeedForwardTensors& t_;
@@ -208,8 +246,8 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& given,
                                own_narrow_input[thread], own_narrow_hidden[thread]};
     for (int64_t i = 0, blocks = DivideUp(mine.size(), most_rows); i < blocks; ++i) {
       const Range some = mine.Part(i, blocks, multiply.tile_rows());
-      pass.Multiply(team, some, alone ? own : shared);
-      if (!context.sharded()) pass.Finish(team, some);
+      const Range rest = pass.Multiply(team, some, alone ? own : shared, !context.sharded());
+      if (!context.sharded()) pass.Finish(team, rest);
     }
   });
   if (!context.sharded()) return;

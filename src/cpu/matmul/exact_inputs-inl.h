@@ -45,20 +45,23 @@ inline void KeepExactInputs(const Matrix& left, const Matrix& right, const Matri
 inline void AddExactInputs(const Product& product, int64_t first) {
   const Matrix &left = product.left, &out = product.out;
   const ExactWeights* weights = product.right.balance().exact_weights;
-  for (int64_t row = 0; first == 0 && !product.add && row < out.rows; ++row)
-    FillRow(out.At(row), out.columns);
-  ForEachExactInput(product.right, first, [&](int which, int64_t step) {
-    for (int64_t row = 0; row < out.rows; ++row) {
-      float* sums = out.At(row);
-      const Vec input = Splat(*left.At(row, left.narrowed() ? left.columns + which : step));
-      ForEachVector(out.columns, [&](auto at) {
-        const auto column = static_cast<uint64_t>(at.index);
-        const Vec weight =
-            Load(&weights[-int64_t(column / kPanelWidth)][which][column % kPanelWidth]);
-        at.Store(sums, at.Load(sums) + input * weight);
-      });
-    }
-  });
+  // A few rows take all the inputs in turn, while they are in the first-level cache.
+  constexpr int64_t kRows = 8;
+  for (int64_t top = 0; top < out.rows; top += kRows) {
+    bool adds = first > 0 || product.add;
+    ForEachExactInput(product.right, first, [&](int which, int64_t step) {
+      for (int64_t row = top; row < std::min(top + kRows, out.rows); ++row) {
+        const Vec input = Splat(*left.At(row, left.narrowed() ? left.columns + which : step));
+        ForEachVector(out.columns, [=, sums = out.At(row)](auto at) {
+          const auto column = static_cast<uint64_t>(at.index);
+          const Vec weight =
+              Load(&weights[-int64_t(column / kPanelWidth)][which][column % kPanelWidth]);
+          at.Store(sums, (adds ? at.Load(sums) : Zero()) + input * weight);
+        });
+      }
+      adds = true;
+    });
+  }
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

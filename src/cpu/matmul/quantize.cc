@@ -34,9 +34,14 @@ HWY_INLINE Vec Partners(Tag tag, hn::Vec<Tag> v) {
   }
 }
 
+// A block's rotation is one chain of some 45 cycles, and a core looks too few operations ahead to
+// overlap enough of them. So this many blocks go through each stage together, in half the
+// registers.
+constexpr int kWovenBlocks = std::max(1, kRegisters / 2 / kBlockVectors);
+
 // The stages of the Hadamard transform that stay within a vector: (a, b) becomes (a + b, a - b).
-template <int kDistance = 1>
-HWY_INLINE void WithinVectors(Vec (&v)[kBlockVectors]) {
+template <int kDistance = 1, int kVectors>
+HWY_INLINE void WithinVectors(Vec (&v)[kVectors]) {
   if constexpr (kDistance < kLanes) {
     static constexpr auto kSigns = [] {
       std::array<float, kLanes> signs = {};
@@ -51,28 +56,36 @@ HWY_INLINE void WithinVectors(Vec (&v)[kBlockVectors]) {
 }
 
 // Returns the larger of `range` and the results' magnitudes. Compared as integers, NaN is largest.
-HWY_INLINE Words RotateBlock(const float* from, const float* factors, float* to, Words range) {
-  Vec v[kBlockVectors];
+template <int kBlocks, class Factors>
+HWY_INLINE Words RotateBlocks(const float* from, const Factors& factors, float* to, Words range) {
+  constexpr int kVectors = kBlocks * kBlockVectors;
+  Vec v[kVectors];
 #pragma GCC unroll 16
-  for (int i = 0; i < kBlockVectors; ++i)
-    v[i] = Load(from + i * kLanes) * Load(factors + i * kLanes);
+  for (int i = 0; i < kVectors; ++i) v[i] = Load(from + i * kLanes) * factors(i * kLanes);
   WithinVectors(v);
 #pragma GCC unroll 4
   for (int distance = 1; distance < kBlockVectors; distance *= 2) {
 #pragma GCC unroll 16
-    for (int i = 0; i < kBlockVectors; ++i) {
+    for (int i = 0; i < kVectors; ++i) {
       if ((i & distance) != 0) continue;
       const Vec low = v[i], high = v[i + distance];
       v[i] = low + high;
       v[i + distance] = low - high;
     }
   }
+  Words sizes[kVectors];
 #pragma GCC unroll 16
-  for (int i = 0; i < kBlockVectors; ++i) {
+  for (int i = 0; i < kVectors; ++i) {
     Store(to + i * kLanes, v[i]);
-    range = hn::Max(range, hn::BitCast(kWords, hn::Abs(v[i])));
+    sizes[i] = hn::BitCast(kWords, hn::Abs(v[i]));
   }
-  return range;
+#pragma GCC unroll 4
+  for (int distance = 1; distance < kVectors; distance *= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i + distance < kVectors; i += 2 * distance)
+      sizes[i] = hn::Max(sizes[i], sizes[i + distance]);
+  }
+  return hn::Max(range, sizes[0]);
 }
 
 // In 16 sums, however wide a vector is.
@@ -95,20 +108,26 @@ struct RotatedRun {
   template <bool kBalanced>
   HWY_INLINE void Rotate(const float* from, int64_t depth, const RunBalance* balance,
                          const float* upcoming) {
-    const auto factors = [&](int64_t first) {
-      return kBalanced ? &balance->factors[first] : kRotationFactors.data();
-    };
     Words range = hn::BitCast(kWords, Splat(kLeastInt8Range));
     int64_t first = 0;
-#pragma GCC unroll 2
-    for (; first + kRotatedBlock <= depth; first += kRotatedBlock) {
-      PrefetchRow(upcoming + first, kRotatedBlock);
-      range = RotateBlock(from + first, factors(first), values + first, range);
-    }
+    const auto factors = [&](int64_t at) {
+      return Load(kBalanced ? &balance->factors[first + at]
+                            : &kRotationFactors[at % kRotatedBlock]);
+    };
+    const auto rotate = [&](auto blocks) {
+      for (constexpr int64_t kSize = blocks.value * kRotatedBlock; first + kSize <= depth;
+           first += kSize) {
+        PrefetchRow(upcoming + first, kSize);
+        range = RotateBlocks<blocks.value>(from + first, factors, values + first, range);
+      }
+    };
+    rotate(std::integral_constant<int, kWovenBlocks>());
+    if constexpr (kWovenBlocks > 2) rotate(std::integral_constant<int, 2>());
+    if constexpr (kWovenBlocks > 1) rotate(std::integral_constant<int, 1>());
     if (first < depth) {
       FillRow(values + first, kRotatedBlock);
       CopyRow(from + first, values + first, depth - first);
-      range = RotateBlock(values + first, factors(first), values + first, range);
+      range = RotateBlocks<1>(values + first, factors, values + first, range);
     }
     const auto largest = std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kWords, range)));
     scale = largest * (1 / kLargestInt8) + largest * 0;  // The second term makes infinity NaN.

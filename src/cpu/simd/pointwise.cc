@@ -106,9 +106,19 @@ void ActivateRow(Activation activation, Precision precision, float* row, const f
   if (rough) {
     const RoughGelu gelu = activation == Activation::kGelu ? kRoughGelu : kRoughGeluTanh;
     const auto map = [=](const auto& input) {
+      // Its chains are as long as MapVectors()'s but have fewer operations, so more must overlap.
+      constexpr int kChains = kRegisters / 4;
+      int64_t first = 0;
+      for (; first + kChains * kLanes <= size; first += kChains * kLanes) {
+        Vec values[kChains];
+#pragma GCC unroll 8
+        for (int i = 0; i < kChains; ++i) values[i] = gelu(input(Whole{first + i * kLanes}));
+#pragma GCC unroll 8
+        for (int i = 0; i < kChains; ++i) Store(row + first + i * kLanes, values[i]);
+      }
       MapVectors(
-          size, [=](auto at) { return gelu(input(at)); },
-          [=](auto at, Vec value) { at.Store(row, value); });
+          size - first, [=](auto at) { return at.index += first, gelu(input(at)); },
+          [=](auto at, Vec value) { at.Store(row + first, value); });
     };
     if (!bias) return map([=](auto at) { return at.Load(row); });
     return map([=](auto at) { return at.Load(row) + at.Load(bias); });
