@@ -88,7 +88,7 @@ class ChatFormat:
 
     def encode(self, text: str) -> list[int]:
         backend = self._mending_backend if _BREAK in text else self._tokenizer.backend
-        return backend.encode(text, add_special_tokens=False).ids  # type: ignore[no-any-return]
+        return backend.encode(text, add_special_tokens=False).ids
 
     def _template(self, has_tools: bool) -> str:
         template = self._tokenizer.settings.get("chat_template")

@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ def _ids(name: str, given: Any) -> list[int]:
     if not (is_flat or isinstance(given, range) or getattr(given, "ndim", None) == 1):
         remedy = "; decode it first" if isinstance(given, bytes) else ""
         raise ArgumentError(f"{name} must be a flat list of ids, got {given!r:.60}{remedy}")
-    return np.asarray(integers(name, given)).tolist()  # type: ignore[no-any-return]
+    return np.asarray(integers(name, given)).tolist()
 
 
 def _count(name: str, given: Any, bits: int = 63) -> int:
@@ -36,7 +36,7 @@ def _number(name: str, given: Any) -> float:
     return float(given)
 
 
-_NATIVE_OPTIONS = {
+_NATIVE_OPTIONS: dict[str, Callable[[str, Any], Any]] = {
     "max_new_tokens": _count,
     "end_tokens": _ids,
     "repetition_penalty": _number,

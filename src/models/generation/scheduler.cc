@@ -73,8 +73,7 @@ void Scheduler::Step(const Handle& handle) {
   if (done()) return;
   Admit();
   Pack();
-  PrepareCache();
-  Run(handle);
+  Run(handle, PreparedCache());
   ++counts_.steps;
   for (int64_t index = 0, row = 0; index < std::ssize(slots_); ++index) {
     const Range own = {batch_.offsets[index], batch_.offsets[index + 1]};
@@ -172,7 +171,7 @@ void Scheduler::Pack() {
   }
 }
 
-void Scheduler::PrepareCache() {
+StackCache& Scheduler::PreparedCache() {
   std::vector<int64_t> lengths;
   int64_t capacity = 0;
   for (const Slot& slot : slots_) {
@@ -186,9 +185,10 @@ void Scheduler::PrepareCache() {
   }
   cache_->Crop(lengths);
   cache_->Reserve(capacity);
+  return *cache_;
 }
 
-void Scheduler::Run(const Handle& handle) {
+void Scheduler::Run(const Handle& handle, StackCache& cache) {
   const int64_t rows = std::ssize(batch_.rows);
   if (!logits_ || logits_.shape[0] < rows) {
     logits_ = {};
@@ -199,7 +199,7 @@ void Scheduler::Run(const Handle& handle) {
                         .token_offsets = slots_.size() > 1 ? ViewOf(batch_.offsets) : Tensor(),
                         .rows = ViewOf(batch_.rows),
                         .y = logits_.Slice(0, 0, rows),
-                        .cache = &*cache_,
+                        .cache = &cache,
                         .prompt_lengths = ViewOf(batch_.prompt_lengths)});
 }
 

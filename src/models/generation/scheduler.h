@@ -56,8 +56,8 @@ class Scheduler {
   void ResumeConversation(Slot& slot);
   void LeaveConversation() noexcept;
   void Pack();
-  void PrepareCache();
-  void Run(const Handle& handle);
+  StackCache& PreparedCache();
+  void Run(const Handle& handle, StackCache& cache);
   // Returns the count of rows that the slot had.
   int64_t Advance(Slot& slot, std::span<const int64_t> ids, int64_t first_row);
   void End(Sample& sample, Ending ending);

@@ -107,9 +107,9 @@ TEST(Generator, ReusesWhatAPromptSharesWithTheLastConversation) {
 
 TEST(Generator, ServesThreadsThatContendForTheLastConversation) {
   const GeneratorModel model = Model();
-  std::vector<std::thread> threads;
+  std::array<std::thread, 3> threads;
   for (int64_t salt = 0; salt < 3; ++salt) {
-    threads.emplace_back([&, salt] {
+    threads[salt] = std::thread([&, salt] {
       for (int64_t turn = 0; turn < 15; ++turn) {
         Ids text = Text(20 + turn);
         text[10 + salt] = salt;

@@ -18,7 +18,7 @@ using models::Sampling;
 using Ids = std::vector<int64_t>;
 
 std::vector<float> Logits(int64_t size) {
-  std::mt19937 random(size);  // NOLINT(cert-msc51-cpp)
+  std::mt19937 random(size);
   std::vector<float> logits(size);
   for (float& logit : logits) logit = std::normal_distribution<float>(-5, 2)(random);
   return logits;
@@ -125,7 +125,7 @@ TEST(Drafter, FollowsTheLongestMatchAndRepeatsAPeriod) {
 }
 
 TEST(Drafter, DraftsMuchOnlyWhereItComesTrue) {
-  std::mt19937 random(0);  // NOLINT(cert-msc51-cpp)
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   Ids text = {0};
   Drafter drafter(text);
   size_t drafted = 0;
