@@ -145,7 +145,7 @@ typedef struct {
 SEQFUSE_API seqfuse_status_t seqfuse_execute(seqfuse_plan_t plan, const seqfuse_handle_t* handle,
                                              int32_t count, const seqfuse_arg_t* args);
 
-/* Models: EncoderModel, RecurrentModel and RecurrentStream of models.h, which says more. Arrays
+/* Models: the classes of models.h, which says more. Arrays
  * are dense and row-major. Options may be null, and a member that is zero has its default. A
  * precision is "exact", "bfloat16" or "int8". `threads` is as in a handle. */
 
@@ -185,6 +185,37 @@ SEQFUSE_API seqfuse_status_t seqfuse_encoder_run(seqfuse_encoder_t model,
 SEQFUSE_API seqfuse_status_t seqfuse_encoder_embed(seqfuse_encoder_t model,
                                                    const seqfuse_token_batch_t* batch, float* y,
                                                    int32_t threads);
+/* The same, for a model that leaves each sample's prompt out of its pooling. */
+SEQFUSE_API seqfuse_status_t seqfuse_encoder_embed_prompted(seqfuse_encoder_t model,
+                                                            const seqfuse_token_batch_t* batch,
+                                                            int64_t prompt_tokens, float* y,
+                                                            int32_t threads);
+
+typedef struct seqfuse_classifier* seqfuse_classifier_t;
+
+typedef struct {
+  const char* precision;
+  int32_t prepared_text; /* 1 for yes. */
+} seqfuse_classifier_options_t;
+
+typedef struct {
+  int64_t labels, vocabulary_size, max_tokens;
+  int32_t labels_tokens; /* 1 if it labels each token, and 0 if each sample. */
+} seqfuse_classifier_sizes_t;
+
+SEQFUSE_API seqfuse_status_t seqfuse_classifier_load(seqfuse_classifier_t* model,
+                                                     const char* folder,
+                                                     const seqfuse_classifier_options_t* options);
+SEQFUSE_API void seqfuse_classifier_destroy(seqfuse_classifier_t model);
+SEQFUSE_API seqfuse_status_t seqfuse_classifier_sizes(seqfuse_classifier_t model,
+                                                      seqfuse_classifier_sizes_t* sizes);
+/* The name of each label, and null after the last. */
+SEQFUSE_API const char* seqfuse_classifier_label(seqfuse_classifier_t model, int32_t index);
+/* y gets a float for each label of each sample, or of each entry of input_ids. The scores are
+ * "logits", "probabilities" or "relevance". */
+SEQFUSE_API seqfuse_status_t seqfuse_classifier_run(seqfuse_classifier_t model,
+                                                    const seqfuse_token_batch_t* batch,
+                                                    const char* scores, float* y, int32_t threads);
 
 typedef struct seqfuse_recurrent* seqfuse_recurrent_t;
 

@@ -10,6 +10,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "seqfuse/rnn.h"
 
@@ -17,6 +18,7 @@ namespace seqfuse {
 
 namespace models {
 struct TextEncoder;
+struct Classifier;
 struct RecurrentNetwork;
 class Stream;
 }  // namespace models
@@ -50,6 +52,9 @@ struct TokenBatch {
   Tensor attention_mask;  // Like input_ids, of any dtype, optional: 1 is a token, and 0 padding
   Tensor token_type_ids;  // Like input_ids, optional
   Tensor token_offsets;   // [samples + 1], rising from 0 to tokens, optional
+  // How many of each sample's first tokens are its prompt's, with the special tokens before that.
+  // Only a model that leaves those out of its pooling needs it.
+  std::optional<int64_t> prompt_tokens = {};
 };
 
 // A text encoder in a Hugging Face folder: config.json, and safetensors in one file or in shards.
@@ -70,12 +75,47 @@ class SEQFUSE_API EncoderModel {
   void Embed(const TokenBatch& batch, const Tensor& y, const Handle& handle) const;
 
   int64_t hidden_size() const;
-  int64_t embedding_size() const;  // Less than that if the folder has a truncate_dim.
+  int64_t embedding_size() const;  // After the folder's modules and its truncate_dim.
   int64_t vocabulary_size() const;
   int64_t max_tokens() const;  // Where to truncate a text: the folder's limit, or its positions'.
 
  private:
   std::shared_ptr<const models::TextEncoder> encoder_;
+};
+
+enum class Scores : uint8_t {
+  kLogits,
+  // As in transformers' pipelines: a softmax over the labels; a sigmoid if there is only one, or if
+  // several may hold at once; or nothing, for a regression.
+  kProbabilities,
+  kRelevance,  // As sentence-transformers' CrossEncoder gives it, with the folder's activation.
+};
+
+struct ClassifierModelOptions {
+  Precision precision = Precision::kExact;
+  bool prepared_text = false;  // As an encoder's.
+};
+
+// A checkpoint that has a head for sequence or token classification, or a CrossEncoder's folder.
+class SEQFUSE_API ClassifierModel {
+ public:
+  explicit ClassifierModel(const std::filesystem::path& folder,
+                           const ClassifierModelOptions& options = {});
+
+  // Float32: [samples, labels], or if it labels tokens the shape of input_ids and then the labels.
+  // Padding, and a sample that has no token, get zeros.
+  Array operator()(const TokenBatch& batch, Scores scores = Scores::kLogits, int threads = 0) const;
+  void operator()(const TokenBatch& batch, Scores scores, const Tensor& y,
+                  const Handle& handle = {}) const;
+
+  const std::vector<std::string>& labels() const&;
+  void labels() const&& = delete;
+  bool labels_tokens() const;
+  int64_t vocabulary_size() const;
+  int64_t max_tokens() const;  // Where to truncate a text or a pair.
+
+ private:
+  std::shared_ptr<const models::Classifier> classifier_;
 };
 
 enum class RecurrentKind : uint8_t { kLstm, kGru, kRnn };

@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 from seqfuse._arguments import split_flat_lstm_weights
 from seqfuse._arrays import Operator, Result, pack_weight
+from seqfuse._models._classifier import ClassifierModel, load_classifier
 from seqfuse._models._encoder import EncoderModel, load_encoder
 from seqfuse._models._generator import GeneratorModel, load_generator
 from seqfuse._models._recurrent import RecurrentModel, RecurrentStream, load_recurrent
@@ -38,6 +39,7 @@ sparse_embedding_backward = Operator(
 __all__ = [
     "AddTo",
     "ArgumentError",
+    "ClassifierModel",
     "EncoderModel",
     "GeneratorModel",
     "Operator",
@@ -55,6 +57,7 @@ __all__ = [
     "gru",
     "layer_norm",
     "linear",
+    "load_classifier",
     "load_encoder",
     "load_generator",
     "load_recurrent",

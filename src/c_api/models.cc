@@ -1,5 +1,6 @@
 // Models and streams.
 #include "c_api/support.h"
+#include "models/classifier.h"
 #include "models/pooling.h"
 #include "models/recurrent_network.h"
 
@@ -8,6 +9,7 @@ using namespace seqfuse::c_api;
 
 // NOLINTBEGIN(readability-identifier-naming)
 struct seqfuse_encoder : EncoderModel {};
+struct seqfuse_classifier : ClassifierModel {};
 struct seqfuse_recurrent : RecurrentModel {};
 struct seqfuse_stream : RecurrentStream {
   int64_t x_step, y_step;  // In floats.
@@ -32,6 +34,16 @@ TokenBatch TokensOf(const seqfuse_token_batch_t* given) {
   const Shape shape = offsets != nullptr ? Shape{tokens} : Shape{samples, tokens};
   return {Tensor(ids, shape), IfGiven(mask, shape), IfGiven(types, shape),
           IfGiven(offsets, {samples + 1})};
+}
+
+seqfuse_status_t Embed(seqfuse_encoder_t model, const seqfuse_token_batch_t* batch,
+                       std::optional<int64_t> prompt_tokens, float* y, int32_t threads) {
+  return Guarded([&] {
+    TokenBatch tokens = TokensOf(batch);
+    tokens.prompt_tokens = prompt_tokens;
+    const Tensor embeddings(y, {batch->samples, NotNull(model, "model")->embedding_size()});
+    model->Embed(tokens, embeddings, threads);
+  });
 }
 
 }  // namespace
@@ -70,10 +82,51 @@ seqfuse_status_t seqfuse_encoder_run(seqfuse_encoder_t model, const seqfuse_toke
 
 seqfuse_status_t seqfuse_encoder_embed(seqfuse_encoder_t model, const seqfuse_token_batch_t* batch,
                                        float* y, int32_t threads) {
+  return Embed(model, batch, std::nullopt, y, threads);
+}
+
+seqfuse_status_t seqfuse_encoder_embed_prompted(seqfuse_encoder_t model,
+                                                const seqfuse_token_batch_t* batch,
+                                                int64_t prompt_tokens, float* y, int32_t threads) {
+  return Embed(model, batch, prompt_tokens, y, threads);
+}
+
+seqfuse_status_t seqfuse_classifier_load(seqfuse_classifier_t* model, const char* folder,
+                                         const seqfuse_classifier_options_t* options) {
+  return Guarded([&] {
+    NotNull(model, "model");
+    const auto [precision, prepared_text] = OrDefaults(options);
+    *model = new seqfuse_classifier{ClassifierModel(
+        NotNull(folder, "folder"), {PrecisionOrExact(precision), prepared_text != 0})};
+  });
+}
+
+void seqfuse_classifier_destroy(seqfuse_classifier_t model) { delete model; }
+
+seqfuse_status_t seqfuse_classifier_sizes(seqfuse_classifier_t model,
+                                          seqfuse_classifier_sizes_t* sizes) {
+  return Guarded([&] {
+    *NotNull(sizes, "sizes") = {std::ssize(NotNull(model, "model")->labels()),
+                                model->vocabulary_size(), model->max_tokens(),
+                                model->labels_tokens() ? 1 : 0};
+  });
+}
+
+const char* seqfuse_classifier_label(seqfuse_classifier_t model, int32_t index) {
+  if (model == nullptr || !Range{0, std::ssize(model->labels())}.contains(index)) return nullptr;
+  return model->labels()[index].c_str();
+}
+
+seqfuse_status_t seqfuse_classifier_run(seqfuse_classifier_t model,
+                                        const seqfuse_token_batch_t* batch, const char* scores,
+                                        float* y, int32_t threads) {
   return Guarded([&] {
     const TokenBatch tokens = TokensOf(batch);
-    const Tensor embeddings(y, {batch->samples, NotNull(model, "model")->embedding_size()});
-    model->Embed(tokens, embeddings, threads);
+    Shape shape =
+        NotNull(model, "model")->labels_tokens() ? tokens.input_ids.shape : Shape{batch->samples};
+    shape.push_back(std::ssize(model->labels()));
+    (*model)(tokens, models::ScoresNamed(NotNull(scores, "scores")), Tensor(y, shape),
+             {.threads = threads});
   });
 }
 

@@ -22,17 +22,17 @@ Pooling PoolingNamed(std::string_view name) {
 
 const char* NameOf(Pooling mode) { return kNames.at(static_cast<size_t>(mode)); }
 
-void Pool(Pooling mode, const float* states, std::span<const int64_t> places,
+void Pool(Pooling mode, const float* states, std::span<const int64_t> places, int64_t origin,
           std::span<float> pooled) {
   const size_t count = places.size(), width = pooled.size();
-  const size_t first = mode == Pooling::kLastToken ? count - 1 : 0;
-  std::copy_n(states + first * width, width, pooled.begin());
-  if (mode == Pooling::kCls || mode == Pooling::kLastToken || mode == Pooling::kPooler) return;
-
-  float total = 1;
+  const auto weight_of = [&](size_t token) {
+    return float(mode == Pooling::kWeightedMean ? places[token] - origin + 1 : 1);
+  };
+  float total = weight_of(0);
+  for (size_t i = 0; i < width; ++i) pooled[i] = total * states[i];
   for (size_t token = 1; token < count; ++token) {
     const float* row = states + token * width;
-    const auto weight = float(mode == Pooling::kWeightedMean ? places[token] - places[0] + 1 : 1);
+    const float weight = weight_of(token);
     total += weight;
     if (mode == Pooling::kMax) {
       for (size_t i = 0; i < width; ++i)

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "models/checkpoint.h"
+#include "models/pooling.h"
 
 namespace seqfuse::models {
 namespace {
@@ -12,8 +12,8 @@ using Names = std::initializer_list<std::string_view>;
 template <class... Parts>
 void RequireSupport(bool condition, const Parts&... parts) {
   if (condition) return;
-  Fail<ErrorCode::kUnimplemented>(parts...,
-                                  ", which seqfuse lacks; embed with sentence-transformers");
+  Fail<ErrorCode::kUnimplemented>(
+      parts..., ", which seqfuse lacks; run this model with sentence-transformers");
 }
 
 void RequireText(const Json& field, const std::string& supported) {
@@ -105,7 +105,14 @@ void CheckNoOverrides(const Json& transformer) {
   }
 }
 
-void CheckGivesLastHiddenState(const Json& transformer) {
+// What the Transformer module is set to compute, and the names of its result.
+struct Task {
+  const char *name, *field, *feature;
+};
+constexpr Task kStates = {"feature-extraction", "last_hidden_state", "token_embeddings"};
+constexpr Task kLogits = {"sequence-classification", "logits", "scores"};
+
+void CheckTask(const Json& transformer, const Task& task) {
   // The lengths and the expansion are for encode_query() and encode_document() alone.
   const Json unknown = OtherMember(
       transformer,
@@ -114,8 +121,8 @@ void CheckGivesLastHiddenState(const Json& transformer) {
        "processing_kwargs", "processor_kwargs", "query_expansion", "query_length", "tokenizer_args",
        "tokenizer_name_or_path", "transformer_task", "unpad_inputs"});
   RequireSupport(!unknown, unknown.name(), " is set");
-  RequireText(transformer["transformer_task"], "feature-extraction");
-  RequireText(transformer["module_output_name"], "token_embeddings");
+  RequireText(transformer["transformer_task"], task.name);
+  RequireText(transformer["module_output_name"], task.feature);
 
   const Json modalities = transformer["modality_config"], other = OtherMember(modalities, {"text"});
   RequireSupport(!other, other.name(), " is set");
@@ -123,8 +130,8 @@ void CheckGivesLastHiddenState(const Json& transformer) {
   RequireText(modalities["text"]["method"], "forward");
   const Json output = modalities["text"]["method_output_name"];  // A name, or a path of them.
   const Json name = output && !output.is_text() && output.size() == 1 ? output.At(0) : output;
-  RequireSupport(name.is_text() && name.Text() == "last_hidden_state", output.name(),
-                 " pools another output than last_hidden_state");
+  RequireSupport(name.is_text() && name.Text() == task.field, output.name(),
+                 " takes another output than ", task.field);
 }
 
 // In the order of Pooling. Older folders have a flag for each mode instead of its name.
@@ -133,14 +140,13 @@ constexpr std::array<std::string_view, 6> kModeFlags = {
     "pooling_mode_mean_tokens",         "pooling_mode_mean_sqrt_len_tokens",
     "pooling_mode_weightedmean_tokens", "pooling_mode_lasttoken"};
 
-Pooling ModeOf(const Json& config) {
+std::vector<Pooling> ModesOf(const Json& config) {
   const Json unknown = OtherMember(config, [](const std::string& key) {
     return std::ranges::find(kModeFlags, key) != kModeFlags.end() ||
            IsAmong(key, {"embedding_dimension", "include_prompt", "pooling_mode",
                          "word_embedding_dimension"});
   });
   RequireSupport(!unknown, unknown.name(), " is set");
-  RequireSupport(config["include_prompt"].FlagOr(true), config.name(), " leaves out the prompt");
   std::vector<std::string> modes;
   if (const Json named = config["pooling_mode"]; named.is_text()) {
     modes = {named.Text()};
@@ -153,10 +159,40 @@ Pooling ModeOf(const Json& config) {
         modes.emplace_back(NameOf(static_cast<Pooling>(i)));
     }
   }
-  RequireSupport(modes.size() <= 1, config.name(), " joins the modes ", Listed(modes));
-  if (modes.empty()) return Pooling::kMean;
-  RequireSupport(modes[0] != "pooler", config.name(), " has the mode pooler");
-  return NamingErrors(config.name(), [&] { return PoolingNamed(modes[0]); });
+  if (modes.empty()) return {Pooling::kMean};
+  RequireSupport(modes.size() <= kModeFlags.size(), config.name(), " repeats a mode");
+  std::vector<Pooling> known;
+  for (const std::string& mode : modes) {
+    RequireSupport(mode != "pooler", config.name(), " has the mode pooler");
+    known.push_back(NamingErrors(config.name(), [&] { return PoolingNamed(mode); }));
+  }
+  return known;
+}
+
+void CheckAllRead(const Checkpoint& file) {
+  const auto unread = file.Unread([](std::string_view) { return true; });
+  RequireSupport(!unread, file.name(), " holds ", unread.value_or(""));
+}
+
+void AddDense(Head& head, const std::filesystem::path& folder, const Json& config) {
+  const Json unknown =
+      OtherMember(config, {"activation_function", "bias", "in_features", "module_input_name",
+                           "module_output_name", "out_features", "use_residual"});
+  RequireSupport(!unknown, unknown.name(), " is set");
+  const Json activation = config["activation_function"];
+  Checkpoint file = Checkpoint::OfFolder(folder);
+  head.AddLinear(
+      file, {"linear.weight", config["bias"].FlagOr(true) ? "linear.bias" : ""},
+      activation ? ActivationOfClass(activation) : Activation::kTanh,
+      config["use_residual"].FlagOr(false) ? std::optional("residual.weight") : std::nullopt);
+  CheckAllRead(file);
+}
+
+void AddLayerNorm(Head& head, const std::filesystem::path& folder) {
+  constexpr double kEpsilon = 1e-5;  // It has PyTorch's default.
+  Checkpoint file = Checkpoint::OfFolder(folder);
+  head.AddLayerNorm(file, {"norm.weight", "norm.bias"}, kEpsilon);
+  CheckAllRead(file);
 }
 
 }  // namespace
@@ -167,7 +203,7 @@ SentenceFolder::SentenceFolder(const std::filesystem::path& folder)
       encoder_(EncoderFolder(modules_, folder)),
       transformer_(TransformerConfig(encoder_)),
       tokenizer_(ReadIfThere(encoder_ / "tokenizer_config.json")),
-      model_(ReadIfThere(folder / "config_sentence_transformers.json")) {
+      settings_(ReadIfThere(folder / "config_sentence_transformers.json")) {
   CheckNoOverrides(transformer_);
 }
 
@@ -184,51 +220,92 @@ int64_t SentenceFolder::MaxTokens(int64_t max_positions) const {
   return max_positions;
 }
 
-PoolingRecipe SentenceFolder::Recipe(const EncoderModelOptions& options) const {
-  Require(options.pooling <= Pooling::kPooler, "pooling is none of its values");
-  try {
-    PoolingRecipe recipe = options.pooling ? PoolingRecipe{*options.pooling} : OwnRecipe();
-    if (!options.pooling && !options.prepared_text) CheckTextIsUnchanged();
-    if (options.normalize)
-      recipe.normalize = *options.normalize ? Normalizing::kWhatIsKept : Normalizing::kNothing;
-    return recipe;
-  } catch (const Error& error) {
-    return {.failure = error};
-  }
+bool SentenceFolder::is_cross_encoder() const {
+  return modules_ && settings_["model_type"].TextOr("") == "CrossEncoder";
 }
 
-PoolingRecipe SentenceFolder::OwnRecipe() const {
-  Require(bool(modules_), folder_.native(),
-          " has no modules.json to say how to pool; load it with a pooling");
-  RequireText(model_["model_type"], "SentenceTransformer");
-  constexpr std::array kOrder = {"Transformer", "Pooling", "Normalize"};
+bool SentenceFolder::HasOnlyClassifier() const {
+  if (modules_.size() > 1) return false;
+  RequireSupport(IsModule(modules_.At(0), "Transformer"), modules_.At(0).name(), " is a ",
+                 modules_.At(0)["type"].Text());
+  CheckTask(transformer_, kLogits);
+  return true;
+}
+
+SentenceFolder::Modules SentenceFolder::ReadModules(int64_t hidden_size) const {
+  if (!is_cross_encoder()) RequireText(settings_["model_type"], "SentenceTransformer");
   for (int64_t i = 0; i < modules_.size(); ++i) {
     const Json module = modules_.At(i);
-    RequireSupport(i < std::ssize(kOrder) && IsModule(module, kOrder[i]), module.name(), " is a ",
-                   module["type"].Text());
+    const auto is = [&](const char* kind) { return IsModule(module, kind); };
+    RequireSupport(i == 0   ? is("Transformer")
+                   : i == 1 ? is("Pooling")
+                            : is("Dense") || is("LayerNorm") || is("Normalize") || is("Dropout"),
+                   module.name(), " is a ", module["type"].Text());
   }
   Require(modules_.size() > 1, modules_.name(), " lists no Pooling; load it with a pooling");
-  CheckGivesLastHiddenState(transformer_);
+  CheckTask(transformer_, kStates);
 
-  const auto config_of = [&](int64_t i) {
-    return Within(folder_, modules_.At(i)["path"]) / "config.json";
-  };
-  PoolingRecipe recipe = {.mode = ModeOf(Json::Read(config_of(1))), .needs_truncated_text = true};
-  if (modules_.size() > 2) {
-    const Json config = ReadIfThere(config_of(2));
-    for (const char* end : {"module_input_name", "module_output_name"})
-      RequireText(config[end], "sentence_embedding");
-    recipe.normalize = Normalizing::kAllFeatures;
+  const Json pooling = Json::Read(Within(folder_, modules_.At(1)["path"]) / "config.json");
+  const std::vector<Pooling> modes = ModesOf(pooling);
+  Modules modules = {{.modes = modes,
+                      .pools_prompt = pooling["include_prompt"].FlagOr(true),
+                      .head = Head(std::ssize(modes) * hidden_size)}};
+  Head& head = modules.readout.head;
+  constexpr const char* kPooled = "sentence_embedding";
+  std::string feature = kPooled;  // Modules name what they take and give, and we follow one chain.
+  for (int64_t i = 2; i < modules_.size(); ++i) {
+    const Json module = modules_.At(i);
+    if (IsModule(module, "Dropout")) continue;
+    const std::filesystem::path folder = Within(folder_, module["path"]),
+                                file = folder / "config.json";
+    const Json config = IsModule(module, "Dense") ? Json::Read(file) : ReadIfThere(file);
+    const std::string input = config["module_input_name"].TextOr(kPooled);
+    RequireSupport(input == feature, module.name(), " takes ", input);
+    feature = config["module_output_name"].TextOr(input);
+    if (modules.normalizes) head.AddNormalizing();
+    modules.normalizes = IsModule(module, "Normalize");
+    if (IsModule(module, "Dense")) AddDense(head, folder, config);
+    if (IsModule(module, "LayerNorm")) AddLayerNorm(head, folder);
   }
-  if (const Json size = model_["truncate_dim"]) recipe.max_size = size.Integer({1, kMaxElements});
+  RequireSupport(feature == (is_cross_encoder() ? kLogits.feature : kPooled), modules_.name(),
+                 " ends in ", feature);
+  return modules;
+}
+
+std::vector<Json> SentenceFolder::UnknownTextSettings() const {
+  const Json processing = transformer_["processing_kwargs"];
+  std::vector<Json> settings = {transformer_["tokenizer_name_or_path"],
+                                OtherMember(processing["common"], Names{}),
+                                OtherMember(processing["text"], Names{})};
+  std::erase_if(settings, [](const Json& setting) { return !setting; });
+  return settings;
+}
+
+TextRecipe SentenceFolder::ReadTextRecipe() const {
+  for (const Json& setting : UnknownTextSettings())
+    RequireSupport(false, setting.name(), " is set");
+  const Json arguments = TokenizerArguments(transformer_);
+  Require(!arguments || arguments.is_object(), arguments.name(), " must be an object");
+  TextRecipe recipe = {.tokenizer_folder = encoder_,
+                       .prompts = {{"document", ""}, {"query", ""}},
+                       .lower_cases = transformer_["do_lower_case"].FlagOr(false),
+                       .tokenizer_settings = arguments.Dump()};
+  if (const Json prompts = settings_["prompts"]) {
+    prompts.ForEachMember(
+        [&](const std::string& name, const Json& text) { recipe.prompts[name] = text.TextOr(""); });
+  }
+  if (const Json name = settings_["default_prompt_name"]) {
+    Require(recipe.prompts.contains(name.Text()), name.name(), " is ", name.Text(),
+            ", which is none of the prompts");
+    recipe.default_prompt = recipe.prompts[name.Text()];
+  }
   return recipe;
 }
 
-// Ids do not show what was done to their text, so the caller has to say so.
 void SentenceFolder::CheckTextIsUnchanged() const {
   std::vector<std::string> changes;
-  if (const Json name = model_["default_prompt_name"]) {
-    const std::string prompt = model_["prompts"][name.Text()].TextOr("");
+  if (const Json name = settings_["default_prompt_name"]) {
+    const std::string prompt = settings_["prompts"][name.Text()].TextOr("");
     if (!prompt.empty()) changes.push_back(Concat(name.name(), " puts '", prompt, "' before it"));
   }
   if (const Json lower = transformer_["do_lower_case"];
@@ -238,18 +315,17 @@ void SentenceFolder::CheckTextIsUnchanged() const {
   const auto is_followed = [](const std::string& name) {
     return IsHubArgument(name) || IsAmong(name, {"model_max_length", "padding_side", "use_fast"});
   };
-  const Json processing = transformer_["processing_kwargs"];
-  for (const Json& setting :
-       {transformer_["tokenizer_name_or_path"],
-        OtherMember(TokenizerArguments(transformer_), is_followed),
-        OtherMember(processing["common"], Names{}), OtherMember(processing["text"], Names{})}) {
+  std::vector<Json> settings = UnknownTextSettings();
+  settings.push_back(OtherMember(TokenizerArguments(transformer_), is_followed));
+  for (const Json& setting : settings) {
     if (setting) changes.push_back(setting.name() + " says how to tokenize it");
   }
   if (changes.empty()) return;
   std::string all;
   for (const std::string& change : changes) all += change + "; ";
-  Fail<ErrorCode::kUnimplemented>("this model changes each text, and seqfuse is given only ids. ",
-                                  all, "do so yourself, and load it with prepared_text");
+  Fail<ErrorCode::kUnimplemented>(
+      "this model changes each text, and seqfuse is given only ids. ", all,
+      "pass texts from Python, or do so yourself and load it with prepared_text");
 }
 
 }  // namespace seqfuse::models

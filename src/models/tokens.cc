@@ -98,6 +98,16 @@ Tokens::Tokens(const Transformer& model, const TokenBatch& batch) {
   }
 }
 
+Tokens::Tokens(const Tokens& all, Range samples) : has_holes(all.has_holes) {
+  const int64_t first = all.offsets[samples.begin], last = all.offsets[samples.end];
+  for (const auto list : {&Tokens::places, &Tokens::ids, &Tokens::types, &Tokens::positions})
+    (this->*list).assign((all.*list).begin() + first, (all.*list).begin() + last);
+  for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
+    offsets.push_back(all.offsets[sample + 1] - first);
+    longest = std::max(longest, all.offsets[sample + 1] - all.offsets[sample]);
+  }
+}
+
 void Encode(const Transformer& model, const Handle& handle, const Tokens& tokens,
             TransformerStep step) {
   if (tokens.size() == 0) return;

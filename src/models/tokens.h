@@ -11,6 +11,7 @@ namespace seqfuse::models {
 
 struct Tokens {
   Tokens(const Transformer& model, const TokenBatch& batch);
+  Tokens(const Tokens& all, Range samples);  // They keep their places.
 
   int64_t size() const { return std::ssize(places); }
   int64_t samples() const { return std::ssize(offsets) - 1; }

@@ -151,13 +151,11 @@ def test_what_changes_no_embedding_is_accepted(tmp_path, files):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"modules.json": modules("Pooling", "Dense")}, r"\[2\] is a .*models.Dense"),
+        ({"modules.json": modules("Pooling", "LSTM")}, r"\[2\] is a .*models.LSTM"),
         ({"modules.json": [{"type": "own.Transformer"}]}, r"\[0\] is a own.Transformer"),
-        ({POOLING: {"pooling_mode": ["cls", "max"]}}, "modes 'cls', 'max'"),
-        ({POOLING: {"include_prompt": False}}, "leaves out the prompt"),
         ({POOLING: {"pooling_mode_median": True}}, "pooling_mode_median is set"),
-        ({TRANSFORMER: output(["hidden_states", 1])}, "method_output_name pools another output"),
-        ({TRANSFORMER: output("pooler_output")}, "method_output_name pools another output"),
+        ({TRANSFORMER: output(["hidden_states", 1])}, "method_output_name takes another output"),
+        ({TRANSFORMER: output("pooler_output")}, "method_output_name takes another output"),
         ({TRANSFORMER: {"modality_config": {"message": {}}}}, "message is set"),
         ({TRANSFORMER: {"module_output_name": "scores"}}, "module_output_name is scores"),
         ({TRANSFORMER: {"transformer_task": "fill-mask"}}, "transformer_task is fill-mask"),
@@ -172,7 +170,7 @@ def test_what_we_lack_stops_only_the_embeddings(tmp_path, files, message):
     with pytest.raises(NotImplementedError, match=message) as refusal:
         embed(tmp_path, prepared_text=True)
     # A pooling of the user's choice would give other vectors than the model's.
-    assert str(refusal.value).endswith("which seqfuse lacks; embed with sentence-transformers")
+    assert str(refusal.value).endswith("lacks; run this model with sentence-transformers")
 
 
 @pytest.mark.parametrize(

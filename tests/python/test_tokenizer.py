@@ -36,14 +36,15 @@ NEW = {"20": {"content": "<new>", "special": False}, "21": {"content": "<Role>",
 def test_ids_are_those_of_transformers(tmp_path, write, settings):
     write(tmp_path, **settings)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    expected = theirs(TEXTS, truncation=True, max_length=40)["input_ids"]
+    expected = theirs(TEXTS)["input_ids"]
     theirs.backend_tokenizer.enable_truncation(5, direction=theirs.truncation_side)
     theirs.backend_tokenizer.enable_padding(length=64)
     theirs.save_pretrained(tmp_path / "whole")
     for change in (lambda _: None, save_as_windows_does):
         change(tmp_path)
         for folder in (tmp_path, tmp_path / "whole"):
-            assert list(map(Tokenizer(folder, 40).encode, TEXTS)) == expected
+            assert list(map(Tokenizer(folder).encode, TEXTS)) == expected
+            assert Tokenizer(folder).truncates_left == ("truncation_side" in settings)
 
 
 def test_the_settings_win_over_tokenizer_json(tmp_path):

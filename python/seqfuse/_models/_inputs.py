@@ -39,3 +39,9 @@ def checked_text(name: str, text: Any) -> str:
             "replace it, as text.encode(errors='replace').decode() does"
         ) from None
     return text
+
+
+def checked_count(name: str, value: Any, least: int) -> int | None:
+    if value is not None and (not isinstance(value, int | np.integer) or value < least):
+        raise ArgumentError(f"{name} must be an integer, at least {least}, got {value!r}")
+    return None if value is None else int(value)

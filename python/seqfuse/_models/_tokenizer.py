@@ -60,22 +60,19 @@ class Tokenizer:
     """It reads its files at once, and parses them at the first text. So a model on ids needs
     neither the files nor the package. Any threads may call it.
 
-    max_tokens: where to truncate, in the place of what tokenizer.json says. Nothing is padded.
+    It neither pads nor truncates, whatever tokenizer.json says.
+
     overrides: of tokenizer_config.json.
     lower_case: before the tokenizer's own normaliser, if that keeps case.
     """
 
     def __init__(
-        self,
-        folder: Path,
-        max_tokens: int | None = None,
-        overrides: dict[str, Any] | None = None,
-        lower_case: bool = False,
+        self, folder: Path, overrides: dict[str, Any] | None = None, lower_case: bool = False
     ) -> None:
         self._folder = folder
-        self._max_tokens = max_tokens
         self._overrides = overrides or {}
         self._lower_case = lower_case
+        self._own_truncation: dict[str, Any] = {}
         names = ["config.json", *TOKENIZER_FILES]
         names += [] if os.path.lexists(folder / "tokenizer.json") else VOCABULARY_FILES
         self._files = {  # None for one that is there, but is no file, such as a broken link.
@@ -121,6 +118,11 @@ class Tokenizer:
         if isinstance(names, list):
             return "token_type_ids" in names
         return self._class_of(self.settings) in _WITH_TOKEN_TYPES
+
+    @functools.cached_property
+    def truncates_left(self) -> bool:
+        own = self.backend and self._own_truncation.get("direction")
+        return (self.settings.get("truncation_side") or own) == "left"
 
     @functools.cached_property
     def backend(self) -> Any:
@@ -244,9 +246,6 @@ class Tokenizer:
             lower = package.normalizers.Lowercase()
             backend.normalizer = package.normalizers.Sequence([lower, *own])
         backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
-
-        side = settings.get("truncation_side") or (backend.truncation or {}).get("direction")
+        self._own_truncation = backend.truncation or {}
         backend.no_padding()
         backend.no_truncation()
-        if self._max_tokens is not None:
-            backend.enable_truncation(self._max_tokens, direction=side or "right")
