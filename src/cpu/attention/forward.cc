@@ -22,7 +22,7 @@ constexpr int64_t kFewestTaskRows = 4 * kStripRows;
 // Against half a block of keys, twice the rows fit in the cache and share a strip's fixed costs.
 constexpr int64_t kTallStripRows = 2 * kStripRows;
 
-// Up to so many rows read the keys where they lie, and up to half as many the values.
+// Up to so many rows read the keys and values where they lie.
 constexpr int64_t kInPlaceRows = 2 * kStripRows;
 
 // Rows that have seen some of their keys. Each holds its sums of weights x values, then its largest
@@ -141,22 +141,32 @@ class ForwardPass {
     const Sequences queries = QuerySequences(t_), keys = KeySequences(t_);
     const int64_t samples = queries.count(), heads = t_.query.shape[1], stacks = heads / stacked_;
     int64_t longest = 0, most_keys = 0;
+    double pairs = 0;
     for (int64_t i = 0; i < samples; ++i) {
       longest = std::max(longest, queries[i].positions.size());
       most_keys = std::max(most_keys, keys[i].positions.size());
+      pairs += double(queries[i].positions.size()) * double(keys[i].positions.size());
     }
 
     // Tasks get shorter until each thread has several: by their queries, or if those are few by
     // their keys. The last queries go first, since under a causal mask they take longest.
     const int threads = ThreadsFor(available, problem_.Cycles());
-    const int64_t wanted =
-        DivideUp(threads > 1 ? 6 * threads : 1, std::max<int64_t>(samples * stacks, 1));
-    const int64_t grain = kStripRows / std::gcd(kStripRows, stacked_);
-    const int64_t most_queries = std::max(RoundDown(kMostTaskRows / stacked_, grain), grain);
-    const int64_t spans = std::max({int64_t{1}, DivideUp(longest, most_queries),
-                                    std::min(wanted, longest * stacked_ / kFewestTaskRows)});
+    const int64_t all_stacks = std::max<int64_t>(samples * stacks, 1);
+    // Decoding's tasks are short. If they are alike too, each thread takes a run of as many, and so
+    // knows what it will read next.
+    const bool in_runs = longest * stacked_ <= kInPlaceRows &&
+                         pairs >= 0.85 * double(samples * longest) * double(most_keys);
+    const int64_t wanted = in_runs ? threads / std::gcd(threads, all_stacks)
+                                   : DivideUp(threads > 1 ? 6 * threads : 1, all_stacks);
     const int64_t parts =
         std::max<int64_t>(std::min({wanted, blocks_, DivideUp(most_keys, kKeyBlock)}), 1);
+    const int64_t grain = in_runs ? 1 : kStripRows / std::gcd(kStripRows, stacked_);
+    const int64_t most_queries = std::max(RoundDown(kMostTaskRows / stacked_, grain), grain);
+    const int64_t most_spans = parts > 1 ? 1
+                               : in_runs ? longest
+                                         : longest * stacked_ / kFewestTaskRows;
+    const int64_t spans =
+        std::max({int64_t{1}, DivideUp(longest, most_queries), std::min(wanted, most_spans)});
     const auto task_of = [&](int64_t index, int64_t stacked, int64_t parts) {
       const int64_t across = heads / stacked, stack = index / parts;
       const Head head(t_, stack / across % samples, stack % across * stacked, stacked);
@@ -164,7 +174,8 @@ class ForwardPass {
       const Range rows = Intersect({span.begin * stacked, span.end * stacked}, {0, head.rows()});
       return Task{head, rows, index % parts, parts};
     };
-    TaskQueue tasks(spans * samples * stacks * parts);
+    const int64_t count = spans * samples * stacks * parts;
+    TaskQueue tasks(count);
     // The mean over the heads is one task's, so that they are added in order.
     const int64_t heads_together = t_.mean_weights ? heads : 1;
     TaskQueue weight_tasks((t_.weights || t_.mean_weights) && heads > 0
@@ -182,16 +193,17 @@ class ForwardPass {
           const bool is_last = index + 1 == batch.end;
           const Task next = is_last ? task : task_of(index + 1, stacked_, parts);
           if (task.part == 0 && index < samples * stacks * parts) ZeroPaddedRows(task.head);
-          Attend(team.thread(), task, is_last ? nullptr : &next);
+          Attend(team.thread(), task, index == batch.begin, is_last ? nullptr : &next);
           task = next;
         }
       };
       // A short text's heads go to the threads in order, as the columns of its projections did.
-      if (samples == 1 && spans * parts == 1 &&
-          (longest == 1 || std::max(longest, most_keys) <= kShortRows)) {
-        const Range mine = team.Share(stacks);
-        for (int64_t i = mine.begin; team.size() > 1 && i < mine.end; ++i)
-          Fetch(task_of(i, stacked_, 1).head);
+      const bool is_short =
+          samples == 1 && spans == 1 && std::max(longest, most_keys) <= kShortRows;
+      if (is_short || in_runs) {
+        const Range mine = team.Share(count);
+        for (int64_t i = mine.begin; samples == 1 && team.size() > 1 && i < mine.end; ++i)
+          Fetch(task_of(i, stacked_, parts).head);
         run(mine);
       } else {
         for (Range batch; tasks.Take(team, batch);) run(batch);
@@ -252,8 +264,8 @@ class ForwardPass {
     return PartialIn(of_blocks_ + row * pitch_, head.rows(), width_);
   }
 
-  // `next` is the thread's next task, if it knows that yet.
-  void Attend(int thread, const Task& task, const Task* next) const {
+  // A thread takes its tasks in runs. `next` is null for the last of one.
+  void Attend(int thread, const Task& task, bool is_first, const Task* next) const {
     const auto& [head, rows, part, parts] = task;
     if (rows.empty()) return;
     ScoreTiles tiles(problem_, thread);
@@ -271,18 +283,32 @@ class ForwardPass {
 
     const bool few = rows.size() <= kInPlaceRows;
     Prefetcher upcoming;
-    if (next != nullptr && stacked_ == 1 && rows.size() > kFewRows) {
+    if (next != nullptr && stacked_ == 1 &&
+        (!few || (rows.size() > kFewRows && head.columns() <= rows.size()))) {
       for (const Tensor* tensor : {&t_.query, &t_.y})
         upcoming.Add(QueryRows(*tensor, next->head).Rows(next->rows));
       for (const Tensor* tensor : {&t_.key, &t_.value})
         upcoming.Add(FirstKeyBlock(*tensor, next->head));
     }
-    const void* next_keys = few && next != nullptr ? KeyRows(t_.key, next->head).data : nullptr;
+    const int64_t next_key =
+        !few || next == nullptr || next->rows.empty() ? seen.begin
+        : next->part > 0
+            ? seen.end
+            : RoundDown(problem_.masks.Window(next->head, next->rows.begin).begin, kPanelWidth);
+    const auto lookahead = [&](const Tensor& tensor, const Matrix& all) {
+      Lookahead ahead(all.Rows(seen), KeyRows(tensor, next ? next->head : head).At<void>(next_key));
+      ahead.Start(few && is_first && all.row_stride == all.columns);
+      return [ahead, row_bytes = all.columns * SizeOf(all.dtype), seen](Range columns) {
+        return ahead.After((columns.begin - seen.begin) * row_bytes);
+      };
+    };
+    const auto keys_ahead = lookahead(t_.key, all_keys),
+               values_ahead = lookahead(t_.value, all_values);
 
     ForEachKeyBlock(seen, [&](Range block) {
       tiles.LoadKeys(head, block, !few);
       Matrix values = all_values.Rows(block);
-      bool pack = 2 * rows.size() > kInPlaceRows || !SumsTakeInPlace(values);
+      bool pack = !few || !SumsTakeInPlace(values);
       if (!pack) problem_.masks.ForEachPadding(head, block, [&](int64_t) { pack = true; });
       if (pack) {
         values = values_.Packed(thread, values);
@@ -301,7 +327,7 @@ class ForwardPass {
         if (columns.empty()) continue;
         const Partial partial = merges ? spare.Rows({0, strip.size()}) : so_far;
         const Matrix weights = scores.Block({0, strip.size()}, {0, columns.size()});
-        tiles.Compute(head, strip, columns, scores);
+        tiles.Compute(head, strip, columns, scores, keys_ahead(columns));
         Weigh(weights, partial, upcoming);
         for (int64_t row = first; dropout_.active() && row < strip.end; ++row) {
           DropRow(dropout_, {head.QueryOf(row), head.sample, head.IndexOf(row)}, columns,
@@ -312,7 +338,7 @@ class ForwardPass {
           problem_.multiply.InCache(thread, {weights, some_values, partial.sums});
         } else {
           SumInPlace(weights, some_values, partial.sums, problem_.multiply.rounds(),
-                     block.end < seen.end ? all_keys.At<void>(block.end) : next_keys);
+                     values_ahead(columns));
         }
         if (merges) Merge(so_far, partial);
       }

@@ -13,20 +13,57 @@
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 
-// Both take a row for each key, of any float dtype. As they near its end they start to fetch what
-// lies at `then`, unless that is null.
+// Fetches a task's keys, or its values, some way ahead of where they are read, and after their end
+// the next task's. The hardware alone gets them at half the speed. It takes them to be dense, as
+// they are in a cache; others come from a projection just now.
+class Lookahead {
+ public:
+  Lookahead() = default;
+  Lookahead(const Matrix& rows, const void* then)
+      : next_(reinterpret_cast<uintptr_t>(rows.data)),
+        end_(next_ + rows.rows * rows.columns * SizeOf(rows.dtype)),
+        then_(reinterpret_cast<uintptr_t>(then)) {}
+
+  // Takes its lead. If no task before this one has fetched those first bytes, it does.
+  void Start(bool is_first) {
+    const auto lead = static_cast<int64_t>(std::min(kLead, end_ - next_));
+    is_first ? Fetch(lead) : Skip(lead);
+  }
+
+  HWY_INLINE void Fetch(int64_t bytes) {
+    for (int64_t byte = 0; byte < bytes; byte += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(next_ + byte));
+    Skip(bytes);
+  }
+  HWY_INLINE void Skip(int64_t bytes) {
+    next_ += bytes;
+    if (HWY_UNLIKELY(next_ >= end_)) next_ += then_ - std::exchange(end_, UINTPTR_MAX);
+  }
+  Lookahead After(int64_t bytes) const {
+    Lookahead later = *this;
+    later.Skip(bytes);
+    return later;
+  }
+
+ private:
+  static constexpr uintptr_t kLead = 10 << 10;  // On Zen 5, 4 KB is too little and 32 too much.
+
+  uintptr_t next_ = 0, end_ = UINTPTR_MAX, then_ = 0;
+};
+
+// Both products take a row for each key, of any float dtype, and fetch as many bytes as they read.
 
 inline bool ScoresTakeInPlace(const Matrix& keys) {
   return keys.columns % 8 == 0 && keys.columns <= kDepthBlock && keys.row_stride % 2 == 0;
 }
 // scores = queries · keys'. It may write to the end of a vector.
 void ScoreInPlace(const Matrix& queries, const Matrix& keys, const Matrix& scores,
-                  const void* then);
+                  const Lookahead& ahead);
 
 inline bool SumsTakeInPlace(const Matrix& values) { return values.columns % kLanes == 0; }
 // sums = weights · values, for at most kDepthBlock keys. Zeros pad the weights to a whole panel.
 void SumInPlace(const Matrix& weights, const Matrix& values, const Matrix& sums, bool in_bfloat16,
-                const void* then);
+                const Lookahead& ahead);
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -24,7 +24,6 @@ constexpr int kMostRows = FloatFma::kRows;
 // Six rows of them, and the four words that each transposes at once, take 20 registers or 10.
 constexpr int kKeyVectors = kRegisters / 16;
 constexpr int kValueVectors = TileVectors<FloatFma>(kMostRows);
-constexpr int64_t kValuesAhead = 32;
 
 // Calls body(the first row, their count as a constant) on strips of even height.
 template <class Body>
@@ -55,19 +54,18 @@ HWY_INLINE Vec FromWords(Vec lanes, int which) {
   }
 }
 
-// Keys are transposed in registers, four words of each at a time. That visits their lines in an
-// order which the hardware cannot follow, so as many bytes are fetched from `ahead`, in order.
+// Keys are transposed in registers, four words of each at a time.
 template <class T, int kRows, int kVectors>
 HWY_NOINLINE HWY_FLATTEN void ScoreTile(const Matrix& queries, int64_t row, const T* keys,
                                         int64_t key_stride, float* scores, int64_t score_stride,
-                                        const char* ahead) {
+                                        Lookahead ahead) {
   constexpr int kPerWord = 4 / sizeof(T);
   const int64_t stride = key_stride / kPerWord, query_stride = queries.row_stride;
   const float* query = static_cast<const float*>(queries.data) + row * query_stride;
   const auto* word = reinterpret_cast<const float*>(keys);
   Tile<FloatFma, kRows, kVectors> tile;
   for (int64_t turns = queries.columns / (4 * kPerWord); turns > 0; --turns, word += 4) {
-    for (int line = 0; line < kVectors * kLanes / 4; ++line, ahead += 64) __builtin_prefetch(ahead);
+    ahead.Fetch(kVectors * kLanes * 16);
     Vec steps[kVectors][4];
     for (int vector = 0; vector < kVectors; ++vector)
       LoadTransposed(word + vector * kLanes * stride, stride, steps[vector]);
@@ -82,15 +80,14 @@ HWY_NOINLINE HWY_FLATTEN void ScoreTile(const Matrix& queries, int64_t row, cons
 }
 
 template <class T>
-void Score(const Matrix& queries, const Matrix& keys, const Matrix& scores, const void* then) {
+void Score(const Matrix& queries, const Matrix& keys, const Matrix& scores,
+           const Lookahead& ahead) {
   const int64_t count = keys.rows, depth = keys.columns;
   const auto tile = [&](auto vectors, int64_t key, const T* from, int64_t stride) {
-    const int64_t next = key + vectors * kLanes;
-    const void* ahead = next >= count ? then : stride == depth ? keys.At<T>(next) : nullptr;
     ForEachStrip(queries.rows, [&](int64_t row, auto height) {
       ScoreTile<T, height.value, vectors.value>(queries, row, from, stride, scores.At(row, key),
                                                 scores.row_stride,
-                                                static_cast<const char*>(ahead ? ahead : from));
+                                                ahead.After(key * depth * sizeof(T)));
     });
   };
   constexpr std::integral_constant<int, kKeyVectors> kWide;
@@ -112,23 +109,16 @@ void Score(const Matrix& queries, const Matrix& keys, const Matrix& scores, cons
 template <class T, bool kPairs, int kRows, int kVectors>
 HWY_NOINLINE HWY_FLATTEN void SumTile(const float* weights, int64_t weight_stride,
                                       const Matrix& values, int64_t column, float* sums,
-                                      int64_t sum_stride, const void* then) {
+                                      int64_t sum_stride, Lookahead ahead) {
   const int64_t stride = values.row_stride, count = values.rows;
   const T* value = static_cast<const T*>(values.data) + column;
   const auto run = [&]<class Instruction>(Instruction, const auto& load) {
     constexpr int64_t kStep = kPairs ? 2 : 1;
     Tile<Instruction, kRows, kVectors> tile;
-    const T* ahead = value + kValuesAhead * stride;
-    int64_t steps = std::max<int64_t>(count - kValuesAhead, 0) / kStep;
-#pragma GCC unroll 1
-    for (int leg = 0; leg < 2; ++leg, steps = count / kStep - steps) {
-      for (int64_t step = steps; step > 0; --step, value += kStep * stride) {
-        for (int row = 0; row < kStep; ++row, ahead += stride) {
-          for (int i = 0; i < kVectors * kLanes; i += 64 / sizeof(T)) __builtin_prefetch(ahead + i);
-        }
-        tile.Step(weights++, weight_stride, [&](int vector) { return load(vector, true); });
-      }
-      ahead = then != nullptr ? static_cast<const T*>(then) + column : value;
+    ahead.Skip(column * count * sizeof(T));
+    for (int64_t steps = count / kStep; steps > 0; --steps, value += kStep * stride) {
+      ahead.Fetch(kStep * kVectors * kLanes * sizeof(T));
+      tile.Step(weights++, weight_stride, [&](int vector) { return load(vector, true); });
     }
     if (count % kStep != 0)
       tile.Step(weights, weight_stride, [&](int vector) { return load(vector, false); });
@@ -147,7 +137,7 @@ HWY_NOINLINE HWY_FLATTEN void SumTile(const float* weights, int64_t weight_strid
 }
 
 template <class T, bool kPairs>
-void Sum(const Matrix& weights, const Matrix& values, const Matrix& sums, const void* then) {
+void Sum(const Matrix& weights, const Matrix& values, const Matrix& sums, const Lookahead& ahead) {
   ForEachStrip(weights.rows, [&](int64_t row, auto height) {
     const float* left = weights.At(row);
     int64_t stride = weights.row_stride;
@@ -166,11 +156,11 @@ void Sum(const Matrix& weights, const Matrix& values, const Matrix& sums, const 
     int64_t column = 0;
     for (; column + kValueVectors * kLanes <= values.columns; column += kValueVectors * kLanes) {
       SumTile<T, kPairs, height.value, kValueVectors>(left, stride, values, column,
-                                                      sums.At(row, column), sums.row_stride, then);
+                                                      sums.At(row, column), sums.row_stride, ahead);
     }
     for (; column < values.columns; column += kLanes) {
       SumTile<T, kPairs, height.value, 1>(left, stride, values, column, sums.At(row, column),
-                                          sums.row_stride, then);
+                                          sums.row_stride, ahead);
     }
   });
 }
@@ -178,16 +168,16 @@ void Sum(const Matrix& weights, const Matrix& values, const Matrix& sums, const 
 }  // namespace
 
 void ScoreInPlace(const Matrix& queries, const Matrix& keys, const Matrix& scores,
-                  const void* then) {
-  WithFloatType(keys.dtype, [&]<class T>(T) { Score<T>(queries, keys, scores, then); });
+                  const Lookahead& ahead) {
+  WithFloatType(keys.dtype, [&]<class T>(T) { Score<T>(queries, keys, scores, ahead); });
 }
 
 void SumInPlace(const Matrix& weights, const Matrix& values, const Matrix& sums, bool in_bfloat16,
-                const void* then) {
+                const Lookahead& ahead) {
   constexpr bool kHasPairs = HWY_TARGET == HWY_AVX3;
   WithFloatType(values.dtype, [&]<class T>(T) {
-    in_bfloat16 ? Sum<T, kHasPairs>(weights, values, sums, then)
-                : Sum<T, false>(weights, values, sums, then);
+    in_bfloat16 ? Sum<T, kHasPairs>(weights, values, sums, ahead)
+                : Sum<T, false>(weights, values, sums, ahead);
   });
 }
 

@@ -170,16 +170,15 @@ class ScoreTiles {
   void LoadKeys(const Head& head, Range columns, bool pack = true) {
     columns_ = columns;
     keys_ = KeyRows(problem_.t.key, head).Rows(columns);
-    if (!pack && ScoresTakeInPlace(keys_)) {
-      values_ = KeyRows(problem_.t.value, head).At<void>(columns.begin);
-      return;
-    }
+    if (!pack && ScoresTakeInPlace(keys_)) return;
     keys_ = problem_.pairs_scores ? problem_.keys.Packed(thread_, keys_.Transposed())
                                   : problem_.keys.InFloat32(thread_, keys_.Transposed());
   }
 
   // Writes the scores of some loaded rows and columns, padded to whole panels with hidden ones.
-  void Compute(const Head& head, Range rows, Range columns, const Matrix& scores) const {
+  // `ahead` is for keys that were not packed.
+  void Compute(const Head& head, Range rows, Range columns, const Matrix& scores,
+               const Lookahead& ahead = {}) const {
     const int64_t padded = RoundUp(columns.size(), kPanelWidth);
     const Matrix queries = queries_.Rows(rows - rows_.begin);
     const Matrix products = scores.Block({0, rows.size()}, {0, padded});
@@ -188,7 +187,7 @@ class ScoreTiles {
       problem_.multiply.InCache(
           thread_, {queries, keys_.Columns({loaded.begin, loaded.begin + padded}), products});
     } else {
-      ScoreInPlace(queries, keys_.Rows(loaded), products, values_);
+      ScoreInPlace(queries, keys_.Rows(loaded), products, ahead);
     }
     if (problem_.pairs_scores) LoadRows(products, products, problem_.scale);
     if (problem_.t.relative_buckets) {
@@ -220,7 +219,6 @@ class ScoreTiles {
   Range* windows_;
   bool shared_window_;
   Matrix keys_;
-  const void* values_ = nullptr;  // Those of keys that are read in place, which are read next.
   Range rows_, columns_;
   mutable RelativeScores::Patch relative_;
 };

@@ -80,26 +80,30 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyHalves(const Product& product) {
     for (int64_t first = 0; first < depth; first += Instruction::kRunWords) {
       const float* const left = static_cast<const float*>(product.left.data) + first;
       const T* const right = panel + first * kPanelWidth;
-      Tile<Instruction, kRows, kPanelWidth / kLanes> tiles[2];
-      for (int i = 0; i < 2; ++i) {
-        for (int line = 0; line < kHeader; ++line)
-          __builtin_prefetch(right + i * apart + line * kPanelWidth + kAhead);
-        tiles[i].Open(right + i * apart, panel_stride);
-      }
+      const auto fetch = [&](const T* line) {
+        __builtin_prefetch(line + kAhead);
+        __builtin_prefetch(line + kAhead + apart);
+      };
+      for (int line = 0; line < kHeader; ++line) fetch(right + line * kPanelWidth);
+      Tile<Instruction, kRows, 2 * kPanelWidth / kLanes> tile;
+      tile.Open(right, apart);
       const float* a = left + kHeader;
       const T* b = right + kHeader * kPanelWidth;
 #pragma GCC unroll 2
       for (int64_t steps = std::min(Instruction::kRunWords, depth - first) - kHeader; steps > 0;
            --steps, ++a, b += kPanelWidth) {
-        for (int i = 0; i < 2; ++i) {
-          __builtin_prefetch(b + i * apart + kAhead);
-          tiles[i].Step(a, left_stride,
-                        [&](int vector) { return Load(b + i * apart + vector * kLanes); });
-        }
+        fetch(b);
+        tile.Step(a, left_stride, [&](int vector) { return LoadFromPanels(b, apart, vector); });
       }
-      for (int i = 0; i < 2; ++i) {
-        tiles[i].Close(left, left_stride, right + i * apart, panel_stride);
-        tiles[i].Write(out + i * half, out_stride, kPanelWidth, product.add || first > 0);
+      tile.Close(left, left_stride, right, apart);
+      HWY_ALIGN float sums[kRows][2][kPanelWidth];
+      tile.Write(sums[0][0], 2 * kPanelWidth, 2 * kPanelWidth, false);
+      for (int row = 0; row < kRows; ++row) {
+        for (int i = 0; i < 2; ++i) {
+          float* to = out + row * out_stride + i * half;
+          product.add || first > 0 ? AddRow(sums[row][i], to, kPanelWidth)
+                                   : CopyRow(sums[row][i], to, kPanelWidth);
+        }
       }
     }
   }

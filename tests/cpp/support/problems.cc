@@ -244,15 +244,16 @@ void DrawRelativeTables(Random& random, const Shape& table, int64_t positions, a
 }
 
 Problem<Attention> DrawAttention(Random& random) {
-  const bool lengthy = random.Chance(0.3);
+  const bool lengthy = random.Chance(0.4), decodes = lengthy && random.Chance(0.3);
   const int64_t samples = random.Size(lengthy ? 2 : 5);
   const int64_t key_heads = random.Between(1, 2),
                 heads = key_heads * random.Between(1, lengthy ? 2 : 3);
-  const int64_t head_dim = random.Size(Most(random, lengthy ? 20 : 300));
+  const int64_t head_dim =
+      decodes ? 16 * random.Between(1, 5) : random.Size(Most(random, lengthy ? 20 : 300));
   const int64_t value_dim =
       random.Chance() ? head_dim : random.Size(Most(random, lengthy ? 20 : 300));
-  const Side queries(random, samples, Most(random, lengthy ? 600 : 40));
-  const Side keys(random, samples, Most(random, lengthy ? 600 : 40));
+  const Side queries(random, samples, decodes ? 6 : Most(random, lengthy ? 600 : 40));
+  const Side keys(random, samples, decodes ? 1200 : Most(random, lengthy ? 600 : 40));
   const Shape pairs = {queries.batch, heads, queries.positions, keys.positions};
   Problem<Attention> problem = {
       {.query = random.Data({queries.batch, heads, queries.positions, head_dim}),
