@@ -247,6 +247,20 @@ FAULTS = [
         "hn::IfThenElseZero(x > Zero(), x)",
         "*Hostile*/Linear",
     ),
+    (
+        "a slice of classes weighed by its own largest logit",
+        "dense/linear_cross_entropy.cc",
+        "std::exp(«double(slice.largest) - largest»)",
+        "0.0",
+        "*/LinearCrossEntropy",
+    ),
+    (
+        "a head's gradient from its last chunk alone",
+        "dense/linear_cross_entropy.cc",
+        "«chunk > 0» || grad.weight.accumulate",
+        "false",
+        "*/LinearCrossEntropy",
+    ),
     ("an exponential off by 1e-6", "simd/math-inl.h", "«0.240222421f»", "0.240228f", "Math.*"),
 ]
 

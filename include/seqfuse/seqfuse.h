@@ -12,6 +12,7 @@
 #include "seqfuse/gru.h"
 #include "seqfuse/layer_norm.h"
 #include "seqfuse/linear.h"
+#include "seqfuse/linear_cross_entropy.h"
 #include "seqfuse/lstm.h"
 #include "seqfuse/models.h"
 #include "seqfuse/multi_head_attention.h"

@@ -3,17 +3,17 @@
 namespace seqfuse::detail {
 namespace {
 
-// Looks from `axis` inwards for an entry outside `allowed`, and leaves its place in `position`.
+// Looks from `axis` inwards for an entry that is not allowed, and leaves its place in `position`.
 template <class Index>
-const Index* FindOutside(const Tensor& tensor, const Index* entries, int axis, Range allowed,
-                         Shape& position) {
-  if (axis == tensor.ndim()) return allowed.contains(*entries) ? nullptr : entries;
+const Index* FindOutside(const Tensor& tensor, const Index* entries, int axis,
+                         const auto& is_allowed, Shape& position) {
+  if (axis == tensor.ndim()) return is_allowed(*entries) ? nullptr : entries;
   const bool innermost = axis + 1 == tensor.ndim();
   const int64_t stride = tensor.strides[axis];
   for (int64_t i = 0, extent = tensor.shape[axis]; i < extent; ++i) {
-    if (innermost && allowed.contains(entries[i * stride])) continue;
+    if (innermost && is_allowed(entries[i * stride])) continue;
     position[axis] = i;
-    const Index* found = FindOutside(tensor, entries + i * stride, axis + 1, allowed, position);
+    const Index* found = FindOutside(tensor, entries + i * stride, axis + 1, is_allowed, position);
     if (found != nullptr) return found;
   }
   return nullptr;
@@ -96,13 +96,18 @@ void CheckRelativePositionsData(const Tensor& keys, const Tensor& queries, const
   if (buckets) CheckEntries("relative_buckets", buckets, {0, (keys ? keys : queries).shape[-2]});
 }
 
-void CheckEntries(std::string_view name, const Tensor& tensor, Range allowed) {
+void CheckEntries(std::string_view name, const Tensor& tensor, Range allowed,
+                  std::optional<int64_t> ignored) {
   if (!tensor || tensor.size() == 0) return;
+  const auto is_allowed = [&](int64_t entry) {
+    return allowed.contains(entry) || entry == ignored;
+  };
   const auto check = [&]<class Index>(const Index* entries) {
     Shape position = tensor.shape;
-    if (const Index* found = FindOutside(tensor, entries, 0, allowed, position)) {
+    if (const Index* found = FindOutside(tensor, entries, 0, is_allowed, position)) {
       Fail<ErrorCode::kOutOfRange>(name, " must be from ", allowed.begin, " to ", allowed.end - 1,
-                                   ", got ", *found, " at position ", position);
+                                   ignored ? Concat(", or ", *ignored) : "", ", got ", *found,
+                                   " at position ", position);
     }
   };
   tensor.dtype == DType::kInt32 ? check(tensor.pointer<int32_t>())

@@ -1,6 +1,7 @@
 // Checks that several operators share.
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 #include "ops/attention/geometry.h"
@@ -26,7 +27,9 @@ void CheckPositionBiasData(const Tensor& bias, const Sequences& sequences);
 void CheckRelativePositions(const Tensor& keys, const Tensor& queries, const Tensor& buckets);
 void CheckRelativePositionsData(const Tensor& keys, const Tensor& queries, const Tensor& buckets);
 
-// Every entry lies in `allowed`. `tensor` has any shape and strides, and may be left out.
-void CheckEntries(std::string_view name, const Tensor& tensor, Range allowed);
+// Every entry lies in `allowed`, or is `ignored`. `tensor` has any shape and strides, and may be
+// left out.
+void CheckEntries(std::string_view name, const Tensor& tensor, Range allowed,
+                  std::optional<int64_t> ignored = {});
 
 }  // namespace seqfuse::detail

@@ -26,6 +26,8 @@ std::span<const Description* const> PublicOperators() {
       &LayerNormBackward::description(),
       &Linear::description(),
       &LinearBackward::description(),
+      &LinearCrossEntropy::description(),
+      &LinearCrossEntropyBackward::description(),
       &ApplyDropout::description(),
       &ApplyDropoutBackward::description(),
       &FeedForward::description(),

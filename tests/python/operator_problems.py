@@ -322,6 +322,20 @@ class Draw(random.Random):
         self.rates("dropout")
         self.parameter("output_scale", width)
 
+    def linear_cross_entropy(self):
+        leading, classes = self.leading(), self.choice([3, 70])
+        self.data("x", *leading, 4)
+        self.weight("weight", classes, 4)
+        self.parameter("bias", classes)
+        ignored = self.option("ignore_index", 1, 70) or -100
+        labels = torch.randint(classes, leading).masked_fill(torch.rand(leading) < 0.3, ignored)
+        labels.view(-1)[0] = 2  # A mean of no rows is NaN.
+        self.integers("labels", labels)
+        self.option("label_smoothing", 0.1, 1.0)
+        if self.option("reduction", "mean", "sum") != "sum" and self.extra():
+            self.tensors["count"] = torch.tensor(self.randint(1, 9))
+        self.want("losses", "logits")
+
     def recurrent(self, multiple, norms, may_project=False):
         """What every cell has. Returns the units with a norm, and a state's leading axes."""
         steps, batch, hidden = self.choice([1, 1, 3, 4]), self.randint(1, 3), 5

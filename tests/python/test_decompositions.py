@@ -375,7 +375,9 @@ def test_torch_func(name):
         )
 
 
-@pytest.mark.parametrize("name", sorted(set(OPERATORS) - {"embedding", "layer_norm"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(OPERATORS) - {"embedding", "layer_norm", "linear_cross_entropy"})
+)
 def test_vmap_over_seeds_alone(name):
     problems = [problem for problem in covering(name) if "seed" in problem.tensors]
     assert problems

@@ -108,6 +108,11 @@ def autograd_region() -> tuple[bool, Any]:
     return torch.is_grad_enabled(), saved_tensor_hooks()
 
 
+def version_of(tensor: Tensor) -> int:
+    """It goes up with each edit in place, of the tensor or of a view of it."""
+    return tensor._version
+
+
 def has_no_memory(gradient: Tensor) -> bool:
     """Autograd makes such gradients: a batch of them that looks like one, or a symbolic zero."""
     return _is_batch_in_disguise(gradient) or _is_symbolic_zero(gradient)

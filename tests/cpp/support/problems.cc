@@ -131,6 +131,36 @@ Problem<Linear> DrawDeepLinear(Random& random) {
   return LinearOf(random, {rows}, in, random.Between(31, 81));
 }
 
+// Now and then it has more rows than a chunk, or more classes than a slice or a band.
+Problem<LinearCrossEntropy> DrawLinearCrossEntropy(Random& random) {
+  Budget most(random, 3);
+  const Shape leading = random.Leading(most(20, 1700));
+  const int64_t in = random.Size(most(20, 600)), classes = random.Size(most(40, 4400), 1);
+  const bool has_slopes = random.data() == DType::kFloat64;  // A mean of no rows is NaN.
+  const int64_t ignored = random.Pick<int64_t>({-100, -100, 0, classes});
+  const double share = random.Pick({0.0, 0.2, 0.2, 0.85, 1.0});
+  LinearCrossEntropyTensors t = {
+      .x = random.Data(Append(leading, in)),
+      .weight = random.Weight(classes, in),
+      .bias = random.Maybe(random.Parameter({classes})),
+      .labels = random.With(
+          leading, random.Pick({DType::kInt32, DType::kInt64}),
+          [&] { return double(random.Chance(share) ? ignored : random.Between(0, classes - 1)); }),
+      .losses = random.Maybe(kAllocate),
+      .logits = random.Maybe(kAllocate)};
+  if (SizeOf(random.data()) == 2 && random.Chance())
+    t.weight = random.Normal({classes, in}, 1 / std::sqrt(double(in + 1)), DType::kFloat32);
+  const Reduction reduction = random.Pick({Reduction::kMean, Reduction::kMean, Reduction::kSum});
+  const bool is_empty = std::ranges::count(Values(t.labels), double(ignored)) == t.labels.size();
+  if (reduction == Reduction::kMean && (random.Chance(0.3) || (has_slopes && is_empty)))
+    t.count = random.With({}, DType::kInt64, [&] { return double(random.Between(1, 50)); });
+  return {t,
+          {.reduction = reduction,
+           .ignore_index = ignored,
+           .label_smoothing = random.Pick({0.0, 0.0, 0.1, 0.5, 1.0})},
+          {.longest_sum = std::max({in, classes, t.labels.size()}), .stages = 2, .degree = 2}};
+}
+
 Problem<ApplyDropout> DrawDropout(Random& random) {
   Budget most(random, 2);
   const Shape leading = random.Leading(most(70, 1700));
@@ -590,6 +620,7 @@ std::vector<Subject> Subjects() {
           {"LayerNorm", Erase(DrawLayerNorm), 300},
           {"Linear", Erase(DrawLinear), 400},
           {"DeepLinear", Erase(DrawDeepLinear), 60},
+          {"LinearCrossEntropy", Erase(DrawLinearCrossEntropy), 200},
           {"Dropout", Erase(DrawDropout), 100},
           {"FeedForward", Erase(DrawFeedForward), 300},
           {"Attention", Erase(DrawAttention), 400},

@@ -11,7 +11,13 @@ from torch import Tensor, is_grad_enabled
 
 from seqfuse import _native
 from seqfuse._arguments import slot_of
-from seqfuse.torch._internals import has_no_memory, is_tracing, is_transformed, saved_tensor_hooks
+from seqfuse.torch._internals import (
+    has_no_memory,
+    is_tracing,
+    is_transformed,
+    saved_tensor_hooks,
+    version_of,
+)
 from seqfuse.torch.dispatch._routing import ORDINARY_OR_NONE
 from seqfuse.torch.frozen._weight import FrozenWeight, former_values_of, values_of
 
@@ -37,11 +43,14 @@ class Tape:
 class Differentiable(ABC):
     """The half of an operator that its eager and its registered form share."""
 
-    def __init__(self, name: str, linear_in: tuple[str, ...], product: tuple[str, ...]) -> None:
+    def __init__(
+        self, name: str, linear_in: tuple[str, ...], product: tuple[str, ...], borrowed: str | None
+    ) -> None:
         self.name = name
         self.native = _native.operators[name]
         self.linear_in = linear_in
         self.product = product
+        self.borrowed = borrowed
         self.slot_names = frozenset(slot.name for slot in self.native.slots)
         self.saved_names = tuple(slot.name for slot in self.native.slots if slot.role == "saved")
         self.gradient: Differentiable | None = None
@@ -85,6 +94,7 @@ class Differentiable(ABC):
         tape = self._tapes.get(key)
         if tape is None:
             slots = self.gradient.slot_names if self.gradient else frozenset()
+            slots = slots.difference([self.borrowed])
             outputs = wanted + self.saved_names if saves else wanted
             # A call that saves nothing keeps all its inputs, to run again.
             names = inputs + outputs if saves else inputs
@@ -128,8 +138,11 @@ class Differentiable(ABC):
         """
         everything = (*inputs, *outputs)
         kept = [everything[place] for place in tape.kept]
-        ctx.frozen = []
+        ctx.frozen, ctx.borrowed = [], None
         if not (saved_tensor_hooks() or is_tracing()):
+            if self.borrowed in tape.wanted and tape.saves:
+                output = outputs[tape.wanted.index(self.borrowed)]
+                ctx.borrowed = output.detach(), version_of(output)
             for tensor in kept[: len(inputs) - len(tape.left_out)]:
                 if is_frozen := type(tensor) is FrozenWeight:
                     ctx.frozen.append((len(kept), former_values_of(tensor)))
@@ -183,6 +196,10 @@ class Differentiable(ABC):
             del tensors[name]
         if tape.idle:  # Memory that is never touched takes no time.
             tensors[tape.idle] = kept[0].new_empty(ctx.left_out[0][0], dtype=dtype)
+        if ctx.borrowed:  # It is given back now, since the graph may live on.
+            (output, version), ctx.borrowed = ctx.borrowed, None
+            if version_of(output) == version:
+                tensors[self.borrowed] = output
         if gradients[0] is None:  # Only the optional outputs were used.
             gradients = [kept[0].new_zeros((), dtype=dtype).expand(shape), *gradients[1:]]
         for name, gradient in zip(tape.incoming, gradients, strict=False):

@@ -64,6 +64,21 @@ def _with_positions_beside(operator: Operator, data: Any, tensors: Tensors) -> T
     return tensors | moved
 
 
+def with_narrow_data(tensors: Tensors) -> Tensors:
+    """Autocast, for an operator that takes float32 parameters beside its data, which is first."""
+    name, first = next(iter(tensors.items()))
+    if not (is_autocast_on() and isinstance(first, Tensor) and _narrowable(first)):
+        return tensors
+    if not _has_autocast(device := first.device.type):
+        return tensors
+    narrow = torch.get_autocast_dtype(device)
+    return tensors | {
+        entry: t.to(narrow)
+        for entry, t in tensors.items()
+        if t is not None and _narrowable(t) and (entry == name or t.dtype != torch.float32)
+    }
+
+
 def run_with_products(
     operator: Operator,
     tensors: Tensors,

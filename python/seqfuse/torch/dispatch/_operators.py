@@ -96,14 +96,17 @@ class Operator(Differentiable):
         cheap_to_keep: tuple[str, ...] = (),
         linear_in: tuple[str, ...] = (),
         product: tuple[str, ...] = (),
+        borrowed: str | None = None,
     ) -> None:
         """``cheap_to_keep`` names optional outputs that make the backward pass faster.
 
         ``linear_in`` names inputs whose values enter no derivative, so that they need not be kept.
 
         ``product`` names a, b and c, if with no other input or option the operator is a · b + c.
+
+        ``borrowed`` names an output that backward reads, or computes again if it has been edited.
         """
-        super().__init__(name, linear_in, product)
+        super().__init__(name, linear_in, product, borrowed)
         self.cheap_to_keep = cheap_to_keep
         self.option_names = tuple(option.name for option in self.native.options)
         # A backward operator takes no packed weight.
@@ -302,6 +305,7 @@ FEED_FORWARD = Operator("feed_forward")
 GRU = Operator("gru")
 LAYER_NORM = Operator("layer_norm", cheap_to_keep=("mean", "variance"))
 LINEAR = Operator("linear", linear_in=("residual",), product=("x", "weight", "bias"))
+LINEAR_CROSS_ENTROPY = Operator("linear_cross_entropy", borrowed="logits")
 LSTM = Operator("lstm")
 MULTI_HEAD_ATTENTION = Operator("multi_head_attention")
 RNN = Operator("rnn")

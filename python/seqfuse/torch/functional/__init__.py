@@ -14,6 +14,7 @@ from seqfuse.torch.functional._blocks import (
     linear,
 )
 from seqfuse.torch.functional._embedding import embedding
+from seqfuse.torch.functional._loss import linear_cross_entropy
 from seqfuse.torch.functional._norms import layer_norm, rms_norm
 from seqfuse.torch.functional._recurrent import gru, lstm, rnn
 
@@ -27,6 +28,7 @@ __all__ = [
     "gru",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "lstm",
     "multi_head_attention",
     "rms_norm",

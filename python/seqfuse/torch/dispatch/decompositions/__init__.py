@@ -18,6 +18,7 @@ from seqfuse.torch.dispatch.decompositions._embedding import embedding, embeddin
 from seqfuse.torch.dispatch.decompositions._encoder import encoder
 from seqfuse.torch.dispatch.decompositions._gru import gru
 from seqfuse.torch.dispatch.decompositions._layer_norm import layer_norm
+from seqfuse.torch.dispatch.decompositions._loss import linear_cross_entropy
 from seqfuse.torch.dispatch.decompositions._lstm import lstm
 from seqfuse.torch.dispatch.decompositions._multi_head_attention import multi_head_attention
 from seqfuse.torch.dispatch.decompositions._rnn import rnn
@@ -32,6 +33,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Outputs]] = {
     "gru": gru,
     "layer_norm": layer_norm,
     "linear": linear,
+    "linear_cross_entropy": linear_cross_entropy,
     "lstm": lstm,
     "multi_head_attention": multi_head_attention,
     "rnn": rnn,
