@@ -63,7 +63,9 @@ def test_this_release_has_every_name_that_is_looked_for():
 def test_no_private_attribute_has_moved():
     model, layer = bert(), encoder_layer()
     model.gradient_checkpointing_enable()
+    model.loss_function = None
     owners = [
+        *(model, layer.linear1.weight),
         *(layer, layer.self_attn, nn.TransformerDecoderLayer, nn.LSTM(1, 1), nn.Conv1d),
         *(model.config, model.encoder.layer[0], transformers.AttentionInterface()),
         *(transformers.utils.output_capturing, torch, torch.autograd.forward_ad),

@@ -34,6 +34,7 @@ StaticCache = _public(".cache_utils:StaticCache")
 StaticLayer = _public(".cache_utils:StaticLayer")
 StaticSlidingWindowLayer = _public(".cache_utils:StaticSlidingWindowLayer")
 activations = _public(".activations:")
+loss_utils = _public(".loss.loss_utils:")
 masking_utils = _public(".masking_utils:")
 modeling_outputs = _public(".modeling_outputs:")
 sdpa_attention = _public(".integrations.sdpa_attention:")
@@ -43,6 +44,7 @@ _CheckpointingLayer = _public(".modeling_layers:GradientCheckpointingLayer")
 HAS_REGISTRY = _Missing not in (AttentionInterface, AttentionMaskInterface)
 # A model's Python module has these: the registered attention functions, and its own plain one.
 REGISTRY, EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
+LOSS_FUNCTION = "_loss_function"  # A model that has this attribute computes its loss with it.
 _CAPTURING = "transformers.utils.output_capturing"
 
 # In earlier releases, a cache is cropped to a length.

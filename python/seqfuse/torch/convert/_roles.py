@@ -172,6 +172,7 @@ _METHODS: dict[Role, Callable[[Any], dict[str, Method]]] = {
             Role.TRANSFORMERS_STACK,
             Role.TRANSFORMERS_MODEL,
             Role.TRANSFORMERS_GENERATOR,
+            Role.TRANSFORMERS_HEAD,
             Role.POOLING,
         )
     },

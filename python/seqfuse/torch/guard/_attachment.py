@@ -42,6 +42,7 @@ class Role(Enum):
     TRANSFORMERS_STACK = "transformers stack"
     TRANSFORMERS_MODEL = "transformers model"
     TRANSFORMERS_GENERATOR = "transformers generator"
+    TRANSFORMERS_HEAD = "transformers head"  # Any other language model.
     POOLING = "pooling"  # It reads only the real tokens of a text encoder that it holds.
 
 

@@ -9,7 +9,15 @@ from torch import nn
 from seqfuse.torch._bytecode import names_used
 from seqfuse.torch._transformers import REGISTRY, implementation_of, is_recognised
 from seqfuse.torch.convert._forward import forward_through
-from seqfuse.torch.convert.hugging_face import _decoder, _generate, _layer, _loop, _model, _padding
+from seqfuse.torch.convert.hugging_face import (
+    _decoder,
+    _generate,
+    _layer,
+    _loop,
+    _loss,
+    _model,
+    _padding,
+)
 from seqfuse.torch.convert.hugging_face._attention import is_wrapped, wrap_sdpa
 from seqfuse.torch.convert.hugging_face._families import family_of
 from seqfuse.torch.convert.hugging_face._heads import HEADS
@@ -26,11 +34,18 @@ __all__ = [
     "why_stock",
 ]
 
+
+def _generator_forward(model: Any, family: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    ours = _decoder.forward if keywords.get("labels") is None else _loss.forward
+    return ours(model, family, *arguments, **keywords)
+
+
 _FORWARDS: dict[Role, Method] = {
     Role.TRANSFORMERS_LAYER: _layer.forward,
     Role.TRANSFORMERS_STACK: _loop.forward,
     Role.TRANSFORMERS_MODEL: _model.forward,
-    Role.TRANSFORMERS_GENERATOR: _decoder.forward,
+    Role.TRANSFORMERS_GENERATOR: _generator_forward,
+    Role.TRANSFORMERS_HEAD: _loss.forward,
     Role.POOLING: _padding.classifier_forward,
 }
 
@@ -45,6 +60,8 @@ def role_for(module: nn.Module) -> Role:
             return Role.TRANSFORMERS_STACK
         if kind.__name__ in HEADS:
             return Role.TRANSFORMERS_GENERATOR
+        if _loss.predicts_tokens(kind):
+            return Role.TRANSFORMERS_HEAD
     if _padding.pools(kind) and is_recognised():
         return Role.POOLING
     return Role.TRANSFORMERS_ATTENTION if REGISTRY in names_used(kind) else Role.NONE
