@@ -12,7 +12,9 @@ from seqfuse.torch._transformers import (
     EncoderDecoderCache,
 )
 from seqfuse.torch.convert.hugging_face._stack_cache import given_back, is_known, layers_in
+from seqfuse.torch.dispatch._calls import run_with_products
 from seqfuse.torch.dispatch._operators import MULTI_HEAD_ATTENTION, Options, Tensors
+from seqfuse.torch.frozen._weight import TUNED_FLOATS
 
 _NEXT = ("next_key_cache", "next_value_cache", "next_cache_lengths")
 
@@ -41,11 +43,28 @@ class Entry:
             self.keys, self.values = x.new_empty(shape), x.new_empty(shape)
         tensors["key_cache"], tensors["value_cache"] = self.keys, self.values
         tensors["cache_lengths"] = torch.full(x.shape[:1], self.length, device="cpu")
+        if x.dtype in TUNED_FLOATS and torch.is_autocast_enabled("cpu"):
+            return self._attend_under_autocast(tensors, options)
         if torch.is_grad_enabled():
             y, self.keys, self.values, *_ = MULTI_HEAD_ATTENTION(tensors, options, ("y", *_NEXT))
             return y
         tensors["next_key_cache"], tensors["next_value_cache"] = self.keys, self.values
         return MULTI_HEAD_ATTENTION(tensors, options, ("y", "next_cache_lengths"))[0]
+
+    def _attend_under_autocast(self, tensors: Tensors, options: Options) -> Tensor:
+        y, keys, values, _ = run_with_products(
+            MULTI_HEAD_ATTENTION,
+            tensors,
+            options,
+            ("y", *_NEXT),
+            weight=tensors["output_weight"],
+            keeps_residual=True,
+        )
+        # In stock both come from narrow products, and then the angles widen the keys.
+        narrow, angles = torch.get_autocast_dtype("cpu"), tensors.get("rotary_cos")
+        self.keys = keys.to(narrow if angles is None else torch.promote_types(narrow, angles.dtype))
+        self.values = values.to(narrow)
+        return y
 
     def commit(self) -> None:
         if self.is_complete:

@@ -260,11 +260,12 @@ def _entries(
     x, cache = inputs["hidden_states"], inputs.get(parts.cache_name)
     if cache is None:
         return None, None
-    if is_tracing() or is_autocast_on() or not x.is_cpu or not x.numel():
+    if is_tracing() or not x.is_cpu or not x.numel():
         return None
     own = _caches.own_entry(cache, parts.attention.core, parts.cross_attention is not None)
     # After cached keys, sdpa's own causal mask is not the one that ends on the last key.
-    if own is None or (own.length and is_causal(parts, inputs)):
+    # Under autocast, those keys would have to be widened at each step.
+    if own is None or (own.length and (is_causal(parts, inputs) or is_autocast_on())):
         return None
     if not (parts.cross_attention and crosses):
         return own, None

@@ -14,12 +14,13 @@ from seqfuse.torch import functional
 from seqfuse.torch._internals import is_tracing
 from seqfuse.torch._thresholds import LEAST_FOR_FIRST_ROWS, LEAST_PADDING, LEAST_PADDING_SHARE
 from seqfuse.torch._transformers import records_outputs
+from seqfuse.torch.convert._forward import forward_through
 from seqfuse.torch.convert.hugging_face._families import Family, family_of
 from seqfuse.torch.convert.hugging_face._layer import Inputs, UnknownCall
 from seqfuse.torch.convert.hugging_face._parts import Parts, at, kinds_of
 from seqfuse.torch.dispatch._operators import Options, Tensors
-from seqfuse.torch.guard._attachment import Method, attachment_of, on_owner
-from seqfuse.torch.guard._known_code import KnownCode
+from seqfuse.torch.guard._attachment import Method, attachment_of, has_foreign_forward, on_owner
+from seqfuse.torch.guard._known_code import KnownCode, has_hooks
 from seqfuse.torch.modules._blocks import CODE, NORMS, Examiner
 
 GLOBAL, LOCAL = "full_attention", "sliding_attention"  # The types of layer.
@@ -185,13 +186,21 @@ def _pooling_of(stack: nn.Module) -> str | None:
     if pooling is None:
         return None
     is_classifier, examiner = family_of(type(pooling)) is not None, Examiner(records_outputs)
+    kind = type(pooling)
+    if kind not in CODE:
+        CODE[kind] = KnownCode(kind, ["forward"])
+    if has_hooks(pooling, records_outputs) or CODE[kind].why_changed(pooling):
+        return None
+    # Trainers wrap a forward, and then see only what ours returns. But encode() may never reach it.
+    if has_foreign_forward(pooling) and not (is_classifier or pooling.training):
+        return None
     model = pooling.base_model if is_classifier else _pooled_model(pooling, examiner)
     family = family_of(type(model))
     encoder = family and family.text_encoder
     if not (family and encoder and type(model).__name__ == encoder.model):
         return None
     readers = [model, stack, encoder.pooler and at(model, encoder.pooler)]
-    readers += [pooling, encoder.head and at(pooling, encoder.head)] if is_classifier else []
+    readers += [encoder.head and at(pooling, encoder.head)] if is_classifier else []
     if stack is not at(model, encoder.layers.rpartition(".")[0]) or any(
         examiner.why_not_plain("", reader, kinds_of(reader, family) + NORMS)
         for reader in readers
@@ -216,7 +225,7 @@ def _pooled_model(pooling: Any, examiner: Examiner) -> Any:
     names = [type(child).__name__ for child in children]
     if names[:2] != ["Transformer", "Pooling"] or not {"Dense", "Normalize"}.issuperset(names[2:]):
         return None
-    for module in (pooling, *children):
+    for module in children:
         kind = type(module)
         if not _is_of_sentence_transformers(kind):
             return None
@@ -264,4 +273,13 @@ def sentence_methods(kind: Any) -> dict[str, Method]:
             return stock(self, *arguments, **keywords)
         return _while_pooling(self, stock, *arguments, **keywords)
 
-    return {name: on_owner(method)}
+    def forward(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        """A loss reads the sentence embeddings. In eval mode, a caller may want every token's."""
+        if is_tracing() or not self.training:
+            return type(self).forward(self, *arguments, **keywords)
+        return _while_pooling(self, type(self).forward, *arguments, **keywords)
+
+    methods = {name: on_owner(method)}
+    if name == "encode":  # A CrossEncoder trains through its classifier, which knows by itself.
+        methods["forward"] = forward_through(forward, like=kind.forward)
+    return methods
