@@ -28,8 +28,7 @@ gru = Operator("gru", "A gated recurrent unit, of any number of layers and direc
 layer_norm = Operator("layer_norm", "Layer or RMS normalisation over the last axis.")
 linear = Operator("linear", "x times weight', with a bias, an activation, dropout and a residual.")
 linear_cross_entropy = Operator(
-    "linear_cross_entropy",
-    "load_classifier", "An output head with its cross-entropy, which need not hold the logits."
+    "linear_cross_entropy", "An output head with its cross-entropy, which need not hold the logits."
 )
 lstm = Operator("lstm", "A long short-term memory, of any number of layers and directions.")
 multi_head_attention = Operator(
