@@ -59,8 +59,11 @@ struct SEQFUSE_API StackStep {
   Tensor memory_offsets;  // [sources + 1], optional; not with a cache
 
   // [count], optional: the only rows wanted, each as its batch index * tokens + its token's index.
-  // The blocks after the last attention compute no others.
+  // The blocks after the last attention compute no others, and where it can, nor does that.
   Tensor rows;
+  // [any count], optional and rising: the only rows that self attention sees, as with hide_keys.
+  // Where it can, it computes no keys or values for the others.
+  Tensor key_rows;
   Tensor y;  // Like x, or [count, width], with the width that the last block gives.
 
   // What blocks take. For a name that is not here, they leave that tensor out.

@@ -141,8 +141,12 @@ class LiveModel {
       return EncodeToPlaces(*model, interruptible.handle(), tokens, step);
     }
     step.ids = batch.input_ids, step.token_types = batch.token_type_ids;
-    const Array hidden = Hidden(batch);
-    step.hide_keys = hidden;
+    std::vector<int64_t> seen;
+    const auto mask = Flattened<double>("real", batch.attention_mask, batch.input_ids.shape);
+    for (int64_t row = 0; row < std::ssize(mask); ++row) {
+      if (mask[row] != 0) seen.push_back(row);
+    }
+    if (batch.attention_mask) step.key_rows = Tensor(seen.data(), {std::ssize(seen)});
     (*model)(interruptible.handle(), step);
   }
 
@@ -161,15 +165,6 @@ class LiveModel {
     model_ = std::make_shared<Transformer>(family_, source, output_);
     views_ = std::move(views);
     return model_;
-  }
-
-  static Array Hidden(const TokenBatch& batch) {
-    if (!batch.attention_mask) return {};
-    const Shape& shape = batch.input_ids.shape;
-    const auto real = Flattened<double>("attention_mask", batch.attention_mask, shape);
-    Array hidden(DType::kBool, shape);
-    std::ranges::transform(real, hidden.pointer<bool>(), std::logical_not());
-    return hidden;
   }
 
   Family family_;

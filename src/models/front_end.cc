@@ -152,6 +152,7 @@ StackStep FrontEnd::Prepare(const Handle& handle, const TransformerStep& step,
                         .token_lengths = step.token_lengths,
                         .token_offsets = step.token_offsets,
                         .rows = step.rows,
+                        .key_rows = step.key_rows,
                         .y = step.y,
                         .cache = step.cache};
   Embed(handle, indices, prepared.x);

@@ -16,7 +16,7 @@ struct TransformerStep {
   Tensor positions;    // Like ids, optional: they count on from each sample's cached tokens
 
   // Optional, and as in a StackStep. Ids past a sample's length must be in the vocabulary too.
-  Tensor token_lengths, token_offsets, rows;
+  Tensor token_lengths, token_offsets, rows, key_rows;
   Tensor hide_keys;  // [batch, tokens], or with a cache [samples, capacity]; bool, optional
   Tensor y;          // Like ids with a last axis of output_size(), or [rows, output_size()]
   StackCache* cache = nullptr;

@@ -64,6 +64,45 @@ def test_a_stack_has_the_bits_of_its_operators(precision):
     np.testing.assert_array_equal(y, expected[:, 0])
 
 
+@pytest.mark.parametrize("precision", ["exact", "bfloat16", "int8"])
+@pytest.mark.parametrize("normalize_before", [False, True])
+def test_key_rows_hide_the_other_keys(precision, normalize_before):
+    shapes = {"qkv_weight": (192, 64), "output_weight": (64, 64)}
+    weights = {n: seqfuse.PackedWeight(normal(*shape), precision) for n, shape in shapes.items()}
+    options = HEADS | {"d_model": 64, "normalize_before": normalize_before}
+    stack = Stack([("multi_head_attention", weights | {"hide_keys": "padding"}, options)] * 2)
+    x, padding = normal(3, 30, 64), np.arange(30) >= np.array([[30], [0], [11]])
+    seen, expected = np.flatnonzero(~padding), run(stack, x, padding=padding)
+    np.testing.assert_array_equal(run(stack, x, key_rows=seen), expected)
+    y = np.empty((2, 64), np.float32)
+    stack.run({"x": x, "key_rows": seen, "rows": np.array([89, 2]), "y": y})
+    np.testing.assert_array_equal(y, expected.reshape(90, 64)[[89, 2]])
+    with pytest.raises(IndexError, match="key_rows must rise"):
+        run(stack, x, key_rows=np.array([4, 4]))
+    with pytest.raises(ArgumentError, match="key_rows excludes hide_keys"):
+        run(stack, x, key_rows=seen, padding=padding)
+
+
+@pytest.mark.parametrize("precision", ["exact", "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    ("shape", "samples"),
+    [
+        ((3, 30), {}),
+        ((3, 30), {"token_lengths": np.array([30, 12, 25])}),
+        ((90,), {}),
+        ((90,), {"token_offsets": np.array([0, 0, 30, 30, 41, 65, 90], np.int32)}),
+    ],
+)
+def test_the_last_attention_has_the_same_bits_for_a_few_queries(precision, shape, samples):
+    shapes = {"qkv_weight": (192, 64), "output_weight": (64, 64)}
+    weights = {n: seqfuse.PackedWeight(normal(*shape), precision) for n, shape in shapes.items()}
+    block = ("multi_head_attention", weights | {"qkv_bias": normal(192)}, HEADS | {"d_model": 64})
+    x, rows, y = normal(*shape, 64), np.array([70, 0, 41, 41, 3]), np.empty((5, 64), np.float32)
+    for stack in (Stack([block]), Stack([block, block, ("layer_norm", {}, {})])):
+        stack.run({"x": x, "rows": rows, "y": y, **samples})
+        np.testing.assert_array_equal(y, run(stack, x, **samples).reshape(90, 64)[rows])
+
+
 def test_beams_decode_as_the_whole_sequence_does(decoder):
     x, memory = normal(2, 6, WIDTH), normal(1, 4, WIDTH)
     x[1, :3] = x[0, :3]

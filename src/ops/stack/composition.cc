@@ -6,7 +6,7 @@
 #include "ops/attention/narrow_cache.h"
 #include "ops/stack/positions.h"
 #include "ops/stack/program.h"
-#include "seqfuse/embedding.h"
+#include "ops/stack/selection.h"
 #include "seqfuse/multi_head_attention.h"
 
 namespace seqfuse::detail {
@@ -36,6 +36,7 @@ class Pass {
         program_(program),
         chain_(context),
         positions_(context, t),
+        selection_(context, t),
         next_lengths_(t.cache ? context.Scratch(DType::kInt64, t.cache_lengths.shape) : Tensor()) {}
 
   void Run() {
@@ -60,10 +61,16 @@ class Pass {
     std::memcpy(tensors, block.tensors.get(), description.tensors_size);
     for (const auto& [slot, source] : block.wires) slot->Writable(tensors, {})[0] = t_[source];
     chain_.Link(description, tensors, y);
-    const Tensor next = HiddenOutput(description).In(tensors)[0];
+    Tensor next = HiddenOutput(description).In(tensors)[0];
 
     const CacheLayout::Entry& entry = program_.layout().entries()[index];
-    if (entry.store == Store::kOwn) AttendToItself(block, entry, *static_cast<Attention*>(tensors));
+    if (entry.store == Store::kOwn) {
+      Attention& a = *static_cast<Attention*>(tensors);
+      AttendToItself(block, entry, a);
+      selection_.Narrow(a, *static_cast<const MultiHeadAttentionOptions*>(block.options.get()),
+                        index == program_.last_to_need_all_rows());
+      next = a.y;
+    }
     if (entry.store == Store::kMemory)
       AttendToMemory(block, entry, *static_cast<Attention*>(tensors));
 
@@ -141,11 +148,7 @@ class Pass {
   void SelectRows(const Tensor& y) {
     const Tensor& all = chain_.hidden;  // Dense, since a block has just written it to scratch.
     const Tensor selected = y ? y : chain_.Room(all.dtype, {1, t_.rows.size(), all.shape[2]});
-    context_.Run<Embedding>(
-        {.indices = t_.rows.Unsqueezed(0),
-         .weight =
-             {all.data, all.dtype, {all.shape[0] * all.shape[1], all.shape[2]}, {}, all.device},
-         .y = selected});
+    selection_.TakeRows(all, selected);
     chain_.hidden = selected;
   }
 
@@ -154,6 +157,7 @@ class Pass {
   const Program& program_;
   Chain chain_;
   Positions positions_;
+  Selection selection_;
   Tensor next_lengths_;
 };
 

@@ -27,13 +27,21 @@ void CheckStep(const T& t, const StepOptions& options) {
   CheckSequences("token", t.Tokens());
   Require(!t.cache || t.cache.shape[1] == t.Tokens().count(), "x must have ", t.cache.shape[1],
           " samples like the cache, got ", t.Tokens().count());
+  Require(!t.key_rows || !(t.cache || t.token_lengths || t.token_offsets),
+          "key_rows excludes a cache, token_lengths and token_offsets");
   CheckMemory(t, *options.program);
 }
 
 void CheckData(const T& t, const StepOptions&) {
   CheckSequenceData("token", t.Tokens());
   if (t.memory) CheckSequenceData("memory", t.Memory());
-  CheckEntries("rows", t.rows, {0, t.Tokens().batch * t.Tokens().positions});
+  const Range all = {0, t.Tokens().batch * t.Tokens().positions};
+  CheckEntries("rows", t.rows, all);
+  CheckEntries("key_rows", t.key_rows, all);
+  for (int64_t i = 1; t.key_rows && i < t.key_rows.size(); ++i) {
+    if (IndexAt(t.key_rows, i) <= IndexAt(t.key_rows, i - 1))
+      Fail<ErrorCode::kOutOfRange>("key_rows must rise, and does not at position [", i, "]");
+  }
 }
 
 }  // namespace
@@ -50,6 +58,7 @@ const Description& Describe<T>() {
                 Lengths("memory_lengths", &T::memory_lengths, "_"),
                 Lengths("memory_offsets", &T::memory_offsets, "_"),
                 Input("rows", &T::rows, kIndex, "count", kOptional),
+                Input("key_rows", &T::key_rows, kIndex, "_", kOptional),
                 Output("y", &T::y, kData, "", kOpaque),
                 Output("cache", &T::cache, kData, "_ _ _", kStore),
                 Lengths("cache_lengths", &T::cache_lengths, "_"),

@@ -18,14 +18,10 @@ using detail::Program;
 using detail::StepTensors;
 
 // In the order of StepTensors.
-constexpr std::array kMembers = {&StackStep::x,
-                                 &StackStep::token_lengths,
-                                 &StackStep::token_offsets,
-                                 &StackStep::memory,
-                                 &StackStep::memory_lengths,
-                                 &StackStep::memory_offsets,
-                                 &StackStep::rows,
-                                 &StackStep::y};
+constexpr std::array kMembers = {
+    &StackStep::x,      &StackStep::token_lengths,  &StackStep::token_offsets,
+    &StackStep::memory, &StackStep::memory_lengths, &StackStep::memory_offsets,
+    &StackStep::rows,   &StackStep::key_rows,       &StackStep::y};
 
 Tensor ViewOf(const std::vector<int64_t>& lengths) {
   return {lengths.data(), {std::ssize(lengths)}};

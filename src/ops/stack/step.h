@@ -12,7 +12,7 @@ class Program;
 struct StepTensors {
   Tensor x, token_lengths, token_offsets;
   Tensor memory, memory_lengths, memory_offsets;
-  Tensor rows, y;
+  Tensor rows, key_rows, y;
   Tensor cache, cache_lengths;
   Tensor memory_cache, memory_cache_lengths;  // If `memory` is given, the lengths are zeros.
 
