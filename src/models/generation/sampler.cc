@@ -109,10 +109,13 @@ int64_t Sampler::Sample(std::span<const float> logits) {
   }
 }
 
-// It is at least the k-th largest of the runs' maxima, which few logits reach.
+// It is at least the k-th largest of any subset, which few logits reach. The runs' maxima make the
+// best one. If they are too few, it takes about as many logits as will then reach the bound.
 float Sampler::KthLargest(std::span<const float> logits, int64_t k) {
-  candidates_ = maxima_;
-  const float bound = k <= std::ssize(maxima_) ? KthLargestOf(candidates_, k) : -kInfinity;
+  const auto enough = size_t(std::sqrt(double(k) * double(logits.size())));
+  const std::span<const float> subset = k <= std::ssize(maxima_) ? maxima_ : logits.first(enough);
+  candidates_.assign(subset.begin(), subset.end());
+  const float bound = KthLargestOf(candidates_, k);
   candidates_.clear();
   for (int64_t run = 0; run < std::ssize(maxima_); ++run) {
     if (maxima_[run] < bound) continue;
