@@ -33,6 +33,10 @@ VARIANTS = {
     "mistral": ("mistral", {"sliding_window": 5}),
     "gemma3": ("gemma3_text", {"sliding_window": 5, "sliding_window_pattern": 2}),
     "phi3": ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 9}),
+    "phi3 that reads a long sample again": (
+        "phi3",
+        {"rope_parameters": {"rope_type": "longrope"} | SCALINGS["longrope"]} | ORIGINAL,
+    ),
     **{
         kind: ("llama", {"rope_parameters": {"rope_type": kind, "rope_theta": 100.0} | fields})
         for kind, fields in SCALINGS.items()
