@@ -19,8 +19,9 @@ nb::object ToPython(const Json& value) {
   return nb::module_::import_("json").attr("loads")(value.Dump());
 }
 
-Json FactsWith(const std::string& more) {
-  return KnownFacts().PatchedWith(Json::Parse(more, "the added facts"));
+// Another families.json, or if that is empty the library's own.
+Json FactsIn(const std::string& text) {
+  return text.empty() ? KnownFacts() : Json::Parse(text, "the facts");
 }
 
 // Each form of the block, with its quirks. In a later form, a quirk "or_x" takes the place of "x".
@@ -42,8 +43,8 @@ nb::list FormsOf(const BlockLayout& block, const Json& quirks) {
   return forms;
 }
 
-nb::dict ReadFamilies(const std::string& text, const std::string& more_facts) {
-  const Json facts = FactsWith(more_facts), quirks = Json::Parse(text, "quirks.json");
+nb::dict ReadFamilies(const std::string& text, const std::string& other_facts) {
+  const Json facts = FactsIn(other_facts), quirks = Json::Parse(text, "quirks.json");
   const auto merged = [&](const char* section, const std::string& name) {
     return Resolved(facts[section], name).PatchedWith(Resolved(quirks[section], name));
   };
@@ -105,9 +106,9 @@ bool IsSameView(const Tensor& a, const Tensor& b) {
 class LiveModel {
  public:
   LiveModel(const std::string& config, const std::string& live, std::vector<std::string> names,
-            bool gives_logits, const std::string& more_facts)
+            bool gives_logits, const std::string& other_facts)
       : family_(Json::Parse(config, "the config"), Json::Parse(live, "the live settings"),
-                FactsWith(more_facts)),
+                FactsIn(other_facts)),
         names_(std::move(names)),
         output_(gives_logits ? Transformer::Output::kLogits : Transformer::Output::kStates) {}
 
@@ -177,7 +178,7 @@ class LiveModel {
 }  // namespace
 
 void BindFamilies(nb::module_& module) {
-  module.def("read_families", ReadFamilies, "quirks"_a, "more_facts"_a = "{}",
+  module.def("read_families", ReadFamilies, "quirks"_a, "facts"_a = "",
              "The quirks, with each entry merged into the facts of the same name.");
   module.def(
       "facts_of",
@@ -186,7 +187,7 @@ void BindFamilies(nb::module_& module) {
   nb::class_<LiveModel>(module, "Transformer", "A model in memory, from its token ids.")
       .def(nb::init<const std::string&, const std::string&, std::vector<std::string>, bool,
                     const std::string&>(),
-           "config"_a, "live"_a, "names"_a, "gives_logits"_a = false, "more_facts"_a = "{}")
+           "config"_a, "live"_a, "names"_a, "gives_logits"_a = false, "facts"_a = "")
       .def("run", &LiveModel::Run, "weights"_a, "ids"_a, "real"_a.none(), "token_types"_a.none(),
            "y"_a, "angles"_a, "skips_padding"_a, "first_only"_a, "threads"_a,
            "The weights come in the order of their names. The angles are by the type of layer. "

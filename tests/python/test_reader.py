@@ -1,15 +1,22 @@
 """The native reader of the families' facts against transformers: decoders, windows and angles."""
 
+import copy
 import json
+import re
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from repository import ROOT
 from safetensors.torch import load_file, save_file
 from saved_encoders import check
-from tiny_families import HOLES, LEFT, RIGHT, inputs_for, tiny
+from support import assert_close, our_calls, randomized
+from tiny_families import HOLES, LAYERS, LEFT, RIGHT, TEXT, inputs_for, tiny
 
-from seqfuse import ArgumentError, load_encoder
+import seqfuse.torch as sf
+from seqfuse import ArgumentError, _native, load_encoder
+from seqfuse.torch.convert.hugging_face import _families
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
 WINDOWS = {"use_sliding_window": True, "sliding_window": 3}
@@ -129,3 +136,42 @@ def test_a_decoders_config_that_does_not_fit_is_named(tmp_path, changes, error, 
     rewrite_config(tmp_path, **changes)
     with pytest.raises(error, match=message):
         load_encoder(tmp_path)
+
+
+def with_the_manuals_family():
+    """The text of the facts and of the quirks, each with the entries that docs/families.md adds."""
+    added = re.findall(r"```json\n(.*?)```", (ROOT / "docs/families.md").read_text(), re.S)
+    files = "src/models/families.json", "python/seqfuse/torch/convert/hugging_face/quirks.json"
+    for file, text in zip(files, added, strict=True):
+        data = json.loads((ROOT / file).read_text())
+        for section, entries in json.loads(text).items():
+            assert data[section].keys().isdisjoint(entries)
+            data[section] |= entries
+        yield json.dumps(data)
+
+
+def starcoder2():
+    settings = TEXT | {"num_key_value_heads": 1, "sliding_window": 4}
+    return randomized(transformers.Starcoder2ForCausalLM(transformers.Starcoder2Config(**settings)))
+
+
+@torch.no_grad()
+def test_a_new_decoder_needs_only_its_facts_to_give_logits():
+    stock, (facts, _) = starcoder2().eval(), with_the_manuals_family()
+    weights, config = stock.model.state_dict(), stock.config.to_json_string()
+    with pytest.raises(NotImplementedError, match="starcoder2"):
+        _native.Transformer(config, "{}", list(weights))
+    model = _native.Transformer(config, "{}", list(weights), gives_logits=True, facts=facts)
+    ids, logits = torch.randint(30, (2, 9)), torch.empty(2, 9, 30)
+    model.run(weights, ids, None, None, logits, {}, False, False, 0)
+    assert_close(logits, stock(ids).logits)
+
+
+def test_a_new_decoder_needs_only_its_quirks_as_well_to_be_fused():
+    stock, (facts, quirks) = starcoder2().eval(), with_the_manuals_family()
+    family = _families.families_in(_native.read_families(quirks, facts))["starcoder2"]
+    with mock.patch.dict(_families.BY_MODULE, {family.module: family}):
+        ours, inputs = sf.accelerate(copy.deepcopy(stock)), inputs_for(stock)
+        with our_calls() as calls:
+            assert_close(ours(**inputs).logits, stock(**inputs).logits)
+    assert calls.count("multi_head_attention") == calls.count("feed_forward") == LAYERS
