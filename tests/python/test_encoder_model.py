@@ -49,7 +49,7 @@ def test_hidden_states_are_transformers(tmp_path, name):
     check(tmp_path, stock, inputs_for(stock, LEFT) | {"attention_mask": HOLES.long()})
     # Far enough for every bucket of distance.
     check(tmp_path, stock, inputs_for(stock, torch.arange(140) < torch.tensor([[140], [70]])))
-    if hasattr(stock.embeddings, "token_type_embeddings"):
+    if getattr(stock.embeddings, "token_type_embeddings", None):
         check(tmp_path, stock, inputs_for(stock) | {"token_type_ids": LEFT.long()})
 
 
@@ -134,9 +134,8 @@ def test_defaults_and_aliases_are_those_of_transformers(name):
         )
         fields.remove("sliding_window")
     assert {f: defaults[f] for f in fields} == {f: getattr(config, f) for f in fields}
-    assert facts.get("aliases", {}) == {
-        field: alias for alias, field in config.attribute_map.items()
-    }
+    aliases = {field: alias for alias, field in config.attribute_map.items()}
+    assert facts.get("aliases", {}) == aliases or "own_code" in facts  # That has names of its own.
     if "rope_theta" in bases:
         assert config.rope_parameters["rope_theta"] == defaults["rope_theta"]
     elif bases:

@@ -17,6 +17,7 @@ from tiny_families import (
     LAYERS,
     LEFT,
     MODELS,
+    ONE_OPERATOR,
     RIGHT,
     TEXT_ENCODERS,
     TEXTS,
@@ -50,7 +51,9 @@ def blocks_in(calls):
     return counts["multi_head_attention"], counts["feed_forward"]
 
 
-def blocks_of(model):
+def blocks_of(model, mask=RIGHT):
+    if model.config.model_type == "deberta-v2" and not mask.all():
+        return 2 * LAYERS, LAYERS  # With gradients, its padding attends by itself.
     if model.config.is_encoder_decoder:
         return 3 * LAYERS, 2 * LAYERS
     return LAYERS + hasattr(model, "head"), LAYERS  # SigLIP pools by attention.
@@ -58,6 +61,7 @@ def blocks_of(model):
 
 def test_every_family_has_a_model_here():
     found = {name.split()[0].replace("-", "_").removesuffix("_vision_model") for name in MODELS}
+    found = {name.removesuffix("_text") for name in found}
     assert found >= set(FAMILIES)
 
 
@@ -72,7 +76,7 @@ def test_outputs_and_gradients_are_stocks(name, implementation):
         # For a query that sees no key, T5 gets a gradient from sdpa that is not the true one.
         compared = 1 if "t5" in name and implementation == "sdpa" and not mask[1].any() else 2
         assert_close(actual[:compared], run(stock, mask)[:compared])
-        assert blocks_in(calls) == blocks_of(stock)
+        assert blocks_in(calls) == blocks_of(stock, mask)
     everything = {"output_hidden_states": True, "output_attentions": implementation == "eager"}
     assert_close(run(ours, **everything), run(stock, **everything))
     with torch.no_grad():
@@ -167,7 +171,7 @@ def test_a_layer_that_drops_paths_is_fused_only_for_inference():
     assert "it drops paths" not in str(sf.report(model.eval()))
 
 
-@pytest.mark.parametrize("name", ["vit", "llama", "t5", "bart"])
+@pytest.mark.parametrize("name", ["vit", "llama", "t5", "bart", "deberta-v2"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_keeps_the_gradients(name, reentrant):
     plain = sf.accelerate(tiny(name)).train()
@@ -218,19 +222,21 @@ def test_exporting_and_forward_derivatives(name, convert):
 
 
 @pytest.mark.parametrize(("precision", "most"), [("bfloat16", 1e-3), ("int8", 1e-2)])
-@pytest.mark.parametrize("name", ["modernbert", "mpnet", "dinov2", "qwen3", "gpt2", "t5"])
+@pytest.mark.parametrize(
+    "name", ["modernbert", "mpnet", "dinov2", "qwen3", "gpt2", "t5", "gemma3_text", "deberta-v2"]
+)
 @torch.no_grad()
 def test_lower_precisions_reach_the_fused_blocks(name, precision, most):
     stock = tiny(name, **{"d_model" if name == "t5" else "hidden_size": 64})  # Or none is rounded.
     ours = sf.freeze(copy.deepcopy(stock), precision=precision)
     with our_calls() as calls:
         actual, expected = (model(**inputs_for(model))[0] for model in (ours, stock))
-    assert "encoder" in calls or blocks_in(calls) == blocks_of(stock)
+    assert "encoder" in calls or blocks_in(calls) == blocks_of(stock, torch.ones(1))
     assert 1e-9 < 1 - torch.cosine_similarity(actual.double(), expected.double(), -1).mean() < most
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["qwen3", "modernbert", "t5"])
+@pytest.mark.parametrize("name", ["qwen3", "modernbert", "t5", "gemma3_text", "deberta-v2"])
 @torch.no_grad()
 def test_narrow_models(name, dtype):
     stock = tiny(name).to(dtype)
@@ -419,10 +425,50 @@ def test_a_patched_decoder_runs_its_own_code(patch, monkeypatch):
     assert_close(run(ours), run(stock))
 
 
+# DeBERTa.
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"share_att_key": False, "norm_rel_ebd": "none", "position_buckets": -1},
+        {"pos_att_type": ["p2c"], "position_biased_input": True, "type_vocab_size": 2},
+        {"relative_attention": False},
+        {"conv_kernel_size": 3},
+    ],
+)
+def test_each_form_of_deberta_is_fused(settings):
+    stock = tiny("deberta-v2", **settings)
+    ours = sf.accelerate(copy.deepcopy(stock))
+    with our_calls() as calls:
+        assert_close(run(ours), run(stock))
+    assert blocks_in(calls) == blocks_of(stock)
+    with torch.no_grad():
+        assert_close(*(m(**inputs_for(m))[0] for m in (sf.freeze(ours), stock)))
+
+
+@torch.no_grad()
+def test_deberta_with_what_only_its_own_code_knows():
+    stock, results = tiny("deberta-v2"), []
+    x, pairs, seen = (
+        torch.randn(2, 5, 16),
+        torch.randint(-4, 4, (1, 5, 5)),
+        torch.rand(2, 5, 5) < 0.5,
+    )
+    for model in (sf.freeze(copy.deepcopy(stock)), stock):
+        found = [model.encoder(x, seen), model.encoder(x, seen[0, :2], relative_pos=pairs)]
+        model.encoder.rel_embeddings.weight.data.mul_(-2)
+        found.append(model(**inputs_for(model)))
+        model.encoder.register_forward_hook(lambda *call, to=found: to.append(call[-1]))
+        model(**inputs_for(model))
+        results.append([dict(outputs) for outputs in found])
+    assert_close(*results)
+
+
 # Text encoders.
 
 
-@pytest.mark.parametrize("name", [*TEXT_ENCODERS, "modernbert with biases"])
+@pytest.mark.parametrize("name", [*ONE_OPERATOR, "modernbert with biases"])
 @pytest.mark.parametrize("skip_padding", [False, True])
 @torch.no_grad()
 def test_a_padded_batch_is_one_operator(name, skip_padding):
@@ -458,7 +504,8 @@ def test_a_frozen_model_has_the_loaders_bits(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "settings", "first_only"),
     [
-        *((name, {}, True) for name in TEXT_ENCODERS),
+        *((name, {}, True) for name in ONE_OPERATOR),
+        ("gte", {"type_vocab_size": 0}, True),
         ("electra", {"embedding_size": 6}, True),
         ("modernbert", {"classifier_pooling": "mean"}, False),
     ],
@@ -474,7 +521,7 @@ def test_a_classifiers_last_layer_computes_only_the_rows_that_it_reads(name, set
         assert seen[-2:] == [first_only, False]
 
 
-@pytest.mark.parametrize("name", ["mpnet", "modernbert"])
+@pytest.mark.parametrize("name", ["mpnet", "modernbert", "gte", "deberta-v2"])
 @both_implementations
 def test_training_on_the_real_tokens_keeps_their_distances(name, implementation):
     stock, results = tiny(name, implementation), []

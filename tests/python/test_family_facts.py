@@ -7,29 +7,15 @@ from safetensors.torch import load_file, save_file
 from saved_encoders import check
 from support import randomized
 from test_reader import GLOBAL, LOCAL, LONG, rewrite_config
-from tiny_families import HOLES, IMAGE, LEFT, LLAMA, RIGHT, TEXT, WIDE, inputs_for
-from transformers import AutoConfig, AutoModel
+from tiny_families import GEMMA, HOLES, IMAGE, LEFT, RIGHT, WIDE, inputs_for, tiny
 
 from seqfuse import ArgumentError, load_encoder
 
-GEMMA = LLAMA | {"sliding_window": 4, "sliding_window_pattern": 2, "query_pre_attn_scalar": 3}
-DEBERTA = TEXT | {
-    "relative_attention": True,
-    "position_biased_input": False,
-    "pos_att_type": ["p2c", "c2p"],
-    "position_buckets": 8,
-    "max_relative_positions": 30,
-    "norm_rel_ebd": "layer_norm",
-    "share_att_key": True,
-}
-MODELS = {"gemma3_text": GEMMA, "phi3": LLAMA | {"head_dim": 4}, "deberta-v2": DEBERTA}
-MODELS |= {"nomic_bert": TEXT, "gte": TEXT}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.5], "long_factor": [4.0]}
 
 
-def saved(folder, name, head=AutoModel, **settings):
-    config = AutoConfig.for_model(name, **MODELS[name] | settings)
-    model = randomized(head.from_config(config)).eval()
+def saved(folder, name, head=transformers.AutoModel, **settings):
+    model = tiny(name, head=head, **settings)
     model.save_pretrained(folder)
     return model.base_model
 
@@ -41,16 +27,13 @@ def saved(folder, name, head=AutoModel, **settings):
         ("gemma3_text", {"layer_types": [GLOBAL, LOCAL, LOCAL], "attention_bias": True}),
         ("gemma3_text", {"use_bidirectional_attention": True, "sliding_window": 7}),
         ("phi3", {"sliding_window": 5}),
-        ("phi3", {"partial_rotary_factor": 0.5}),
+        ("phi3", {"partial_rotary_factor": 1.0}),
         (
             "phi3",
             {"original_max_position_embeddings": 16}
             | {"rope_parameters": LONG_ROPE | {"partial_rotary_factor": 0.5}},
         ),
-        ("nomic_bert", {}),
-        ("gte", {}),
         ("gte", {"type_vocab_size": 0}),
-        ("deberta-v2", {}),
         ("deberta-v2", {"position_buckets": 7, "max_relative_positions": -1}),
         ("deberta-v2", {"position_buckets": -1, "max_relative_positions": 5}),
         ("deberta-v2", {"share_att_key": False, "norm_rel_ebd": "none", "type_vocab_size": 2}),
@@ -133,7 +116,7 @@ def test_the_config_of_gtes_own_code(tmp_path):
         ("nomic_bert", {"auto_map": {"AutoModel": "mine.Model"}}, "code of the model's own"),
         ("gte", {"logn_attention_scale": True}, "logn_attention_scale is true"),
         ("deberta-v2", {"conv_kernel_size": 3}, "conv_kernel_size is 3"),
-        ("deberta-v2", {"position_buckets": 60}, "position_buckets must be from 2 to 57"),
+        ("deberta-v2", {"position_buckets": 14}, "position_buckets must be from 2 to 13"),
     ],
 )
 def test_a_variant_that_differs_is_refused(tmp_path, name, changes, message):

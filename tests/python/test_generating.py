@@ -25,6 +25,8 @@ FULL = torch.ones_like(LEFT)
 PROMPT = torch.tensor([[3, 4, 5] * 3])
 WINDOWS = {
     "mistral": {"sliding_window": 4},
+    "gemma3_text": {"sliding_window": 4},
+    "phi3": {"sliding_window": 5},
     "qwen3": {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1},
 }
 

@@ -36,6 +36,7 @@ class Layout:
     always_eager: bool = False
     takes_is_causal: bool = False
     clamps_float16: bool = False
+    is_partly_rotary: bool = False
     returns: str = "states"
 
 
@@ -58,6 +59,11 @@ class TextEncoder:
     rotary: str | None = None
     final_norm: str | None = None
     pooler: str | None = None
+
+    @property
+    def loop(self) -> str:
+        """The path of the module that we take to loop over the layers."""
+        return self.layers.rpartition(".")[0] if self.stack else ""
 
 
 @dataclass(frozen=True, eq=False)

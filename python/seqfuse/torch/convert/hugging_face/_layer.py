@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from seqfuse._native import ArgumentError
 from seqfuse.torch._internals import is_autocast_on, is_tracing
 from seqfuse.torch._transformers import checkpointer_of, collected, records_outputs
-from seqfuse.torch.convert.hugging_face import _caches
+from seqfuse.torch.convert.hugging_face import _caches, _disentangled
 from seqfuse.torch.convert.hugging_face._caches import Entry
 from seqfuse.torch.convert.hugging_face._families import Family
 from seqfuse.torch.convert.hugging_face._parts import Block, Parts, assemble, find_parts
@@ -96,10 +96,14 @@ def _trial_inputs(
             "attention_mask": None if is_first else values(2, 1, tokens, keys),
         }
         if layout.positions == "rotary":
-            angles = values(1, tokens, options["head_dim"])
+            angles = values(1, tokens, options.get("rotary_dim") or options["head_dim"])
             inputs["position_embeddings"] = angles.cos(), angles.sin()
         if layout.positions == "relative" and is_first:
             inputs["position_bias"] = values(1, options["n_heads"], tokens, keys)
+        if layout.positions == "disentangled":
+            inputs |= _disentangled.trial_inputs(
+                parts.attention.core, inputs["hidden_states"], generator
+            )
         if layout.takes_is_causal:
             inputs["is_causal"] = not parts.is_causal
         if parts.cross_attention:
@@ -124,6 +128,8 @@ def _takes_input(parts: Parts, name: str) -> bool:
         return layout.takes_is_causal
     if name == "position_embeddings":
         return layout.positions == "rotary"
+    if name in _disentangled.INPUTS:
+        return layout.positions == "disentangled"
     if name == "position_bias":
         return layout.positions == "relative"
     if name in ("encoder_hidden_states", "encoder_attention_mask"):
@@ -190,6 +196,8 @@ def has_kernels(parts: Parts, inputs: Inputs) -> bool:
         return False
     if parts.layout.clamps_float16 and x.dtype == torch.float16:
         return False
+    if parts.layout.positions == "disentangled":
+        return _disentangled.is_known(parts.attention.core, inputs)
     if parts.layout.positions == "rotary":
         angles = inputs.get("position_embeddings")
         if not isinstance(angles, tuple) or angles[0].requires_grad or angles[1].requires_grad:
@@ -220,7 +228,10 @@ def _fused(parts: Parts, inputs: Inputs, instead: Attending | None = None) -> An
     (own, cross), x = entries, inputs["hidden_states"]
     inputs = inputs | biases(parts, inputs, own.length if own else 0)
     tensors, options = attending(parts, inputs, x, instead)
-    x = _attend(parts.attention, x, operands[0] | tensors, own, options)
+    if parts.layout.positions == "disentangled":
+        x = _attend_disentangled(parts.attention, inputs, operands[0], tensors)
+    else:
+        x = _attend(parts.attention, x, operands[0] | tensors, own, options)
     if parts.cross_attention and len(operands) == 3:
         tensors = cross_masks(inputs, x) | {"key": inputs["encoder_hidden_states"]}
         x = _attend(parts.cross_attention, x, operands[2] | tensors, cross, {})
@@ -240,6 +251,8 @@ def _fused(parts: Parts, inputs: Inputs, instead: Attending | None = None) -> An
 def returned(parts: Parts, x: Any, bias: Any = None, cross_bias: Any = None) -> Any:
     if parts.layout.returns == "biases":
         return x, bias, cross_bias
+    if parts.layout.returns == "weights":
+        return x, None
     return (x,) if parts.layout.returns == "tuple" else x
 
 
@@ -297,6 +310,8 @@ def attending(
     """The masks, angles and options of self attention over x."""
     if instead:
         return instead(parts, inputs, x)
+    if parts.layout.positions == "disentangled":
+        return _disentangled.masks(inputs["attention_mask"], x), {}
     tensors = _masks(inputs.get("attention_mask"), inputs.get("position_bias"), x)
     if parts.layout.positions == "rotary":
         tensors["rotary_cos"], tensors["rotary_sin"] = inputs["position_embeddings"]
@@ -324,6 +339,19 @@ def _attend(
     return run_with_products(
         MULTI_HEAD_ATTENTION, tensors, options, weight=weight, keeps_residual=True
     )[0]
+
+
+def _attend_disentangled(block: Block, inputs: Inputs, weights: Tensors, masks: Tensors) -> Tensor:
+    x, (tables, options) = inputs["hidden_states"], _disentangled.tables(block.core, inputs)
+    y = _attend(block, x, weights | masks | tables, None, options)
+    # The scores of a query that sees no key are constants in stock, so no gradient passes them.
+    # Dropout counts too, since a checkpoint draws its seeds once without gradients and once with.
+    if "score_bias" not in masks or not (torch.is_grad_enabled() or block.drops):
+        return y
+    sees = _disentangled.sees_a_key(inputs["attention_mask"])
+    return (
+        y if sees.all() else torch.where(sees, y, _attend(block, x, weights, None, {"scale": 0.0}))
+    )
 
 
 def _masks(mask: Tensor | None, bias: Tensor | None, x: Tensor) -> Tensors:

@@ -17,12 +17,16 @@ from seqfuse.torch.convert.hugging_face import _layer
 from seqfuse.torch.convert.hugging_face._families import Family
 from seqfuse.torch.convert.hugging_face._layer import Inputs, UnknownCall, asks_for
 from seqfuse.torch.convert.hugging_face._padding import Padding
+from seqfuse.torch.convert.hugging_face._parts import at, kinds_of
 from seqfuse.torch.convert.hugging_face._stack import Layers, Step
 from seqfuse.torch.modules._blocks import CODE, Examiner, examined
 
 
 def list_of_layers(module: nn.Module, family: Family) -> str | None:
-    """The name of the child that holds them, if this is the module that loops over them."""
+    """The path of the list that holds them, if this is the module that loops over them."""
+    if (encoder := family.text_encoder) and not encoder.stack:
+        is_model = type(module).__name__ == encoder.model
+        return encoder.layers if is_model and at(module, encoder.layers) is not None else None
     for name, child in children_of(module).items():
         if type(child) is nn.ModuleList and any(type(m).__name__ in family.layers for m in child):
             return name
@@ -38,8 +42,10 @@ def examine(owner: nn.Module, family: Family, examiner: Examiner) -> Layers | No
     name = list_of_layers(owner, family)
     if not name or type(owner) not in CODE or examiner.why_changed(owner, CODE[type(owner)]):
         return None
-    layers = children_of(owner)[name]
+    layers, holder = at(owner, name), at(owner, name.rpartition(".")[0])
     if examiner.why_not_plain("", layers, (nn.ModuleList,)):
+        return None
+    if holder is not owner and examiner.why_not_plain("", holder, kinds_of(holder, family)):
         return None
     parts = _layer.plain_parts(layers, family, examiner)
     kinds = {(p.layout, p.is_eager, p.is_causal, p.positional_names) for p in parts}
@@ -50,11 +56,12 @@ def forward(owner: Any, family: Family, /, *arguments: Any, **keywords: Any) -> 
     stock = type(owner).forward
     may_gain = not is_tracing() and (family.text_encoder or not torch.is_grad_enabled())
     layers = layers_of(owner, family) if may_gain else None
-    if layers is None or _asks_for_more(layers.parts[0].config, arguments, keywords):
+    if layers is None or _asks_for_more(
+        layers.parts[0].config or getattr(owner, "config", None), arguments, keywords
+    ):
         return stock(owner, *arguments, **keywords)
-    loop, twin = _Loop(owner, family, layers), object.__new__(type(owner))
-    vars(twin).update(dict.items(vars(owner)))
-    vars(twin)[layers.name] = [_NotingLayer(loop, layer) for layer in layers.modules]
+    loop = _Loop(owner, family, layers)
+    twin = _twin(owner, layers.name, [_NotingLayer(loop, layer) for layer in layers.modules])
     if family.text_encoder and family.text_encoder.relative_bias:  # One serves all the samples.
         vars(twin)["compute_position_bias"] = lambda x: owner.compute_position_bias(x[:1])
     with suppress(UnknownCall):
@@ -62,6 +69,14 @@ def forward(owner: Any, family: Family, /, *arguments: Any, **keywords: Any) -> 
         if not loop.waiting:
             return loop.padding.zeroed_in(result) if loop.padding else result
     return stock(owner, *arguments, **keywords)  # No layer has run, and no cache has changed.
+
+
+def _twin(module: nn.Module, path: str, value: Any) -> Any:
+    """One that has ``value`` at the path, and shares all else."""
+    twin, (name, _, rest) = object.__new__(type(module)), path.partition(".")
+    vars(twin).update(dict.items(vars(module)))
+    vars(twin)[name] = _twin(children_of(module)[name], rest, value) if rest else value
+    return twin
 
 
 def _asks_for_more(config: Any, arguments: tuple[Any, ...], keywords: Inputs) -> bool:

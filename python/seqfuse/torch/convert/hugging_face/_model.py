@@ -58,7 +58,7 @@ def forward(model: Any, family: Family, /, *arguments: Any, **keywords: Any) -> 
         ids, real, token_types = inputs
         has_windows = _padding.LOCAL in whole.layer_types
         needs_distances = has_windows or bool(whole.encoder.relative_bias)
-        stack = at(model, whole.encoder.layers.rpartition(".")[0])
+        stack = at(model, whole.encoder.loop)
         skips, first_only = _padding.savings(stack, real, ids.numel(), needs_distances)
         # Under eager attention's finite mask, a query that sees no key attends to all of them.
         if real is None or skips or not whole.is_eager or (not has_windows and real.any(1).all()):
@@ -152,6 +152,8 @@ def _examine(model: Any, family: Family, examiner: Examiner) -> Whole | None:
         return None
     layers = _layer.plain_parts(at(model, encoder.layers), family, examiner)
     if not layers or not all(_layer.takes(parts, {}) for parts in layers):
+        return None
+    if layers[0].layout.positions == "disentangled":  # The tables that it derives would go stale.
         return None
 
     def both_ways(twin: Any, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:

@@ -15,6 +15,7 @@ from seqfuse.torch._internals import is_tracing
 from seqfuse.torch._thresholds import LEAST_FOR_FIRST_ROWS, LEAST_PADDING, LEAST_PADDING_SHARE
 from seqfuse.torch._transformers import records_outputs
 from seqfuse.torch.convert._forward import forward_through
+from seqfuse.torch.convert.hugging_face._disentangled import real_tokens
 from seqfuse.torch.convert.hugging_face._families import Family, family_of
 from seqfuse.torch.convert.hugging_face._layer import Inputs, UnknownCall
 from seqfuse.torch.convert.hugging_face._parts import Parts, at, kinds_of
@@ -72,10 +73,11 @@ class Padding:
         """From the inputs of the first layer."""
         x, mask = inputs["hidden_states"], inputs.get("attention_mask")
         # On a GPU, counting the tokens would wait for the device.
-        real = _keys_seen(mask, x) if x.numel() and (x.is_cpu or _is_asked(owner)) else None
+        positions = parts.layout.positions
+        find_real = real_tokens if positions == "disentangled" else _keys_seen
+        real = find_real(mask, x) if x.numel() and (x.is_cpu or _is_asked(owner)) else None
         if real is None:
             return None
-        positions = parts.layout.positions
         skips, _ = savings(owner, real, real.numel(), needs_distances=positions is not None)
         gathers_keys = not (skips or positions) and is_worth_packing_keys(real)
         # Under a finite additive mask, a sample that is all padding attends to all of it.
@@ -201,7 +203,7 @@ def _pooling_of(stack: nn.Module) -> str | None:
         return None
     readers = [model, stack, encoder.pooler and at(model, encoder.pooler)]
     readers += [encoder.head and at(pooling, encoder.head)] if is_classifier else []
-    if stack is not at(model, encoder.layers.rpartition(".")[0]) or any(
+    if stack is not at(model, encoder.loop) or any(
         examiner.why_not_plain("", reader, kinds_of(reader, family) + NORMS)
         for reader in readers
         if reader is not None

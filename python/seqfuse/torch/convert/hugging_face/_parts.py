@@ -100,7 +100,8 @@ def at(module: Any, path: str) -> Any:
 
 def has_plain_modules(model: Any, family: Family, encoder: TextEncoder, examiner: Examiner) -> bool:
     """Of those outside the layers."""
-    tables = (encoder.words, encoder.token_types, encoder.positions)
+    has_types = encoder.token_types and at(model, encoder.token_types) is not None
+    tables = (encoder.words, encoder.token_types if has_types else None, encoder.positions)
     expected: dict[str | None, tuple[type, ...]] = {
         **dict.fromkeys((*tables, encoder.relative_bias), EMBEDDINGS),
         **dict.fromkeys((encoder.embedding_norm, encoder.final_norm), NORMS),
@@ -270,6 +271,9 @@ def assemble(layer: Any, layout: Layout, activation: str) -> Parts:
     """For a layer whose code and children are the known ones."""
     attention = _attention(layer, layout.attention)
     config, names = getattr(attention.core, "config", None), _positional_names(type(layer))
+    if layout.is_partly_rotary:
+        share = config.rope_parameters.get("partial_rotary_factor", 1)
+        attention.options["rotary_dim"] = (int(attention.options["head_dim"] * share) + 1) // 2 * 2
     return Parts(
         getattr(layer, "attention_type", None),
         layout,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from seqfuse.torch._internals import is_autocast_on, weight_of
-from seqfuse.torch.convert.hugging_face import _layer
+from seqfuse.torch.convert.hugging_face import _disentangled, _layer
 from seqfuse.torch.convert.hugging_face._layer import Inputs, UnknownCall
 from seqfuse.torch.convert.hugging_face._padding import Padding
 from seqfuse.torch.convert.hugging_face._parts import Block, Parts
@@ -130,7 +130,10 @@ class Step:
         for key, inputs, parts in zip(keys, calls, self.layers.parts, strict=True):
             if key not in known:
                 known[key] = self._wiring(parts, inputs | biases, x, padding)
-        wired = self.layers.wired(tuple(known[key] for key in keys))
+        wirings = [known[key] for key in keys]
+        if self.layers.parts[0].layout.positions == "disentangled":
+            wirings = list(map(self._with_tables, wirings, self.layers.parts, calls))
+        wired = self.layers.wired(tuple(wirings))
 
         if not cached or cached.needs_memory:
             self.tensors["memory"] = self.first.get("encoder_hidden_states")
@@ -157,6 +160,10 @@ class Step:
         crosses = inputs.get("encoder_hidden_states") is not None
         cross = self._named(_layer.cross_masks(inputs, x)) if crosses else None
         return self._named(own), tuple(options.items()), cross
+
+    def _with_tables(self, wiring: Wiring, parts: Parts, inputs: Inputs) -> Wiring:
+        tables, options = _disentangled.tables(parts.attention.core, inputs)
+        return wiring[0] + self._named(tables), tuple(options.items()), None
 
     def _named(self, tensors: dict[str, Any]) -> Pairs:
         for tensor in tensors.values():
