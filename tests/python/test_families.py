@@ -24,6 +24,7 @@ from tiny_families import (
     inputs_for,
     tiny,
 )
+from tiny_tokenizers import write_word_pieces
 from transformers import AutoModel, AutoTokenizer, DynamicCache
 
 import seqfuse.torch as sf
@@ -595,6 +596,34 @@ def test_sentence_transformers_skip_padding_unless_it_is_asked_for(frozen):
         mask = stock.tokenizer(*texts, padding=True, return_tensors="pt").attention_mask
         assert rows[-1] == (mask.sum() if skips else mask.numel())
         assert not {"encode", "predict"} & vars(sf.restore(ours)).keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "mode", "skips"),
+    [
+        ("qwen3", "left", "lasttoken", True),
+        ("qwen3", "left", "cls", False),
+        ("gemma3_text", "right", "lasttoken", True),
+        ("gemma3_text bidirectional", "right", "mean", True),
+    ],
+)
+@both_implementations
+def test_a_decoder_that_embeds_skips_its_padding(name, side, mode, skips, implementation, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    tiny(name).save_pretrained(tmp_path)
+    write_word_pieces(tmp_path, padding_side=side)
+    parts = library.sentence_transformer.modules
+    first = parts.Transformer(str(tmp_path), model_kwargs={"attn_implementation": implementation})
+    stock = library.SentenceTransformer(modules=[first, parts.Pooling(16, mode)], device="cpu")
+    ours, results = sf.accelerate(copy.deepcopy(stock)), []
+    mask = stock.preprocess(TEXTS)["attention_mask"]
+    with attended_tokens() as rows:
+        for model in (ours, stock):
+            vectors = model.encode(TEXTS, convert_to_tensor=True)
+            model.train()(model.preprocess(TEXTS))["sentence_embedding"].sin().sum().backward()
+            results.append((vectors, [p.grad for p in model.parameters()]))
+    assert_close(*results)
+    assert set(rows) == {int(mask.sum()) if skips else mask.numel()}
 
 
 # Real checkpoints.

@@ -16,7 +16,7 @@ from seqfuse.torch._transformers import checkpointer_of, records_outputs
 from seqfuse.torch.convert.hugging_face import _layer
 from seqfuse.torch.convert.hugging_face._families import Family
 from seqfuse.torch.convert.hugging_face._layer import Inputs, UnknownCall, asks_for
-from seqfuse.torch.convert.hugging_face._padding import Padding
+from seqfuse.torch.convert.hugging_face._padding import Padding, is_pooled
 from seqfuse.torch.convert.hugging_face._parts import at, kinds_of
 from seqfuse.torch.convert.hugging_face._stack import Layers, Step
 from seqfuse.torch.modules._blocks import CODE, Examiner, examined
@@ -54,7 +54,9 @@ def examine(owner: nn.Module, family: Family, examiner: Examiner) -> Layers | No
 
 def forward(owner: Any, family: Family, /, *arguments: Any, **keywords: Any) -> Any:
     stock = type(owner).forward
-    may_gain = not is_tracing() and (family.text_encoder or not torch.is_grad_enabled())
+    may_gain = not is_tracing() and (
+        family.text_encoder or is_pooled() or not torch.is_grad_enabled()
+    )
     layers = layers_of(owner, family) if may_gain else None
     if layers is None or _asks_for_more(
         layers.parts[0].config or getattr(owner, "config", None), arguments, keywords
@@ -129,7 +131,7 @@ class _Loop:
         parts = self.layers.parts[0]
         if not (_layer.takes(parts, inputs) and _layer.has_kernels(parts, inputs)):
             return False
-        if self.family.text_encoder:
+        if self.family.text_encoder or (parts.layout.is_decoder and is_pooled()):
             self.padding = Padding.of(self.owner, parts, inputs)
         if not (self.padding and self.padding.gathers_keys):
             self.step = Step.of(self.layers, inputs)

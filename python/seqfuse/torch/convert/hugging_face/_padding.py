@@ -66,15 +66,24 @@ class Padding:
     skips: bool  # Only the real tokens are computed.
     gathers_keys: bool  # All are, but no query sees the padding, so it needs no keys or values.
     has_final_norm: bool
-    _window_masks: list[Any] = field(default_factory=list)  # Checked once, for all their layers.
+    # By a mask's id, for all its layers. It holds the masks, to keep the ids.
+    _windows: dict[int, tuple[Any, Options]] = field(default_factory=dict)
 
     @staticmethod
     def of(owner: nn.Module, parts: Parts, inputs: Inputs) -> "Padding | None":
         """From the inputs of the first layer."""
         x, mask = inputs["hidden_states"], inputs.get("attention_mask")
-        # On a GPU, counting the tokens would wait for the device.
         positions = parts.layout.positions
         find_real = real_tokens if positions == "disentangled" else _keys_seen
+        if parts.layout.is_decoder:  # It skips padding only as an embedder, which keeps no cache.
+            if (
+                positions != "rotary"
+                or inputs.get(parts.cache_name) is not None
+                or not _pooling_of(owner)
+            ):
+                return None
+            find_real = _tokens_that_see_themselves
+        # On a GPU, counting the tokens would wait for the device.
         real = find_real(mask, x) if x.numel() and (x.is_cpu or _is_asked(owner)) else None
         if real is None:
             return None
@@ -118,21 +127,27 @@ class Padding:
         return tensors | {"query_offsets": tokens.offsets}, self._window(parts, inputs)
 
     def _window(self, parts: Parts, inputs: Inputs) -> Options:
-        if parts.attention_type != LOCAL:
+        if parts.attention_type != LOCAL and not parts.layout.is_decoder:
             return {}
         mask = inputs.get("attention_mask")
-        if not any(mask is checked for checked in self._window_masks):
-            places, seen = torch.arange(self.real.shape[1]), _seen(mask)
-            is_near = (places[:, None] - places).abs() <= parts.config.sliding_window
-            expected = is_near.to(self.real.device) & self.real[:, None, None]
-            if seen is None or not torch.equal(seen, expected):
-                raise UnknownCall  # The caller has made a mask of their own.
-            self._window_masks.append(mask)
-        return window_of(parts.config)
+        if id(mask) not in self._windows:
+            self._windows[id(mask)] = mask, _window_in(_seen(mask), self.real)
+        return self._windows[id(mask)][1]
 
 
-def window_of(config: Any) -> Options:
-    return {"window_left": config.sliding_window, "window_right": config.sliding_window}
+def _window_in(seen: Tensor | None, real: Tensor) -> Options:
+    """The options that hide from the real tokens what a mask does."""
+    if seen is None or seen.shape != (len(real), 1, real.shape[1], real.shape[1]):
+        raise UnknownCall
+    longest = real.sum(1).argmax()
+    rows = seen[longest, 0][real[longest]]
+    left, right = (int(row.sum()) - 1 for row in (rows[-1], rows[0])) if len(rows) else (0, 0)
+    is_near = torch.ones_like(seen[0, 0]).triu(-left).tril(right)
+    if not torch.equal(seen[:, 0][real], (is_near & real[:, None])[real]):
+        raise UnknownCall  # The caller has made a mask of their own.
+    sides = {"window_left": left, "window_right": right}
+    window: Options = {name: reach for name, reach in sides.items() if reach < len(rows) - 1}
+    return window | {"causal": True} if right == 0 else window
 
 
 def _seen(mask: Any) -> Tensor | None:
@@ -157,6 +172,14 @@ def _keys_seen(mask: Any, x: Tensor) -> Tensor | None:
     return seen[:, 0, 0].expand(x.shape[:2])
 
 
+def _tokens_that_see_themselves(mask: Any, x: Tensor) -> Tensor | None:
+    """[batch, tokens], if some do not. Each layer's mask is checked against them later."""
+    if not isinstance(mask, Tensor) or mask.shape != (len(x), 1, x.shape[1], x.shape[1]):
+        return None
+    real = _seen(mask[:, 0].diagonal(dim1=1, dim2=2))
+    return None if real is None or real.all() else real
+
+
 def is_worth_packing_keys(real: Tensor) -> bool:
     padding = real.numel() - int(real.sum())
     return padding >= max(LEAST_PADDING, LEAST_PADDING_SHARE * real.numel())
@@ -175,11 +198,16 @@ def savings(
         return False, tokens >= LEAST_FOR_FIRST_ROWS and _pooling_of(stack) == "cls"
     # A pooler reads the first token, whatever the mask says.
     pooling = _pooling_of(stack) if real.is_cpu else None
-    pooling = pooling if pooling and real[:, 0].all() else None
+    pooling = pooling if pooling and (pooling == "unpadded" or real[:, 0].all()) else None
     skips = bool(pooling) or _is_asked(stack)
     if skips and needs_distances:  # Packing would close up the holes in a sample.
         skips = bool((real[:, 0] + (real[:, 1:] > real[:, :-1]).sum(1) <= 1).all())
     return skips, skips and pooling == "cls"
+
+
+def is_pooled() -> bool:
+    """Whether a model that may skip its padding is being called."""
+    return _POOLING.get() is not None
 
 
 def _pooling_of(stack: nn.Module) -> str | None:
@@ -199,6 +227,10 @@ def _pooling_of(stack: nn.Module) -> str | None:
     model = pooling.base_model if is_classifier else _pooled_model(pooling, examiner)
     family = family_of(type(model))
     encoder = family and family.text_encoder
+    if family and not (encoder or is_classifier) and model is stack:  # A decoder, as an embedder.
+        is_plain = not examiner.why_not_plain("", model, kinds_of(model, family))
+        reads_first = "cls" in getattr(pooling[1], "pooling_mode", "cls")
+        return "unpadded" if is_plain and not reads_first else None
     if not (family and encoder and type(model).__name__ == encoder.model):
         return None
     readers = [model, stack, encoder.pooler and at(model, encoder.pooler)]
