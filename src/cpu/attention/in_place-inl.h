@@ -13,6 +13,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 
+// So many keys or values are read side by side, before any after them.
+inline constexpr int64_t kInPlaceKeys = 32;
+
 // Fetches a task's keys, or its values, some way ahead of where they are read, and after their end
 // the next task's. The hardware alone gets them at half the speed. It takes them to be dense, as
 // they are in a cache; others come from a projection just now.
@@ -22,11 +25,13 @@ class Lookahead {
   Lookahead(const Matrix& rows, const void* then)
       : next_(reinterpret_cast<uintptr_t>(rows.data)),
         end_(next_ + rows.rows * rows.columns * SizeOf(rows.dtype)),
-        then_(reinterpret_cast<uintptr_t>(then)) {}
+        then_(reinterpret_cast<uintptr_t>(then)),
+        lead_(std::clamp<int64_t>(3 * kInPlaceKeys / 2 * rows.columns * SizeOf(rows.dtype),
+                                  kLeastLead, kMostLead)) {}
 
   // Takes its lead. If no task before this one has fetched those first bytes, it does.
   void Start(bool is_first) {
-    const auto lead = static_cast<int64_t>(std::min(kLead, end_ - next_));
+    const int64_t lead = std::min(lead_, static_cast<int64_t>(end_ - next_));
     is_first ? Fetch(lead) : Skip(lead);
   }
 
@@ -46,9 +51,11 @@ class Lookahead {
   }
 
  private:
-  static constexpr uintptr_t kLead = 10 << 10;  // On Zen 5, 4 KB is too little and 32 too much.
+  // On Zen 5 a shorter lead comes too late, and a longer one overflows the first-level cache.
+  static constexpr int64_t kLeastLead = 10 << 10, kMostLead = 24 << 10;
 
   uintptr_t next_ = 0, end_ = UINTPTR_MAX, then_ = 0;
+  int64_t lead_ = 0;
 };
 
 // Both products take a row for each key, of any float dtype, and fetch as many bytes as they read.

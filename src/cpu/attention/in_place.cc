@@ -105,17 +105,24 @@ void Score(const Matrix& queries, const Matrix& keys, const Matrix& scores,
   tile(kNarrow, 0, few, depth);
 }
 
-// `weights` are floats, or with kPairs words that hold two.
+// Goes on from the sums of the keys before `keys`. `weights` are floats, or with kPairs words that
+// hold two.
 template <class T, bool kPairs, int kRows, int kVectors>
 HWY_NOINLINE HWY_FLATTEN void SumTile(const float* weights, int64_t weight_stride,
-                                      const Matrix& values, int64_t column, float* sums,
-                                      int64_t sum_stride, Lookahead ahead) {
-  const int64_t stride = values.row_stride, count = values.rows;
-  const T* value = static_cast<const T*>(values.data) + column;
+                                      const Matrix& values, Range keys, int64_t column, float* sums,
+                                      int64_t sum_stride, Lookahead& lookahead) {
+  const int64_t stride = values.row_stride, count = keys.size();
+  const T* value = static_cast<const T*>(values.data) + keys.begin * stride + column;
   const auto run = [&]<class Instruction>(Instruction, const auto& load) {
     constexpr int64_t kStep = kPairs ? 2 : 1;
-    Tile<Instruction, kRows, kVectors> tile;
-    ahead.Skip(column * count * sizeof(T));
+    HWY_ALIGN float carried[kRows][kVectors * kLanes];
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      const int row = i / kVectors, lane = i % kVectors * kLanes;
+      Store(&carried[row][lane], keys.begin > 0 ? Load(sums + row * sum_stride + lane) : Zero());
+    }
+    Tile<Instruction, kRows, kVectors> tile(carried[0]);
+    Lookahead ahead = lookahead;
+    weights += keys.begin / kStep;
     for (int64_t steps = count / kStep; steps > 0; --steps, value += kStep * stride) {
       ahead.Fetch(kStep * kVectors * kLanes * sizeof(T));
       tile.Step(weights++, weight_stride, [&](int vector) { return load(vector, true); });
@@ -123,6 +130,7 @@ HWY_NOINLINE HWY_FLATTEN void SumTile(const float* weights, int64_t weight_strid
     if (count % kStep != 0)
       tile.Step(weights, weight_stride, [&](int vector) { return load(vector, false); });
     tile.Write(sums, sum_stride, kVectors * kLanes, false);
+    lookahead = ahead;
   };
 #if HWY_TARGET == HWY_AVX3
   if constexpr (kPairs) {
@@ -153,14 +161,20 @@ void Sum(const Matrix& weights, const Matrix& values, const Matrix& sums, const 
       left = pairs[0], stride = kDepthBlock / 2;
     }
 #endif
-    int64_t column = 0;
-    for (; column + kValueVectors * kLanes <= values.columns; column += kValueVectors * kLanes) {
-      SumTile<T, kPairs, height.value, kValueVectors>(left, stride, values, column,
-                                                      sums.At(row, column), sums.row_stride, ahead);
-    }
-    for (; column < values.columns; column += kLanes) {
-      SumTile<T, kPairs, height.value, 1>(left, stride, values, column, sums.At(row, column),
-                                          sums.row_stride, ahead);
+    // Values that are wider than a tile take a few keys at a time, so that they are read in order.
+    const int64_t run = values.columns == kValueVectors * kLanes ? kDepthBlock : kInPlaceKeys;
+    Lookahead fetching = ahead;
+    for (int64_t first = 0; first < values.rows; first += run) {
+      int64_t column = 0;
+      const auto tiles = [&](auto vectors) {
+        for (; column + vectors * kLanes <= values.columns; column += vectors * kLanes) {
+          SumTile<T, kPairs, height.value, vectors.value>(
+              left, stride, values, Range{0, values.rows}.From(first, run), column,
+              sums.At(row, column), sums.row_stride, fetching);
+        }
+      };
+      tiles(std::integral_constant<int, kValueVectors>());
+      tiles(std::integral_constant<int, 1>());
     }
   });
 }

@@ -5,7 +5,7 @@
 #define HWY_TARGET_INCLUDE "cpu/dense/rotate.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/simd/simd-inl.h"
+#include "cpu/matmul/matmul-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
@@ -16,6 +16,12 @@ void RotateKernel(Context& context, const RotateTensors& t, const RotateOptions&
   const Vec sign = Splat(options.transposed ? -1 : 1);
   Parallel(ThreadsFor(context.threads(), 0.25 * double(t.x.size())), [&](const Team& team) {
     const Range mine = team.Share(t.x.shape[0] * tokens);
+    // Threads split the projection of a few rows by its columns, so other cores have some of each.
+    for (int64_t row = mine.begin; t.x.shape[0] * tokens <= kShortRows / 4 && row < mine.end;
+         ++row) {
+      for (int64_t head = 0; head < heads; ++head)
+        ClaimRow(t.y.pointer<float>(row / tokens, row % tokens, head), 2 * half);
+    }
     for (int64_t row = mine.begin; row < mine.end; ++row) {
       const int64_t sample = row / tokens, token = row % tokens;
       const float* cos = t.cos.pointer<float>(sample, token);
