@@ -9,7 +9,7 @@
 #define SEQFUSE_CPU_EXACT_INPUTS_INL_H_
 #endif
 
-#include "cpu/matmul/matmul-inl.h"
+#include "cpu/matmul/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
@@ -45,23 +45,39 @@ inline void KeepExactInputs(const Matrix& left, const Matrix& right, const Matri
 inline void AddExactInputs(const Product& product, int64_t first) {
   const Matrix &left = product.left, &out = product.out;
   const ExactWeights* weights = product.right.balance().exact_weights;
-  // A few rows take all the inputs in turn, while they are in the first-level cache.
+  struct Input {
+    int which;
+    int64_t column;  // Of `left`.
+  } inputs[kMostExactInputs];
+  int count = 0;
+  ForEachExactInput(product.right, first, [&](int which, int64_t step) {
+    inputs[count++] = {which, left.narrowed() ? left.columns + which : step};
+  });
+  const bool adds = first > 0 || product.add;
+  const int64_t rows = out.rows, stride = out.row_stride, left_stride = left.row_stride;
+  // All the inputs take one pass, a few rows at a time.
   constexpr int64_t kRows = 8;
-  for (int64_t top = 0; top < out.rows; top += kRows) {
-    bool adds = first > 0 || product.add;
-    ForEachExactInput(product.right, first, [&](int which, int64_t step) {
-      for (int64_t row = top; row < std::min(top + kRows, out.rows); ++row) {
-        const Vec input = Splat(*left.At(row, left.narrowed() ? left.columns + which : step));
-        ForEachVector(out.columns, [=, sums = out.At(row)](auto at) {
-          const auto column = static_cast<uint64_t>(at.index);
-          const Vec weight =
-              Load(&weights[-int64_t(column / kPanelWidth)][which][column % kPanelWidth]);
-          at.Store(sums, (adds ? at.Load(sums) : Zero()) + input * weight);
-        });
-      }
-      adds = true;
-    });
-  }
+  const auto pass = [&](auto constant) {
+    constexpr int kCount = constant.value;
+    for (int64_t top = 0; top < rows; top += kRows) {
+      const float* const values = left.At(top);
+      float* const sums = out.At(top);
+      ForEachVector(out.columns, [=](auto at) {
+        const auto column = static_cast<uint64_t>(at.index);
+        const ExactWeights& panel = weights[-int64_t(column / kPanelWidth)];
+        Vec held[kCount];
+        for (int i = 0; i < kCount; ++i)
+          held[i] = Load(&panel[inputs[i].which][column % kPanelWidth]);
+        for (int64_t row = 0; row < std::min(kRows, rows - top); ++row) {
+          Vec sum = adds ? at.Load(sums + row * stride) : Zero();
+          for (int i = 0; i < kCount; ++i)
+            sum += Splat(values[row * left_stride + inputs[i].column]) * held[i];
+          at.Store(sums + row * stride, sum);
+        }
+      });
+    }
+  };
+  WithRowCount<kMostExactInputs>(count, pass);
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

@@ -24,7 +24,8 @@ using Triple = std::array<Tensor, 3>;
 // What forward and backward both need.
 class Block {
  public:
-  Block(Context& context, const Tensors& t, const Options& options)
+  // `idle` is a forward call's y. Until the last step it holds what is no longer needed by then.
+  Block(Context& context, const Tensors& t, const Options& options, const Tensor& idle = {})
       : sizes(options),
         pre_norm(options.norm != Norm::kNone && options.normalize_before),
         post_norm(options.norm != Norm::kNone && !options.normalize_before),
@@ -43,12 +44,19 @@ class Block {
     for (int i = 0; i < 2; ++i) {
       if (HeadScale(t, i) && t.saved_queries) operands[i] = Like(projected[i]);
     }
-    attended = Rows(t.query, sizes.context_width(), t.saved_context);
+    attended = Rows(t.query, sizes.context_width(), t.saved_context, post_norm ? idle : Tensor());
   }
 
-  // `given`, or else scratch with a row of `width` for each row of `like`.
-  Tensor Rows(const Tensor& like, int64_t width, const Tensor& given = {}) const {
-    return context_.OrScratch(given, like.dtype, {like.shape[0], like.shape[1], width});
+  // `given`, or else room with a row of `width` for each row of `like`. Taking `idle` for that
+  // keeps a large batch's intermediates in the last-level cache.
+  Tensor Rows(const Tensor& like, int64_t width, const Tensor& given = {},
+              const Tensor& idle = {}) const {
+    const Shape shape = {like.shape[0], like.shape[1], width};
+    const bool dense = idle.shape == shape && idle.strides[2] == 1 && idle.strides[1] == width &&
+                       (shape[0] == 1 || idle.strides[0] == shape[1] * width);
+    const bool fits =
+        dense && idle.dtype == like.dtype && !idle.accumulate && idle.device == Device{};
+    return context_.OrScratch(given || !fits ? given : idle, like.dtype, shape);
   }
   Tensor Like(const Tensor& like) const { return context_.Scratch(like.dtype, like.shape); }
 
@@ -59,10 +67,10 @@ class Block {
   }
 
   // The inputs of the three projections.
-  Triple Inputs(const Tensor& query) const {
+  Triple Inputs(const Tensor& query, const Tensor& idle = {}) const {
     Tensor u = query;
     if (pre_norm) {
-      u = Like(query);
+      u = Rows(query, query.shape[2], {}, idle);
       context_.Run<LayerNorm>({.x = query, .scale = t_.norm_scale, .shift = t_.norm_shift, .y = u},
                               NormOptions());
     }
@@ -376,8 +384,8 @@ Triple AttendBackward(Context& context, const Block& block, const Backward<Tenso
 }  // namespace
 
 void Compose(Context& context, const Tensors& t, const Options& options) {
-  const Block block(context, t, options);
-  const Triple inputs = block.Inputs(t.query);
+  const Block block(context, t, options, t.y);
+  const Triple inputs = block.Inputs(t.query, t.y);
   const Triple weights = block.Weights(t);
   Triple biases = block.Biases(t);
   if (MayRoundScores(t, options, weights[1], biases[1])) {
@@ -428,7 +436,8 @@ void Compose(Context& context, const Tensors& t, const Options& options) {
   LinearTensors output = block.Output();
   const bool norm_follows = block.post_norm || t.output_norm_scale;
   output.residual = norm_follows ? Tensor() : residual;
-  output.y = norm_follows ? block.Rows(t.query, options.d_model, t.saved_output) : y;
+  const Tensor spent = t.saved_queries ? Tensor() : block.projected[0];
+  output.y = norm_follows ? block.Rows(t.query, options.d_model, t.saved_output, spent) : y;
   context.Run<Linear>(output, block.OutputOptions());
   if (block.post_norm) {
     context.Run<LayerNorm>(
