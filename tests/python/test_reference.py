@@ -10,7 +10,9 @@ import seqfuse
 import seqfuse.torch as sf
 
 ONLY_RETURNED = (
+    seqfuse.ClassifierModel,
     seqfuse.EncoderModel,
+    seqfuse.GeneratorModel,
     seqfuse.Operator,
     seqfuse.RecurrentModel,
     seqfuse.RecurrentStream,

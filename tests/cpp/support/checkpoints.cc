@@ -77,6 +77,34 @@ TinyEncoder TinyModernBert() {
            {"model.final_norm.weight", {4}}}};
 }
 
+TinyEncoder TinyClassifier(bool labels_tokens) {
+  auto [config, shapes] = TinyBert();
+  config.insert(1, Concat(R"("architectures":["BertFor)", labels_tokens ? "Token" : "Sequence",
+                          R"(Classification"],"id2label":{"0":"no","1":"yes"},"pad_token_id":0,)",
+                          R"("problem_type":"single_label_classification",)",
+                          R"("sentence_transformers":{"activation_fn":"torch.nn.Sigmoid"},)"));
+  shapes.insert(shapes.end(), {{"pooler.dense.weight", {4, 4}},
+                               {"pooler.dense.bias", {4}},
+                               {"classifier.weight", {2, 4}},
+                               {"classifier.bias", {2}}});
+  return {config, shapes};
+}
+
+std::vector<std::pair<const char*, std::string>> CrossEncoderFiles() {
+  return {{"modules.json", R"([{"type":"sentence_transformers.Transformer","path":""},)"
+                           R"({"type":"sentence_transformers.Pooling","path":"pooling"},)"
+                           R"({"type":"sentence_transformers.LayerNorm","path":"norm"},)"
+                           R"({"type":"sentence_transformers.Dense","path":"dense"}])"},
+          {"pooling/config.json", R"({"pooling_mode":["cls","weightedmean"]})"},
+          {"config_sentence_transformers.json",
+           R"({"model_type":"CrossEncoder","activation_fn":"torch.nn.Tanh"})"},
+          {"dense/config.json", R"({"activation_function":"torch.nn.GELU","bias":false,)"
+                                R"("use_residual":true,"module_output_name":"scores"})"},
+          {"dense/model.safetensors",
+           Safetensors({{"linear.weight", {1, 8}}, {"residual.weight", {1, 8}}})},
+          {"norm/model.safetensors", Safetensors({{"norm.weight", {8}}, {"norm.bias", {8}}})}};
+}
+
 std::vector<std::pair<const char*, std::string>> SentenceFiles() {
   return {{"modules.json", R"([{"type":"sentence_transformers.Transformer","path":""},)"
                            R"({"type":"sentence_transformers.Pooling","path":"pooling"},)"

@@ -24,10 +24,14 @@ struct TinyEncoder {
 // One layer, with a hidden size of 4, and 6 words and positions.
 TinyEncoder TinyBert();
 TinyEncoder TinyModernBert();
+// A BERT with the labels "no" and "yes", for each sample or for each token.
+TinyEncoder TinyClassifier(bool labels_tokens);
 
 // The names and the text of sentence-transformers' files, with most of the fields that we read.
 // They truncate texts to 5 tokens and embeddings to 3 features, and have a default prompt.
 std::vector<std::pair<const char*, std::string>> SentenceFiles();
+// What changes those into a cross-encoder's, whose head is a Dense module and a norm.
+std::vector<std::pair<const char*, std::string>> CrossEncoderFiles();
 
 // It is removed with all that it holds.
 class TemporaryFolder {
