@@ -154,7 +154,9 @@ class SEQFUSE_API StackCache {
   [[nodiscard]] StackCache Fork(int64_t beams = 1) const;
   // Sample i becomes what sample parents[i] was, which must be a beam of the same source. It copies
   // only the tokens after those that the two have in common.
-  void Reorder(std::span<const int64_t> parents);
+  void Reorder(std::span<const int64_t> parents, int threads = 1);
+  // The same, but that only so many samples are left. A source's beams move together.
+  void Select(std::span<const int64_t> kept, int threads = 1);
   // Adds tokens that were computed elsewhere. Each list has an entry for each block, which is
   // [samples, key heads, tokens, width] for self attention. A block with a window_left may be given
   // only the last so many or more; if all are, say how many `tokens` there were. Entries for cross

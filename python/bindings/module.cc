@@ -6,6 +6,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "best_tokens.h"
 #include "bound_operator.h"
 #include "families.h"
 #include "fingerprint.h"
@@ -197,6 +198,7 @@ NB_MODULE(_native, module) {
   BindGpu(module);
   BindQuickChecks(module);
   BindReplay(module);
+  BindBestTokens(module);
   BindFingerprint(module);
   module.def("cached_plan_count", cached_plan_count);
   module.def("default_threads", [] { return ResolveThreads(0); });

@@ -213,8 +213,16 @@ void BindStack(nb::module_& module) {
           "beams"_a = 1)
       .def(
           "reorder",
-          [](BoundCache& self, const Integers& parents) { self.Idle().Reorder(parents); },
-          "parents"_a)
+          [](BoundCache& self, const Integers& parents, int threads) {
+            self.Idle().Reorder(parents, threads);
+          },
+          "parents"_a, "threads"_a = 1)
+      .def(
+          "select",
+          [](BoundCache& self, const Integers& kept, int threads) {
+            self.Idle().Select(kept, threads);
+          },
+          "kept"_a, "threads"_a = 1)
       .def("read", Read, "block"_a, "library"_a,
            "Views of a block's (keys, values), not to be written to; or None.")
       .def("append", Append, "keys"_a, "values"_a, "tokens"_a.none() = nb::none());

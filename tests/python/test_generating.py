@@ -18,7 +18,7 @@ from tiny_families import GENERATORS, LEFT, RIGHT, inputs_for, tiny
 from transformers import DynamicCache, GenerationMixin, StaticCache
 
 import seqfuse.torch as sf
-from seqfuse.torch.convert.hugging_face import _scores
+from seqfuse import _native
 from seqfuse.torch.dispatch._stack import Stack
 
 FULL = torch.ones_like(LEFT)
@@ -329,13 +329,41 @@ def test_a_cache_and_its_model_go_with_their_last_references():
 
 
 @pytest.mark.parametrize("count", [50, 4096, 5003])
-def test_a_beam_searchs_top_k_is_stocks(count):
-    scores = torch.randn(3, count, generator=torch.Generator().manual_seed(0))
-    scores[1, -1], scores[2, 10:20] = 9, torch.arange(10) + 5
-    tied, few = scores.round(), scores.masked_fill(torch.arange(count) > 2, -torch.inf)
-    for given in (scores, tied, few):
-        actual = torch.topk(given.as_subclass(_scores.Scores), k=6)
-        assert all(map(torch.equal, actual, torch.topk(given, 6)))
+def test_the_best_tokens_are_those_of_a_log_softmax(count):
+    logits = torch.randn(3, count, generator=torch.Generator().manual_seed(0))
+    logits[1, -1], logits[2, 10:20] = 9, torch.arange(10) + 5
+    forbidden = [19, 12, *logits[0].topk(8).indices.tolist()]
+    scores, tokens = torch.empty(3, 6), torch.empty(3, 6, dtype=torch.int64)
+    assert _native.best_tokens(logits, [*forbidden, -1, count], scores, tokens, 2)
+    expected = logits.log_softmax(1).index_fill(1, torch.tensor(forbidden), -torch.inf).topk(6)
+    assert_close([scores, tokens], list(expected))
+    assert not _native.best_tokens(logits, list(range(5, count)), scores, tokens, 2)
+    logits[1, 3] = torch.nan
+    assert not _native.best_tokens(logits, [], scores, tokens, 2)
+
+
+@pytest.mark.parametrize("name", ["t5", "whisper", "qwen3", "gpt2"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"length_penalty": 0.0},
+        {"early_stopping": True, "num_return_sequences": 2, "min_new_tokens": 2},
+        {"early_stopping": True, "repetition_penalty": 1.5, "forced_eos_token_id": 2},
+        {"early_stopping": "never", "suppress_tokens": [4, 5]},
+        {"early_stopping": True, "cache_implementation": "static"},
+    ],
+    ids=" ".join,
+)
+def test_a_beam_search_for_its_sequences_alone(name, settings):
+    asked = {"return_dict_in_generate": False, "output_scores": False, "num_beams": 2}
+    batches = []
+    with stack_calls(lambda _, x: batches.append(len(x))), copies_in() as copies:
+        for ends in (slice(2, 30, 4), slice(3, 30, 7), slice(5, 30, 3), slice(2, 3)):
+            tokens = {"eos_token_id": list(range(30)[ends]), "tokens": 10}
+            assert_generates_alike(pair(name), LEFT, **asked | settings | tokens)
+    assert not copies
+    if "num_return_sequences" in settings and name != "whisper":  # Whose sources all end alike.
+        assert {2, 4} & set(batches)  # Some sources were done before the others.
 
 
 @pytest.mark.parametrize("precision", [None, "int8"])

@@ -77,6 +77,7 @@ def test_no_private_attribute_has_moved():
         names |= {*private_names(tree), *(s for s in strings if re.fullmatch("_[a-z_]+[a-z]", s))}
     names -= {"_internals", "_kernel_funcs"}  # That needs the kernels package; test_families.py.
     names -= {"_dynamo_marked_constant"}  # We set it, and test_hugging_face.py tries that.
+    names -= {"_reorder_cache"}  # generate() asks whether a model has it; test_generating.py.
     names -= {"_is_view", "_cuda_getCurrentRawStream"}  # They have stand-ins.
     assert len(names) > 15
     assert not [name for name in names if not any(hasattr(owner, name) for owner in owners)]

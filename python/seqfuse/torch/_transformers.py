@@ -7,6 +7,7 @@ and fails if another file uses a private one.
 import sys
 from collections.abc import Callable, Iterable
 from inspect import signature
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -52,7 +53,13 @@ CROP_REMOVES = (
     hasattr(DynamicLayer, "crop") and "tokens_to_remove" in signature(DynamicLayer.crop).parameters
 )
 # Methods that generate() is made of.
-SAMPLE, BEAM_SEARCH, BEAM_TOP_K = "_sample", "_beam_search", "_get_top_k_continuations"
+GENERATION = SimpleNamespace(
+    sample="_sample",
+    beams="_beam_search",
+    top_k="_get_top_k_continuations",
+    may_improve="_check_early_stop_heuristic",
+    reorder="_reorder_cache",  # Only if the model has its own.
+)
 
 
 def is_recognised() -> bool:

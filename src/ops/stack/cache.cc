@@ -3,6 +3,7 @@
 #include "ops/stack/program.h"
 #include "plan/signature.h"
 #include "platform/huge_pages.h"
+#include "platform/team.h"
 
 namespace seqfuse::detail {
 namespace {
@@ -166,18 +167,11 @@ struct Inheritance {
   bool set_aside;         // The parent is itself overwritten, so they wait in a buffer.
 };
 
+// There may be fewer parents than samples.
 std::vector<Inheritance> Inheritances(const CacheState& state, std::span<const int64_t> parents) {
-  CheckCount(state, "parents", parents);
-  const int64_t sources = std::ssize(state.memory.lengths);
-  const int64_t beams = sources > 0 ? state.samples() / sources : state.samples();
   std::vector<Inheritance> all;
-  for (int64_t sample = 0; sample < state.samples(); ++sample) {
-    const int64_t parent = parents[sample], first = RoundDown(sample, beams);
-    if (!Range{first, first + beams}.contains(parent)) {
-      Fail<ErrorCode::kOutOfRange>(kName, ": parents[", sample, "] must be from ", first, " to ",
-                                   first + beams - 1, sources > 1 ? ", which share its memory" : "",
-                                   ", got ", parent);
-    }
+  for (int64_t sample = 0; sample < std::ssize(parents); ++sample) {
+    const int64_t parent = parents[sample];
     if (parent == sample) continue;
     const auto origins = [&](int64_t of) {
       return std::span(state.origins).subspan(of * state.capacity(), state.lengths[of]);
@@ -192,7 +186,7 @@ std::vector<Inheritance> Inheritances(const CacheState& state, std::span<const i
                    parent,
                    {common, state.lengths[parent]},
                    shortest_crop,
-                   parents[parent] != parent});
+                   parent < std::ssize(parents) && parents[parent] != parent});
   }
   return all;
 }
@@ -242,6 +236,54 @@ void CheckEntries(const CacheState& state, const std::array<TensorList, 2>& list
     }
     ++block;
   }
+}
+
+void InheritAll(CacheState& state, std::span<const int64_t> parents, int available) {
+  const std::vector<Inheritance> all = Inheritances(state, parents);
+  const int64_t element = SizeOf(state.store.dtype);
+  int64_t moved = 0, waiting = 0, token_bytes = sizeof(int64_t);
+  for (const Inheritance& one : all) {
+    moved += one.tokens.size();
+    waiting += one.set_aside ? one.tokens.size() : 0;
+  }
+  ForEachOwn(state.layout, [&](const CacheLayout::Entry& entry, int which) {
+    token_bytes = std::max(token_bytes, entry.widths[which] * element);
+  });
+  const double bytes = double(moved) * double(state.store.shape[0] * element);
+  const int threads = ThreadsFor(ResolveThreads(available), bytes / 8);
+  std::vector buffers(threads, std::vector<std::byte>(waiting * token_bytes));
+
+  Parallel(threads, [&](const Team& team) {
+    int64_t turn = 0;
+    ForEachOwn(state.layout, [&](const CacheLayout::Entry& entry, int which) {
+      if (turn++ % team.size() == team.index())
+        Inherit(all, entry, entry.In(state.store, which), buffers[team.index()]);
+    });
+  });
+  Inherit(all, {}, {state.origins.data(), {state.samples(), 1, state.capacity(), 1}}, buffers[0]);
+  for (const Inheritance& one : all) {
+    state.lengths[one.sample] = one.tokens.end;
+    state.Forget(one.sample, one.shortest_crop);
+    state.shortest_crops[one.sample] = one.shortest_crop;
+  }
+}
+
+// A copy, since forks share a memory.
+detail::CachedMemory MemoryOf(const CacheState& state, std::span<const int64_t> samples,
+                              int64_t beams) {
+  const Tensor& all = state.memory.store;
+  detail::CachedMemory kept = {
+      {nullptr, all.dtype, {all.shape[0], std::ssize(samples) / beams, all.shape[2]}}, {}};
+  detail::GiveMemory(kept.store);
+  for (int64_t place = 0; place < kept.store.shape[1]; ++place) {
+    const int64_t source = samples[place * beams] / beams;
+    kept.lengths.push_back(state.memory.lengths[source]);
+    for (const CacheLayout::Entry& entry : state.layout.entries()) {
+      for (int which = 0; entry.store == Store::kMemory && which < 2; ++which)
+        Copy(entry.In(all, which).Select(0, source), entry.In(kept.store, which).Select(0, place));
+    }
+  }
+  return kept;
 }
 
 }  // namespace
@@ -295,25 +337,42 @@ StackCache StackCache::Fork(int64_t beams) const {
   return StackCache(NamingErrors(kName, [&] { return Copied(*state_, beams, capacity()); }));
 }
 
-void StackCache::Reorder(std::span<const int64_t> parents) {
-  CacheState& state = *state_;
-  const std::vector<Inheritance> all = Inheritances(state, parents);
-  int64_t waiting = 0, token_bytes = sizeof(int64_t);
-  for (const Inheritance& one : all) waiting += one.set_aside ? one.tokens.size() : 0;
-  ForEachOwn(state.layout, [&](const CacheLayout::Entry& entry, int which) {
-    token_bytes = std::max(token_bytes, entry.widths[which] * SizeOf(dtype()));
-  });
-  std::vector<std::byte> buffer(waiting * token_bytes);
-
-  ForEachOwn(state.layout, [&](const CacheLayout::Entry& entry, int which) {
-    Inherit(all, entry, entry.In(state.store, which), buffer);
-  });
-  Inherit(all, {}, {state.origins.data(), {samples(), 1, capacity(), 1}}, buffer);
-  for (const Inheritance& one : all) {
-    state.lengths[one.sample] = one.tokens.end;
-    state.Forget(one.sample, one.shortest_crop);
-    state.shortest_crops[one.sample] = one.shortest_crop;
+void StackCache::Reorder(std::span<const int64_t> parents, int threads) {
+  CheckCount(*state_, "parents", parents);
+  const int64_t sources = std::ssize(state_->memory.lengths);
+  const int64_t beams = sources > 0 ? samples() / sources : samples();
+  for (int64_t sample = 0; sample < samples(); ++sample) {
+    const int64_t first = RoundDown(sample, beams);
+    if (Range{first, first + beams}.contains(parents[sample])) continue;
+    Fail<ErrorCode::kOutOfRange>(kName, ": parents[", sample, "] must be from ", first, " to ",
+                                 first + beams - 1, sources > 1 ? ", which share its memory" : "",
+                                 ", got ", parents[sample]);
   }
+  InheritAll(*state_, parents, threads);
+}
+
+// The store keeps its strides, so a sample that keeps its place is not moved.
+void StackCache::Select(std::span<const int64_t> kept, int threads) {
+  CacheState& state = *state_;
+  const int64_t count = std::ssize(kept), sources = std::ssize(state.memory.lengths);
+  const int64_t beams = sources > 0 ? samples() / sources : 1;
+  Require(Range{1, samples() + 1}.contains(count), kName, ": kept must have from 1 to ", samples(),
+          " entries, got ", count);
+  for (int64_t place = 0; place < count; ++place) {
+    if (!Range{0, samples()}.contains(kept[place])) {
+      Fail<ErrorCode::kOutOfRange>(kName, ": kept[", place, "] must be from 0 to ", samples() - 1,
+                                   ", got ", kept[place]);
+    }
+    Require(count % beams == 0 && kept[place] / beams == kept[RoundDown(place, beams)] / beams,
+            kName, ": kept must come in runs of ", beams, " beams that share a memory");
+  }
+  detail::CachedMemory memory = sources > 0 ? MemoryOf(state, kept, beams) : state.memory;
+  InheritAll(state, kept, threads);
+  state.memory = std::move(memory);
+  state.store.shape[1] = count;
+  state.lengths.resize(count);
+  state.shortest_crops.resize(count);
+  state.origins.resize(count * capacity());
 }
 
 void StackCache::Append(const TensorList& keys, const TensorList& values,

@@ -350,6 +350,17 @@ TEST_F(OneStack, TakesItsPlansAndItsOwnedTensorsWithIt) {
   EXPECT_EQ(cached_plan_count(), plans);
 }
 
+TEST_F(OneStack, SelectedSamplesGoOnAsBefore) {
+  stack.Call(first);
+  StackCache beams = cache.Fork(2);
+  ExpectError([&] { beams.Select(Integers{1, 2}); }, "runs of 2 beams");
+  ExpectError([&] { beams.Select(Integers{4, 5}); }, "from 0 to 3", ErrorCode::kOutOfRange);
+  beams.Select(Integers{3, 2});
+  const Array twice = Picked(x, {1, 1});
+  const Tensor y = stack.Call({.x = twice, .cache = &beams});
+  EXPECT_EQ(Values(y.Select(0, 0)), Values(stack.Call(later).Select(0, 1)));
+}
+
 TEST_F(OneStack, ForksRunOnAnyThreads) {
   stack.Call(first);
   std::array<Numbers, 3> results;

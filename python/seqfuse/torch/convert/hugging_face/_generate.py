@@ -4,21 +4,28 @@ The twin shares the model's attributes. Its class overrides a few methods with o
 same results. The loops themselves stay stock's, since they take under a fifth of a step.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache, GenerationMixin
 
-from seqfuse.torch._transformers import BEAM_SEARCH, BEAM_TOP_K, SAMPLE, records_outputs
+from seqfuse.torch._transformers import GENERATION, records_outputs
+from seqfuse.torch.convert.hugging_face._beams import Search
 from seqfuse.torch.convert.hugging_face._decoder import Steps
 from seqfuse.torch.convert.hugging_face._families import Family
+from seqfuse.torch.convert.hugging_face._layer import Inputs
 from seqfuse.torch.convert.hugging_face._scores import Processors, Scores, is_shipped
 from seqfuse.torch.convert.hugging_face._stack_cache import give_back_static
 from seqfuse.torch.guard._attachment import Role, role_of
-from seqfuse.torch.guard._known_code import has_hooks
+from seqfuse.torch.guard._known_code import KnownCode, has_hooks
 
 _CALLBACKS = ("logits_processor", "stopping_criteria", "streamer", "prefix_allowed_tokens_fn")
+_SEARCH_CODE = KnownCode(
+    GenerationMixin,
+    (GENERATION.beams, GENERATION.top_k, GENERATION.may_improve, "prepare_inputs_for_generation"),
+)
 
 
 def _steps_of(model: Any, family: Family) -> Steps | None:
@@ -29,12 +36,21 @@ def _steps_of(model: Any, family: Family) -> Steps | None:
 class _Run:
     """One call of generate(). It stands for the model's own ``__call__``."""
 
-    def __init__(self, steps: Steps, family: Family, calls_back: bool) -> None:
+    def __init__(self, steps: Steps, family: Family, keywords: Inputs) -> None:
         self.steps, self.family = steps, family
-        self.calls_back = calls_back  # To the user's code, which may change the model.
+        given = [keywords[name] for name in _CALLBACKS if keywords.get(name) is not None]
+        callbacks = [one for some in given for one in (some if isinstance(some, list) else [some])]
+        self.calls_back = not all(map(is_shipped, callbacks))  # To code that may change the model.
+        self.was_given_a_cache = any(isinstance(value, Cache) for value in keywords.values())
         self.caches: dict[int, Any] = {}
+        self.search: Search | None = None
 
     def __call__(self, *arguments: Any, **inputs: Any) -> Any:
+        if self.search and inputs.get("cache") is self.search.cache:
+            return self.search.step(self._step, inputs)
+        return self._step(*arguments, **inputs)
+
+    def _step(self, *arguments: Any, **inputs: Any) -> Any:
         model = self.steps.model
         steps = _steps_of(model, self.family) if self.calls_back else self.steps
         if not steps or arguments or torch.is_grad_enabled() or (result := steps(inputs)) is None:
@@ -48,9 +64,7 @@ def generate(model: Any, family: Family, /, *arguments: Any, **keywords: Any) ->
     is_plain = len(arguments) <= 2 and not keywords.get("custom_generate")
     if not (steps := is_plain and _steps_of(model, family)):
         return kind.generate(model, *arguments, **keywords)
-    given = [keywords[name] for name in _CALLBACKS if keywords.get(name) is not None]
-    callbacks = [one for some in given for one in (some if isinstance(some, list) else [some])]
-    run = _Run(steps, family, calls_back=not all(map(is_shipped, callbacks)))
+    run = _Run(steps, family, keywords)
     twin: Any = object.__new__(_twin_kind(kind))
     object.__setattr__(twin, "__dict__", vars(model))
     object.__setattr__(twin, "__call__", run)
@@ -61,27 +75,69 @@ def generate(model: Any, family: Family, /, *arguments: Any, **keywords: Any) ->
             give_back_static(used)
 
 
+def _search_for(twin: Any, input_ids: Tensor, keywords: Inputs) -> Search | None:
+    """None if the scores or the cache can be seen, or the search is not the one that we know."""
+    config, cache, run = keywords["generation_config"], keywords.get("cache"), twin.__call__
+    is_seen = config.return_dict_in_generate or run.calls_back or run.was_given_a_cache
+    if is_seen or config.do_sample or keywords.get("synced_gpus") or not input_ids.is_cpu:
+        return None
+    if cache is None or not keywords["use_cache"] or config.prefill_chunk_size:
+        return None
+    processors, model = keywords["logits_processor"], run.steps.model
+    if type(processors) is not Processors or hasattr(model, GENERATION.reorder):
+        return None
+    if _SEARCH_CODE.why_changed(model):
+        return None
+    return Search(cache, processors, len(input_ids) // config.num_beams, config.num_beams)
+
+
 @cache
 def _twin_kind(kind: Any) -> type:
     def loop(name: str) -> Any:
-        def run(twin: Any, input_ids: Tensor, **keywords: Any) -> Any:
-            config, stock = keywords["generation_config"], keywords["logits_processor"]
-            twin.__call__.steps.most_tokens = config.max_length
-            keywords["logits_processor"] = Processors.of(stock, config)
+        def run_loop(twin: Any, input_ids: Tensor, **keywords: Any) -> Any:
+            config, run = keywords["generation_config"], twin.__call__
+            run.steps.most_tokens = config.max_length
+            keywords["logits_processor"] = Processors.of(keywords["logits_processor"], config)
+            run.search = (
+                _search_for(twin, input_ids, keywords) if name == GENERATION.beams else None
+            )
+            if run.search:
+                keywords["logits_processor"] = run.search
             return getattr(kind, name)(twin, input_ids, **keywords)
 
-        return run
+        return run_loop
 
     def top_k(twin: Any, *arguments: Any, **keywords: Any) -> Any:
-        if (scores := keywords.get("accumulated_log_probs")) is not None:
-            keywords["accumulated_log_probs"] = scores.as_subclass(Scores)
-        return getattr(kind, BEAM_TOP_K)(twin, *arguments, **keywords)
+        if search := twin.__call__.search:
+            running = keywords["accumulated_log_probs"]
+            scores = running[:, :1].expand(-1, search.beams * search.logits.shape[1])
+            scores = keywords["accumulated_log_probs"] = scores.as_subclass(Scores)
+            scores.find_top_k = partial(search.top_k, running)
+        return getattr(kind, GENERATION.top_k)(twin, *arguments, **keywords)
+
+    def may_improve(twin: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = getattr(kind, GENERATION.may_improve)(*arguments, **keywords)
+        if search := twin.__call__.search:
+            is_open = result & (keywords["early_stopping"] is not True)
+            search.note_done(is_open, keywords["is_sent_finished"], keywords["beam_scores"])
+        return result
+
+    def reorder(twin: Any) -> Any:
+        search = twin.__call__.search
+        return search.reorder if search else getattr(twin.__call__.steps.model, GENERATION.reorder)
 
     def masks(twin: Any, *, attention_mask: Any, **_: Any) -> Any:
         """For a static cache. If the model's own forward does run, it makes them itself."""
         return attention_mask
 
-    methods = {SAMPLE: loop(SAMPLE), BEAM_SEARCH: loop(BEAM_SEARCH), BEAM_TOP_K: top_k}
-    methods["create_masks_for_generate"] = masks
-    names = {"__module__": kind.__module__, "__slots__": ("__call__",)}
-    return type(kind.__name__, (kind,), methods | names)
+    members = {
+        GENERATION.sample: loop(GENERATION.sample),
+        GENERATION.beams: loop(GENERATION.beams),
+        GENERATION.top_k: top_k,
+        GENERATION.may_improve: may_improve,
+        GENERATION.reorder: property(reorder),
+        "create_masks_for_generate": masks,
+        "__module__": kind.__module__,
+        "__slots__": ("__call__",),
+    }
+    return type(kind.__name__, (kind,), members)

@@ -12,8 +12,6 @@ from transformers import LogitsProcessorList
 from seqfuse.torch._internals import without_subclass_overrides
 from seqfuse.torch.guard._known_code import KnownCode
 
-_BLOCK = 64  # Scores that are passed over together if their largest is too small.
-
 # The processors that only forbid some tokens: which those are, after so many tokens.
 _FORBIDDEN: dict[str, Callable[[Any, int], Any]] = {
     "SuppressTokensLogitsProcessor": lambda p, _: p.suppress_tokens,
@@ -56,6 +54,13 @@ class Processors(LogitsProcessorList):  # type: ignore[misc]
         ours.is_greedy = not (has_beams or config.do_sample or config.output_scores)
         return ours
 
+    def forbidden_after(self, length: int) -> list[int] | None:
+        """None if one of them does anything but forbid tokens."""
+        if not all(self.forbidden):
+            return None
+        each = (forbidden(p, length) for p, forbidden in zip(self, self.forbidden, strict=True))
+        return [t for tokens in each if tokens is not None for t in tokens.view(-1).tolist()]
+
     def __call__(self, input_ids: Tensor, scores: Tensor, **keywords: Any) -> Tensor:
         is_ours = self.may_overwrite
         for processor, forbidden in zip(self, self.forbidden, strict=True):
@@ -73,30 +78,17 @@ class Processors(LogitsProcessorList):  # type: ignore[misc]
 class Scores(Tensor):
     """[samples, candidates], of which stock is about to ask for the best."""
 
+    find_top_k: Callable[[int], Any]  # If it is a beam search that asks.
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         keywords = keywords or {}
         with without_subclass_overrides():
-            if function is torch.topk and len(arguments) == 1 and [*keywords] == ["k"]:
-                return _top_k(arguments[0], keywords["k"])
+            if function is torch.topk:
+                return arguments[0].find_top_k(*arguments[1:], **keywords)
             if function is torch.argmax and keywords == {"dim": -1}:
                 # NumPy's is vectorised, and it too takes the first of equals, or of NaNs.
                 return torch.from_numpy(arguments[0].numpy().argmax(-1))
             return function(*arguments, **keywords)
-
-
-def _top_k(scores: Tensor, k: int) -> Any:
-    """The k best lie in the k blocks with the best maxima, or after the last whole block."""
-    samples, count = scores.shape
-    whole = count - count % _BLOCK
-    if whole > 4 * _BLOCK * k:
-        blocks = scores[:, :whole].unflatten(1, (-1, _BLOCK)).amax(2).topk(k + 1).indices
-        places = blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK, device="cpu")
-        rest = torch.arange(whole, count, device="cpu").expand(samples, -1)
-        places = torch.cat([places.flatten(1), rest], 1)
-        values, chosen = scores.gather(1, places).topk(k + 1)
-        if (values[:, :-1] > values[:, 1:]).all():  # Stock has its own way with ties.
-            return values[:, :k], places.gather(1, chosen[:, :k])
-    return torch.topk(scores, k)

@@ -34,7 +34,7 @@ from seqfuse.torch.guard._known_code import KnownCode
 
 _ROUND = 64  # Each capacity has a plan of its own.
 _STATIC = (StaticLayer, StaticSlidingWindowLayer)
-_METHODS = ("update", "crop", "reorder_cache", "get_seq_length", "get_mask_sizes")
+_METHODS = ("update", "crop", "reorder_cache", "batch_select_indices", "get_seq_length")
 _CACHE_CODE = {kind: KnownCode(kind, ["update"]) for kind in (DynamicCache, StaticCache)}
 _LAYER_CODE = {
     kind: KnownCode(kind, [name for name in _METHODS if hasattr(kind, name)])
@@ -68,6 +68,10 @@ class _Loan:
     beams: int = 1
     is_edited: bool = False
     is_whole: bool = True  # No layer has been given back.
+
+    @property
+    def has_static(self) -> bool:
+        return any(code.kind in _STATIC for code in self.codes)
 
 
 @dataclass
@@ -166,9 +170,16 @@ def _lent_kind(kind: Any) -> type:
             return self.note("crop", int(arguments[0]))
 
         def reorder_cache(self, beam_idx: Tensor) -> None:
-            if beam_idx.dtype not in (torch.int32, torch.int64) or beam_idx.dim() != 1:
-                return given_back(self).reorder_cache(beam_idx)
-            return self.note("reorder_cache", beam_idx.tolist())
+            self.pick("reorder_cache", beam_idx)
+
+        def batch_select_indices(self, indices: Tensor) -> None:
+            self.pick("batch_select_indices", indices)
+
+        def pick(self, name: str, indices: Any) -> None:
+            is_list = isinstance(indices, Tensor) and indices.dim() == 1 and len(indices)
+            if is_list and indices.dtype in (torch.int32, torch.int64) and hasattr(kind, name):
+                return self.note(name, indices.tolist())
+            return getattr(given_back(self), name)(indices)
 
         def note(self, name: str, argument: Any) -> None:
             self.share.edits.append((name, argument))
@@ -204,27 +215,37 @@ def give_back_static(cache: Any) -> None:
 
 def _apply_edits(loan: _Loan, own: list[Any], cross: list[Any]) -> bool:
     """False, with nothing changed, unless every layer has had the same, and they fit the loan."""
-    edits, beams, samples = own[0].share.edits, loan.beams, len(loan.native.lengths)
-    orders = [order for name, order in edits if name != "crop"]
+    edits, samples = own[0].share.edits, len(loan.native.lengths)
+    orders = [edit for edit in edits if edit[0] != "crop"]
     if any(layer.share.edits != edits for layer in own):
         return False
-    for order in orders + [order for layer in cross for _, order in layer.share.edits]:
-        group = beams if cross else samples
-        if [parent // group for parent in order] != [i // group for i in range(samples)]:
+    if any(layer.share.edits != orders for layer in cross):
+        return False
+    moves = []
+    for _, order in orders:
+        beams = loan.beams if cross else samples
+        sources = [parent // beams for parent in order]
+        is_within = sources == [sample // beams for sample in range(samples)]
+        in_runs = sources == [source for source in sources[::beams] for _ in range(beams)]
+        if min(order) < 0 or max(order) >= samples or (cross and not in_runs):
             return False
+        if len(order) > samples or (len(order) < samples and loan.has_static):
+            return False
+        moves.append((loan.native.reorder if is_within else loan.native.select, order))
+        samples = len(order)
     length, is_cropped = own[0].share.length, len(orders) < len(edits)
     sliding = [layer for layer in own if layer.is_sliding] if is_cropped else []
     if any(max(0, length + 1 - layer.sliding_window) < layer.share.first for layer in sliding):
         return False
     loan.is_whole = False  # For an interrupt.
-    for order in orders:
-        loan.native.reorder(order)
+    for move, order in moves:
+        move(order, torch.get_num_threads())
     for layer in sliding:
         layer.share.first = max(0, length + 1 - layer.sliding_window)
     for layer in own + cross:
         layer.share.edits = []
-        if orders and isinstance(layer, StaticLayer):
-            layer.share.first = 0
+    for layer in own if orders and loan.has_static else ():
+        layer.share.first = 0
     loan.length, loan.is_edited, loan.is_whole = length, False, True
     return True
 
