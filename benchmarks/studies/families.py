@@ -70,13 +70,20 @@ def _modernbert() -> Subject:
     return _texts(_random("modernbert", **sizes), 6, 96)
 
 
-def _deberta() -> Subject:
-    """The shape of DeBERTa-v3-small, but for its vocabulary."""
-    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
-    sizes |= {"num_hidden_layers": 6, "vocab_size": 20000, "position_buckets": 256}
-    positions = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "share_att_key": True}
-    positions |= {"position_biased_input": False, "norm_rel_ebd": "layer_norm"}
-    return _texts(_random("deberta-v2", **sizes, **positions), 4, 72)
+def _few_layers(family: str, layers: int, **sizes: Any) -> Subject:
+    """At the width of a real checkpoint."""
+    sizes |= {"num_hidden_layers": layers, "vocab_size": 20000, "pad_token_id": 0}
+    return _texts(_random(family, **sizes, use_cache=False), 4, 72)
+
+
+def _embedding_gemma() -> Subject:
+    sizes = {"hidden_size": 768, "intermediate_size": 1152, "use_bidirectional_attention": True}
+    return _few_layers("gemma3_text", 12, num_attention_heads=3, num_key_value_heads=1, **sizes)
+
+
+def _qwen3_embedding() -> Subject:
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_key_value_heads": 8}
+    return _few_layers("qwen3", 4, num_attention_heads=16, **sizes)
 
 
 def _timm() -> Subject:
@@ -109,6 +116,14 @@ ROWS = {
         has_openvino=True,
     ),
     "ModernBERT*, width 384, 6 x 96": Row(_modernbert, KNOWN),
+    "DeBERTa-v3-xsmall, 4 x 72": Row(
+        lambda: _texts(pretrained("cross-encoder/nli-deberta-v3-xsmall"), 4, 72), KNOWN
+    ),
+    "NomicBERT*, 6 layers, 4 x 72": Row(lambda: _few_layers("nomic_bert", 6), KNOWN),
+    "GTE*, 6 layers, 4 x 72": Row(lambda: _few_layers("gte", 6), KNOWN),
+    "EmbeddingGemma*, 12 layers, 4 x 72": Row(_embedding_gemma, KNOWN),
+    "Qwen3-Embedding-0.6B*, 4 layers, 4 x 72": Row(_qwen3_embedding, KNOWN),
+    "Phi-3-mini*, 1 layer, 4 x 72": Row(lambda: _few_layers("phi3", 1), KNOWN),
     "ViT-base": Row(
         lambda: _image(pretrained("google/vit-base-patch16-224")), KNOWN, has_openvino=True
     ),
@@ -131,7 +146,6 @@ ROWS = {
         lambda: _prompted("HuggingFaceTB/SmolLM2-135M-Instruct"), DECODER, generates=True
     ),
     "timm's ViT-S*": Row(_timm, UNKNOWN),
-    "DeBERTa-v3-small*, 4 x 72": Row(_deberta, UNKNOWN),
 }
 
 

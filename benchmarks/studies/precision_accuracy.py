@@ -24,6 +24,7 @@ ENCODERS = (
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "distilbert/distilbert-base-cased-distilled-squad",
     "dslim/bert-base-NER",
+    "cross-encoder/nli-deberta-v3-xsmall",
 )
 LANGUAGE_MODELS = (
     "distilbert/distilgpt2",
