@@ -31,7 +31,7 @@ nb::list FormsOf(const BlockLayout& block, const Json& quirks) {
   for (const std::vector<Part>& choice : block.choices) {
     const auto form = nb::cast<nb::dict>(ToPython(quirks));
     quirks.ForEachMember([&](const std::string& key, const Json& value) {
-      if (key.starts_with("or_") && forms.size() > 0) form[key.c_str() + 3] = ToPython(value);
+      if (key.starts_with("or_") && !forms.empty()) form[key.c_str() + 3] = ToPython(value);
     });
     nb::list parts;
     for (const auto& [kind, path, slot, second_slot] : choice)
@@ -123,7 +123,7 @@ class LiveModel {
         .input_ids = view(ids), .attention_mask = view(real), .token_type_ids = view(token_types)};
     TransformerStep step = {.y = view(y)};
     const std::shared_ptr<const Transformer> model = Current(weights, step.y.dtype, keep_alive);
-    for (size_t type = 0; angles.size() > 0 && type < model->layer_types().size(); ++type) {
+    for (size_t type = 0; !angles.empty() && type < model->layer_types().size(); ++type) {
       for (const nb::handle table : nb::object(angles[model->layer_types()[type].c_str()]))
         step.angles.push_back(view(keep_alive.emplace_back(nb::borrow(table))));
     }
