@@ -173,7 +173,8 @@ def attended_tokens():
 
     def recording(self, tensors, *arguments):
         if self.name == "multi_head_attention":
-            counts.append(tensors["query"].shape[:-1].numel())
+            sides = (tensors[name] for name in ("query", "key") if tensors.get(name) is not None)
+            counts.append(max(side.shape[:-1].numel() for side in sides))
         return run_natively(self, tensors, *arguments)
 
     def of_stack(_, x):

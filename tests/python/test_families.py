@@ -6,6 +6,7 @@ import re
 import sys
 import types
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -30,6 +31,8 @@ from transformers import AutoModel, AutoTokenizer, DynamicCache
 import seqfuse.torch as sf
 from seqfuse import load_encoder
 from seqfuse.torch.convert.hugging_face._families import FAMILIES
+from seqfuse.torch.dispatch._operators import Operator
+from seqfuse.torch.dispatch._stack import Stack
 
 every_model = pytest.mark.parametrize("name", MODELS)
 both_implementations = pytest.mark.parametrize("implementation", ["sdpa", "eager"])
@@ -486,6 +489,47 @@ def test_a_padded_batch_is_one_operator(name, skip_padding):
             assert_close(actual[0], expected[0] * mask[..., None])
         else:
             assert_close(dict(actual), dict(expected))
+
+
+@pytest.mark.parametrize(
+    "mask", [RIGHT, torch.ones(3, 20, dtype=torch.bool)], ids=["padded", "full"]
+)
+@pytest.mark.parametrize("name", ["bert", "distilbert", "roberta"])
+def test_an_accelerated_classifiers_last_layer_computes_only_first_rows(name, mask):
+    stock = tiny(name, head=transformers.AutoModelForSequenceClassification)
+    ours, rows, run_natively = sf.accelerate(copy.deepcopy(stock)), [], Operator.run
+
+    def counting(self, tensors, *arguments):
+        if self.name == "feed_forward":
+            rows.append(tensors["x"].shape[:-1].numel())
+        return run_natively(self, tensors, *arguments)
+
+    with mock.patch.object(Operator, "run", counting):
+        assert_close(run(ours, mask), run(stock, mask))
+    assert rows[-LAYERS:] == [mask.sum()] * (LAYERS - 1) + [len(mask)]
+    with (
+        torch.no_grad(),
+        mock.patch.object(Stack, "run", autospec=True, side_effect=Stack.run) as spy,
+    ):
+        assert_close(*(m(**inputs_for(m, mask))[0] for m in (ours, stock)))
+    assert len(spy.call_args.args[1]["rows"]) == len(mask)
+
+
+@torch.no_grad()
+def test_cls_pooling_spares_rows_only_where_no_caller_sees_them():
+    library = pytest.importorskip("sentence_transformers")
+    stock = library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    stock[1].pooling_mode = "cls"
+    ours, seen = sf.freeze(copy.deepcopy(stock)), []
+    features = dict(stock.tokenizer(TEXTS, padding=True, return_tensors="pt"))
+    real = features["attention_mask"].bool()
+    with model_calls(lambda _, first_only: seen.append(first_only)):
+        assert_close(*(m.encode(TEXTS, convert_to_tensor=True) for m in (ours, stock)))
+        assert seen[-1]
+        for model in (ours, stock):
+            model.training = True  # With no dropout in its children.
+        assert_close(*(m(dict(features))["token_embeddings"][real] for m in (ours, stock)))
+        assert not seen[-1]
 
 
 @pytest.mark.parametrize("name", TEXT_ENCODERS)

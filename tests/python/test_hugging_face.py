@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from support import assert_close, our_calls, packed, randomized
+from support import assert_close, our_calls, packed, randomized, stack_calls
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, AutoTokenizer
 
 import seqfuse.torch as sf
@@ -94,8 +94,11 @@ def test_padding_gets_no_keys_and_keeps_its_outputs(family, implementation, mask
     with our_calls() as calls:
         assert_close(run(ours, mask), run(stock, mask))
     assert (calls[calls.index("multi_head_attention") - 1] == "embedding") == packs
+    ids = torch.randint(30, mask.shape)
+    with torch.no_grad(), stack_calls() as stacks:
+        assert_close(ours(ids, mask)[0], stock(ids, mask)[0])
+    assert len(stacks) == 1
     with torch.no_grad(), torch.autocast("cpu"):
-        ids = torch.randint(30, mask.shape)
         assert_close(sf.freeze(ours)(ids, mask)[0].bfloat16(), stock(ids, mask)[0].bfloat16())
 
 

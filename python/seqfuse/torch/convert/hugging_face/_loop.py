@@ -133,8 +133,7 @@ class _Loop:
             return False
         if self.family.text_encoder or (parts.layout.is_decoder and is_pooled()):
             self.padding = Padding.of(self.owner, parts, inputs)
-        if not (self.padding and self.padding.gathers_keys):
-            self.step = Step.of(self.layers, inputs)
+        self.step = Step.of(self.layers, inputs)
         return bool(self.padding or self.step)
 
     def _run(self, calls: list[Inputs]) -> Tensor:
@@ -147,9 +146,11 @@ class _Loop:
         return padding.padded(x) if padding else x
 
     def _in_turn(self, x: Tensor, calls: list[Inputs]) -> Tensor:
+        padding: Any = self.padding
         for layer, parts, inputs in zip(self.layers.modules, self.layers.parts, calls, strict=True):
-            inputs = inputs | {"hidden_states": x}
-            y = _layer.run(parts, inputs, checkpointer_of(layer, is_called=False), self.padding)
+            instead = padding.as_last if inputs is calls[-1] else padding.by_itself
+            checkpoint = checkpointer_of(layer, is_called=False)
+            y = _layer.run(parts, inputs | {"hidden_states": x}, checkpoint, instead)
             if y is None:
                 raise UnknownCall
             x = y if isinstance(y, Tensor) else y[0]

@@ -35,36 +35,14 @@ _POOLING: ContextVar[Any] = ContextVar("pooling", default=None)
 
 
 @dataclass(frozen=True)
-class RealTokens:
-    """Where they lie in the flattened batch, and where each sample starts among them."""
-
-    places: Tensor
-    offsets: Tensor
-    batch: tuple[int, ...]
-
-    @staticmethod
-    def of(real: Tensor) -> "RealTokens":
-        offsets = nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
-        return RealTokens(real.flatten().nonzero().squeeze(1), offsets, real.shape)
-
-    def among(self, x: Tensor) -> Tensor:
-        """[batch, tokens, width] as [1, real tokens, width]."""
-        return functional.embedding(self.places, x.flatten(0, 1))[None]
-
-    def padded(self, rows: Tensor) -> Tensor:
-        """[real tokens, width] as [batch, tokens, width], with zeros for the padding."""
-        zeros = rows.new_zeros(self.batch[0] * self.batch[1], rows.shape[1])
-        return zeros.index_copy_(0, self.places, rows).unflatten(0, self.batch)
-
-
-@dataclass(frozen=True)
 class Padding:
     """How a loop over a text encoder's layers saves work on padding, in place of their mask."""
 
     real: Tensor  # [batch, tokens]
-    tokens: RealTokens
-    skips: bool  # Only the real tokens are computed.
-    gathers_keys: bool  # All are, but no query sees the padding, so it needs no keys or values.
+    places: Tensor  # Of the real tokens, in the flattened batch.
+    offsets: Tensor  # Where each sample starts among them.
+    skips: bool  # Only they are computed. Or else all tokens are, but only they need keys.
+    first_only: bool  # Of the last layer's result, only each sample's first token is read.
     has_final_norm: bool
     # By a mask's id, for all its layers. It holds the masks, to keep the ids.
     _windows: dict[int, tuple[Any, Options]] = field(default_factory=dict)
@@ -85,22 +63,34 @@ class Padding:
             find_real = _tokens_that_see_themselves
         # On a GPU, counting the tokens would wait for the device.
         real = find_real(mask, x) if x.numel() and (x.is_cpu or _is_asked(owner)) else None
+        if real is None and not (mask is None and x.is_cpu and _may_cross(parts)):
+            return None
+        skips, first_only = savings(owner, real, x.shape[0] * x.shape[1], positions is not None)
         if real is None:
-            return None
-        skips, _ = savings(owner, real, real.numel(), needs_distances=positions is not None)
-        gathers_keys = not (skips or positions) and is_worth_packing_keys(real)
-        # Under a finite additive mask, a sample that is all padding attends to all of it.
-        if not (skips or ((gathers_keys or positions == "relative") and real.any(1).all())):
-            return None
-        tokens = RealTokens.of(real)
+            if not first_only:
+                return None
+            real, skips = x.new_ones(x.shape[:2], dtype=torch.bool), True
+        if not skips:
+            gains = positions == "relative" or (_may_cross(parts) and _has_much_padding(real))
+            # Under a finite additive mask, a sample that is all padding attends to all of it.
+            if not (gains and real.any(1).all()):
+                return None
+        places = real.flatten().nonzero().squeeze(1)
+        offsets = nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
         has_final_norm = parts.attention.options["normalize_before"]
-        return Padding(real, tokens, skips, gathers_keys, has_final_norm)
+        return Padding(real, places, offsets, skips, first_only, has_final_norm)
 
     def packed(self, x: Tensor) -> Tensor:
-        return self.tokens.among(x) if self.skips else x
+        return _rows_of(x, self.places) if self.skips else x
 
     def padded(self, x: Tensor) -> Tensor:
-        return self.tokens.padded(x[0]) if self.skips else x
+        """From all the real tokens, or from the first ones. The other rows are zeros."""
+        if not self.skips:
+            return x
+        rows = x.flatten(0, -2)
+        places = self.places if len(rows) == len(self.places) else self.places[self.offsets[:-1]]
+        zeros = rows.new_zeros(self.real.numel(), rows.shape[1])
+        return zeros.index_copy_(0, places, rows).unflatten(0, self.real.shape)
 
     def zeroed_in(self, result: Any) -> Any:
         """A norm after the layers gives the padding its shift."""
@@ -112,19 +102,39 @@ class Padding:
         result.last_hidden_state = states
         return result
 
-    def __call__(self, parts: Parts, inputs: Inputs, x: Tensor) -> tuple[Tensors, Options]:
-        """What a layer's self attention over x gets."""
-        tokens, tensors = self.tokens, Tensors()
-        if (bias := inputs.get("position_bias")) is not None:
-            tensors["position_bias"] = bias[0]
-        if self.gathers_keys:
-            return {"key": tokens.among(x), "key_offsets": tokens.offsets}, {}
+    def of_step(self) -> Tensors:
+        """What a stack's step gets, so that it saves the work itself."""
         if not self.skips:
-            return tensors | {"hide_keys": ~self.real}, {}
+            return {"key_rows": self.places}
+        firsts = self.offsets[:-1] if self.first_only else None
+        return {"token_offsets": self.offsets, "rows": firsts}
+
+    def in_stack(self, parts: Parts, inputs: Inputs, _: Tensor) -> tuple[Tensors, Options]:
+        """What a layer's self attention then gets."""
+        bias = inputs.get("position_bias")
+        tensors: Tensors = {} if bias is None else {"position_bias": bias[0]}
+        if not self.skips:
+            return tensors, {}
         angles = inputs.get("position_embeddings") or ()
         for name, table in zip(("rotary_cos", "rotary_sin"), angles, strict=False):
-            tensors[name] = table.expand(*tokens.batch, -1)[self.real][None]
-        return tensors | {"query_offsets": tokens.offsets}, self._window(parts, inputs)
+            tensors[name] = table.expand(*self.real.shape, -1)[self.real][None]
+        return tensors, self._window(parts, inputs)
+
+    def by_itself(self, parts: Parts, inputs: Inputs, x: Tensor) -> tuple[Tensors, Options]:
+        """What it gets outside a stack, as in training."""
+        tensors, options = self.in_stack(parts, inputs, x)
+        if self.skips:
+            return tensors | {"query_offsets": self.offsets}, options
+        if _may_cross(parts):
+            return {"key": _rows_of(x, self.places), "key_offsets": self.offsets}, {}
+        return tensors | {"hide_keys": ~self.real}, {}
+
+    def as_last(self, parts: Parts, inputs: Inputs, x: Tensor) -> tuple[Tensors, Options]:
+        if not (self.first_only and _may_cross(parts)):
+            return self.by_itself(parts, inputs, x)
+        singly = torch.arange(len(self.offsets), device=x.device)
+        queries = {"query": _rows_of(x, self.offsets[:-1]), "query_offsets": singly}
+        return {**queries, "key": x, "key_offsets": self.offsets}, {}
 
     def _window(self, parts: Parts, inputs: Inputs) -> Options:
         if parts.attention_type != LOCAL and not parts.layout.is_decoder:
@@ -133,6 +143,19 @@ class Padding:
         if id(mask) not in self._windows:
             self._windows[id(mask)] = mask, _window_in(_seen(mask), self.real)
         return self._windows[id(mask)][1]
+
+
+def _rows_of(x: Tensor, places: Tensor) -> Tensor:
+    """[batch, tokens, width] as [1, places, width]."""
+    return functional.embedding(places, x.flatten(0, 1))[None]
+
+
+def _may_cross(parts: Parts) -> bool:
+    """Whether its self attention is the same as cross attention from some tokens to others."""
+    layout = parts.layout
+    return not (
+        layout.positions or layout.is_decoder or parts.attention.options["normalize_before"]
+    )
 
 
 def _window_in(seen: Tensor | None, real: Tensor) -> Options:
@@ -180,7 +203,7 @@ def _tokens_that_see_themselves(mask: Any, x: Tensor) -> Tensor | None:
     return None if real is None or real.all() else real
 
 
-def is_worth_packing_keys(real: Tensor) -> bool:
+def _has_much_padding(real: Tensor) -> bool:
     padding = real.numel() - int(real.sum())
     return padding >= max(LEAST_PADDING, LEAST_PADDING_SHARE * real.numel())
 
@@ -244,9 +267,10 @@ def _pooling_of(stack: nn.Module) -> str | None:
     if is_classifier:
         mode = getattr(pooling.config, name) if (name := encoder.classifier_pooling) else "cls"
         return mode if mode in ("cls", "mean") else None
-    # With the prompt left out, the first token that it reads is a later one.
+    # With the prompt left out, the first token that it reads is a later one. In training, its
+    # forward also returns every real token's state.
     is_first = getattr(pooling[1], "pooling_mode", "") == "cls" and pooling[1].include_prompt
-    return "cls" if is_first else "real"
+    return "cls" if is_first and not pooling.training else "real"
 
 
 def _is_of_sentence_transformers(kind: type) -> bool:

@@ -122,7 +122,7 @@ class Step:
         return Step(layers, first, cached)
 
     def run(self, x: Tensor, calls: list[Inputs], padding: Padding | None) -> Tensor:
-        self.tensors["x"] = x
+        self.tensors |= {"x": x, **(padding.of_step() if padding else {})}
         cached = self.cached
         biases = _layer.biases(self.layers.parts[0], self.first, cached.past if cached else 0)
         known: dict[tuple[Any, ...], Wiring] = {}  # Most layers are given the very same objects.
@@ -155,8 +155,7 @@ class Step:
         is_alike = all(inputs.get(name) is self.first.get(name) for name in shared)
         if not (is_alike and _layer.takes(parts, inputs) and _layer.has_kernels(parts, inputs)):
             raise UnknownCall
-        own, options = _layer.attending(parts, inputs, x, padding)
-        self.tensors["token_offsets"] = own.pop("query_offsets", None)
+        own, options = _layer.attending(parts, inputs, x, padding.in_stack if padding else None)
         crosses = inputs.get("encoder_hidden_states") is not None
         cross = self._named(_layer.cross_masks(inputs, x)) if crosses else None
         return self._named(own), tuple(options.items()), cross
