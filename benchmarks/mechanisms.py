@@ -202,7 +202,7 @@ def whole_models() -> None:
     sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
     bert = sf.freeze(small_model("bert", **sizes), precision="int8")
     twin, ids = without_role(bert, Role.TRANSFORMERS_MODEL), torch.randint(1, 100, (1, 16))
-    row("one operator", "BERT of 6 x 384, int8, 16 tokens", partial(bert, ids), partial(twin, ids))
+    row("one call", "BERT of 6 x 384, int8, 16 tokens", partial(bert, ids), partial(twin, ids))
 
 
 print(f"{torch.get_num_threads()} threads\n")

@@ -230,6 +230,12 @@ def last(model):
 CHANGES = {
     "epsilon": lambda m: setattr(last(m).output.LayerNorm, "eps", 0.5),
     "bias in place": lambda m: last(m).output.dense.bias.data.mul_(3),
+    "other memory": lambda m: setattr(last(m).output.dense.bias, "data", torch.ones(16)),
+    "embeddings' epsilon": lambda m: setattr(m.embeddings.LayerNorm, "eps", 0.5),
+    "positions in place": lambda m: m.embeddings.position_ids.data.clamp_(max=2),
+    "one activation": lambda m: setattr(
+        last(m).intermediate, "intermediate_act_fn", torch.nn.ReLU()
+    ),
     "no bias": lambda m: setattr(last(m).output.dense, "bias", None),
     "scale": lambda m: [setattr(x.attention.self, "scaling", 0.01) for x in m.encoder.layer],
     "activation": lambda m: setattr(last(m).intermediate, "intermediate_act_fn", torch.nn.Tanh()),

@@ -26,7 +26,7 @@ def as_operands(tensors: dict[str, Any], is_packable: dict[str, bool]) -> dict[s
     """What native code reads in their places, with gradients off. It may change the given dict."""
     if survey(tensors, SURVEYED, is_packable, False) == PLAIN:
         return tensors
-    operands = {}
+    operands: dict[str, Any] = {}
     for name, tensor in tensors.items():
         if type(tensor) not in ORDINARY_OR_NONE:
             raise ArgumentError(f"{name} is a {type(tensor).__name__}")

@@ -120,6 +120,6 @@ def examine(module: nn.Module) -> None:
     elif family and role_of(module) is Role.TRANSFORMERS_STACK:
         _loop.layers_of(module, family)
     elif family and role_of(module) is Role.TRANSFORMERS_MODEL:
-        _model.operands_of(module, family)
+        _model.whole_of(module, family)
     elif family and role_of(module) is Role.TRANSFORMERS_GENERATOR:
         _decoder.decoder_of(module, family)

@@ -53,7 +53,7 @@ class Whole(NamedTuple):
 
 def forward(model: Any, family: Family, /, *arguments: Any, **keywords: Any) -> Any:
     inputs = None if is_tracing() or torch.is_grad_enabled() else _plain_inputs(arguments, keywords)
-    whole = inputs and operands_of(model, family)
+    whole = inputs and whole_of(model, family)
     if inputs and whole and all(ids.tolist() == usual for ids, usual in whole.buffers):
         ids, real, token_types = inputs
         has_windows = _padding.LOCAL in whole.layer_types
@@ -69,7 +69,7 @@ def forward(model: Any, family: Family, /, *arguments: Any, **keywords: Any) -> 
     return type(model).forward(model, *arguments, **keywords)
 
 
-def operands_of(model: nn.Module, family: Family) -> Whole | None:
+def whole_of(model: nn.Module, family: Family) -> Whole | None:
     """None if the native model cannot stand for this one."""
     return examined(
         model,

@@ -272,7 +272,7 @@ def assemble(layer: Any, layout: Layout, activation: str) -> Parts:
     attention = _attention(layer, layout.attention)
     config, names = getattr(attention.core, "config", None), _positional_names(type(layer))
     if layout.is_partly_rotary:
-        share = config.rope_parameters.get("partial_rotary_factor", 1)
+        share = attention.core.config.rope_parameters.get("partial_rotary_factor", 1)
         attention.options["rotary_dim"] = (int(attention.options["head_dim"] * share) + 1) // 2 * 2
     return Parts(
         getattr(layer, "attention_type", None),
