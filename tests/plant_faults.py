@@ -108,9 +108,9 @@ FAULTS = [
     ),
     (
         "a softmax that is not rescaled",
-        "attention/forward.cc",
-        "if («!rescale») continue;",
-        "true",
+        "attention/softmax-inl.h",
+        "at.Load(to) * Splat(«own»)",
+        "1.0f",
         "*/Attention",
     ),
     (

@@ -1,116 +1,16 @@
 // Attention in tiles, with an online softmax: no row of scores is ever held whole.
-//
-// Each block of keys gives a row a softmax of its own, and those are merged in order. So any thread
-// may take any block, and a row has the same bits whether it is one of many or decoded alone.
-#include <numeric>
-
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/attention/forward.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/attention/scores-inl.h"
+#include "cpu/attention/softmax-inl.h"
+#include "cpu/attention/tasks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
 namespace {
-
-// The rows of a task share one packing of the keys and values, which costs as much as 6 rows.
-constexpr int64_t kMostTaskRows = 44 * kStripRows;
-constexpr int64_t kFewestTaskRows = 4 * kStripRows;
-// Against half a block of keys, twice the rows fit in the cache and share a strip's fixed costs.
-constexpr int64_t kTallStripRows = 2 * kStripRows;
-
-// Up to so many rows read the keys and values where they lie.
-constexpr int64_t kInPlaceRows = 2 * kStripRows;
-
-// Rows that have seen some of their keys. Each holds its sums of weights x values, then its largest
-// score, and then the sum of its weights, which are e^(score - the largest).
-struct Partial {
-  static constexpr int64_t kStatistics = 2;
-
-  Matrix sums;
-
-  int64_t rows() const { return sums.rows; }
-  float& maximum(int64_t row) const { return Row(row)[sums.columns]; }
-  float& total(int64_t row) const { return Row(row)[sums.columns + 1]; }
-  float* Row(int64_t row) const { return static_cast<float*>(sums.data) + row * sums.row_stride; }
-  Partial Rows(Range some) const {
-    return {{Row(some.begin), some.size(), sums.columns, sums.row_stride}};
-  }
-
-  // As if they had seen no key, or with {0, 1} one whose score and value are 0.
-  void Clear(float largest = -kInfinity, float weight = 0) const {
-    ZeroRows(sums);
-    for (int64_t row = 0; row < rows(); ++row) maximum(row) = largest, total(row) = weight;
-  }
-};
-
-Partial PartialIn(float* data, int64_t rows, int64_t width) {
-  return {{data, rows, width, Pitch(width + Partial::kStatistics)}};
-}
-
-// What is subtracted from a row's scores: its maximum, unless it has seen nothing yet.
-HWY_INLINE float Shift(float maximum) { return maximum == -kInfinity ? 0 : maximum; }
-
-// Replaces a strip's scores by their weights. The rows go through each stage together, so that
-// one's horizontal sums overlap the next's work.
-void Weigh(const Matrix scores, const Partial partial, Prefetcher& upcoming) {
-  const int64_t padded = RoundUp(scores.columns, kPanelWidth);
-  float shifts[kTallStripRows];
-  for (int64_t row = 0; row < scores.rows; ++row) {
-    const float* values = scores.At(row);
-    Vec highest = Splat(-kInfinity);
-    for (int64_t i = 0; i < padded; i += kPanelWidth) {
-      Vec in_panel = Load(values + i);
-      for (int64_t lane = kLanes; lane < kPanelWidth; lane += kLanes) {
-        in_panel = hn::Max(in_panel, Load(values + i + lane));
-      }
-      highest = hn::Max(highest, in_panel);
-    }
-    shifts[row] = Shift(partial.maximum(row) = MaxOfLanes(highest));
-  }
-  for (int64_t row = 0; row < scores.rows; ++row) {
-    float* values = scores.At(row);
-    const Vec shift = Splat(shifts[row]);
-    Vec sum = Zero();
-    upcoming.Step();
-    MapVectors(
-        padded, [=](auto at) { return ExpOfNonPositive(at.Load(values) - shift); },
-        [&](auto at, Vec weight) {
-          at.Store(values, weight);
-          sum += weight;
-        });
-    partial.total(row) = SumOfLanes(sum);
-  }
-}
-
-// Lets a strip see the keys that `later` has seen. If either has seen none, the other's bits stay.
-void Merge(const Partial strip, const Partial later) {
-  float factors[2 * kTallStripRows] = {};
-  for (int64_t row = 0; row < strip.rows(); ++row) {
-    const float maximum = std::max(strip.maximum(row), later.maximum(row));
-    factors[2 * row] = std::exchange(strip.maximum(row), maximum) - Shift(maximum);
-    factors[2 * row + 1] = later.maximum(row) - Shift(maximum);
-  }
-  for (int64_t i = 0; i < 2 * strip.rows(); i += kLanes)
-    Store(factors + i, ExpOfNonPositive(Load(factors + i)));
-  for (int64_t row = 0; row < strip.rows(); ++row) {
-    const float own = factors[2 * row], other = factors[2 * row + 1];
-    strip.total(row) = strip.total(row) * own + later.total(row) * other;
-    ForEachVector(strip.sums.columns, [=, to = strip.Row(row), from = later.Row(row)](auto at) {
-      at.Store(to, hn::MulAdd(at.Load(from), Splat(other), at.Load(to) * Splat(own)));
-    });
-  }
-}
-
-// Some rows of a stack of heads, and one of `parts` runs of the blocks of keys that they see.
-struct Task {
-  Head head;
-  Range rows;
-  int64_t part = 0, parts = 1;
-};
 
 class ForwardPass {
  public:
@@ -138,93 +38,55 @@ class ForwardPass {
 
   void Run(int available, int rank) {
     dropout_ = WeightDropout(t_, problem_.options, rank);
-    const Sequences queries = QuerySequences(t_), keys = KeySequences(t_);
-    const int64_t samples = queries.count(), heads = t_.query.shape[1], stacks = heads / stacked_;
-    int64_t longest = 0, most_keys = 0;
-    double pairs = 0;
-    for (int64_t i = 0; i < samples; ++i) {
-      longest = std::max(longest, queries[i].positions.size());
-      most_keys = std::max(most_keys, keys[i].positions.size());
-      pairs += double(queries[i].positions.size()) * double(keys[i].positions.size());
-    }
-
-    // Tasks get shorter until each thread has several: by their queries, or if those are few by
-    // their keys. The last queries go first, since under a causal mask they take longest.
     const int threads = ThreadsFor(available, problem_.Cycles());
-    const int64_t all_stacks = std::max<int64_t>(samples * stacks, 1);
-    // Decoding's tasks are short. If they are alike too, each thread takes a run of as many, and so
-    // knows what it will read next.
-    const bool in_runs = longest * stacked_ <= kInPlaceRows &&
-                         pairs >= 0.85 * double(samples * longest) * double(most_keys);
-    const int64_t wanted = in_runs ? threads / std::gcd(threads, all_stacks)
-                                   : DivideUp(threads > 1 ? 6 * threads : 1, all_stacks);
-    const int64_t parts =
-        std::max<int64_t>(std::min({wanted, blocks_, DivideUp(most_keys, kKeyBlock)}), 1);
-    const int64_t grain = in_runs ? 1 : kStripRows / std::gcd(kStripRows, stacked_);
-    const int64_t most_queries = std::max(RoundDown(kMostTaskRows / stacked_, grain), grain);
-    const int64_t most_spans = parts > 1 ? 1
-                               : in_runs ? longest
-                                         : longest * stacked_ / kFewestTaskRows;
-    const int64_t spans =
-        std::max({int64_t{1}, DivideUp(longest, most_queries), std::min(wanted, most_spans)});
-    const auto task_of = [&](int64_t index, int64_t stacked, int64_t parts) {
-      const int64_t across = heads / stacked, stack = index / parts;
-      const Head head(t_, stack / across % samples, stack % across * stacked, stacked);
-      const Range span = Range{0, longest}.Part(spans - 1 - stack / across / samples, spans, grain);
-      const Range rows = Intersect({span.begin * stacked, span.end * stacked}, {0, head.rows()});
-      return Task{head, rows, index % parts, parts};
-    };
-    const int64_t count = spans * samples * stacks * parts;
-    TaskQueue tasks(count);
+    const Division division(t_, stacked_, threads, blocks_);
+    TaskQueue tasks(division.count());
     // The mean over the heads is one task's, so that they are added in order.
-    const int64_t heads_together = t_.mean_weights ? heads : 1;
-    TaskQueue weight_tasks((t_.weights || t_.mean_weights) && heads > 0
-                               ? spans * samples * heads / heads_together
-                               : 0);
+    const int64_t heads_together = t_.mean_weights ? std::max<int64_t>(t_.query.shape[1], 1) : 1;
+    TaskQueue weight_tasks(division.singles() / heads_together);
     ZeroView(t_.weights, threads);
     ZeroView(t_.mean_weights, threads);
 
     Parallel(threads, [&](const Team& team) {
       problem_.masks.Scan(team);
-      const auto run = [&](Range batch) {
-        if (batch.empty()) return;
-        Task task = task_of(batch.begin, stacked_, parts);
-        for (int64_t index = batch.begin; index < batch.end; ++index) {
-          const bool is_last = index + 1 == batch.end;
-          const Task next = is_last ? task : task_of(index + 1, stacked_, parts);
-          if (task.part == 0 && index < samples * stacks * parts) ZeroPaddedRows(task.head);
-          Attend(team.thread(), task, index == batch.begin, is_last ? nullptr : &next);
-          task = next;
-        }
-      };
-      // A short text's heads go to the threads in order, as the columns of its projections did.
-      const bool is_short =
-          samples == 1 && spans == 1 && std::max(longest, most_keys) <= kShortRows;
-      if (is_short || in_runs) {
-        const Range mine = team.Share(count);
-        for (int64_t i = mine.begin; samples == 1 && team.size() > 1 && i < mine.end; ++i)
-          Fetch(task_of(i, stacked_, parts).head);
-        run(mine);
+      if (division.in_order()) {
+        const Range mine = team.Share(division.count());
+        const bool fetches = team.size() > 1 && QuerySequences(t_).count() == 1;
+        for (int64_t i = mine.begin; fetches && i < mine.end; ++i) Fetch(division[i].head);
+        RunTasks(team.thread(), division, mine);
       } else {
-        for (Range batch; tasks.Take(team, batch);) run(batch);
+        for (Range run; tasks.Take(team, run);) RunTasks(team.thread(), division, run);
       }
-      if (parts > 1) {
+      if (division.splits_keys()) {
         team.Barrier();
-        const Range mine = team.Share(samples * stacks);
+        const Range mine = team.Share(division.stacks());
         for (int64_t i = mine.begin; i < mine.end; ++i)
-          MergeBlocks(team.thread(), task_of(i, stacked_, 1));
+          MergeBlocks(team.thread(), division.WithAllKeys(i));
       }
-      if (t_.weights || t_.mean_weights) team.Barrier();
-      for (int64_t task = 0; (t_.weights || t_.mean_weights) && weight_tasks.Take(task);) {
+      if (!t_.weights && !t_.mean_weights) return;
+      team.Barrier();
+      for (int64_t task = 0; weight_tasks.Take(task);) {
         for (int64_t i = task * heads_together; i < (task + 1) * heads_together; ++i) {
-          const Task one = task_of(i, 1, 1);
-          WriteWeights(team.thread(), one.head, one.rows);
+          const Task single = division.Single(i);
+          WriteWeights(team.thread(), single.head, single.rows);
         }
       }
     });
   }
 
  private:
+  void RunTasks(int thread, const Division& division, Range run) const {
+    if (run.empty()) return;
+    Task task = division[run.begin];
+    for (int64_t index = run.begin; index < run.end; ++index) {
+      const bool is_last = index + 1 == run.end;
+      const Task next = is_last ? task : division[index + 1];
+      if (t_.query_lengths && division.Leads(index)) ZeroPaddedRows(task.head);
+      Attend(thread, task, index == run.begin, is_last ? nullptr : &next);
+      task = next;
+    }
+  }
+
   // Other cores wrote some of a short text's rows just now. Asking for all at once hides the waits.
   void Fetch(const Head& head) const {
     const auto each_row = [](const Matrix matrix, auto fetch) {
@@ -246,7 +108,7 @@ class ForwardPass {
   }
 
   void ZeroPaddedRows(const Head& head) const {
-    for (int64_t member = 0; t_.query_lengths && member < head.stacked; ++member) {
+    for (int64_t member = 0; member < head.stacked; ++member) {
       const Range padding = {head.queries.positions.size(), t_.y.shape[2]};
       for (const Tensor* tensor : {&t_.y, &statistics_}) {
         if (*tensor) ZeroRows(QueryRows(*tensor, head, member).Rows(padding));
