@@ -24,6 +24,7 @@ from studies.precision_accuracy import precision_accuracy
 from studies.precision_speed import precision_speed
 from studies.recurrent import RECURRENT_STUDIES
 from studies.recurrent_packages import recurrent_packages
+from studies.texts import texts
 from studies.whole_models import whole_models
 from torch import Tensor, nn
 
@@ -320,6 +321,7 @@ STUDIES = {
         memory,
         whole_models,
         loaded_models,
+        texts,
         two_ranks,
         families,
         adapters,
