@@ -60,8 +60,8 @@ Checkpoint Checkpoint::OfFolder(const std::filesystem::path& folder) {
   }
   const auto whole = folder / "model.safetensors", index = folder / "model.safetensors.index.json";
   if (Exists(whole)) return OfFile(whole);
-  Require(Exists(index), folder.native(), " has no model.safetensors, nor an index of shards",
-          Exists(folder / "pytorch_model.bin") ? "; save_pretrained() converts a .bin file" : "");
+  Require(Exists(index), folder.native(), " has no model.safetensors, nor an index of shards; ",
+          "save_pretrained() converts a .bin file");
   std::set<std::filesystem::path> shards;
   const Json listing = Json::Read(index);
   listing["weight_map"].ForEachMember(

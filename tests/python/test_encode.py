@@ -217,6 +217,8 @@ def test_ragged_lists_of_ids_are_a_batch(tmp_path):
         model.embed(ids, token_type_ids=types[::-1])
     with pytest.raises(ArgumentError, match="input_ids must be integers"):
         model.embed([[3, 4], [5.5]])
+    with pytest.raises(ArgumentError, match="pass texts to encode"):
+        model.embed(["a cat", "sat"])
 
 
 @pytest.mark.parametrize(
@@ -228,6 +230,7 @@ def test_ragged_lists_of_ids_are_a_batch(tmp_path):
         ([("cat", "sat")], {}, r"texts\[0\] must be a string, got tuple"),
         (["cat \ud83d"], {}, "character 4 is a lone surrogate"),
         ({"text": "cat"}, {}, "texts must be a list of strings, got dict"),
+        (np.array("cat"), {}, "texts must be a list of strings, got ndarray"),
         (7, {}, "texts must be a list of strings, got int"),
         ("cat", {"prompt_name": "q"}, r"one of \['document', 'query'\], got 'q'"),
         ("cat", {"prompt": 3}, "prompt must be a string"),

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from seqfuse import _native
 from seqfuse._models._entities import TaggedText
-from seqfuse._models._ids import Batch, given_batch, packed_batch, sample_count
+from seqfuse._models._ids import Batch, given_batch, ids_shape, packed_batch, sample_count
 from seqfuse._models._inputs import Floats, checked_count, checked_text
 from seqfuse._models._jobs import Job, checked_items
 from seqfuse._models._source import LoadedModel, Source, SourceLike
@@ -120,7 +120,7 @@ class ClassifierModel(LoadedModel):
             raise ArgumentError(f"this model labels {unit}, so it cannot {method}; call {other}")
 
     def _score(self, batch: Batch, scores: str, prompt_tokens: int | None, threads: int) -> Floats:
-        rows = np.shape(batch.get("input_ids")) if self.labels_tokens else (sample_count(batch),)
+        rows = ids_shape(batch) if self.labels_tokens else (sample_count(batch),)
         y = np.empty((*rows, len(self._labels)), np.float32)
         self._native.score(batch | {"y": y}, scores, prompt_tokens, threads)
         return y

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from seqfuse import _native
-from seqfuse._models._ids import Batch, given_batch, sample_count
+from seqfuse._models._ids import Batch, given_batch, ids_shape, sample_count
 from seqfuse._models._inputs import Floats, checked_count
 from seqfuse._models._jobs import Job
 from seqfuse._models._source import LoadedModel, Source, SourceLike
@@ -74,7 +74,7 @@ class EncoderModel(LoadedModel):
     ) -> Floats:
         """The last hidden state. Padding is not computed, and gets zeros."""
         batch = given_batch(input_ids, attention_mask, token_type_ids, token_offsets)
-        y = np.empty((*np.shape(batch.get("input_ids")), self.hidden_size), np.float32)
+        y = np.empty((*ids_shape(batch), self.hidden_size), np.float32)
         self._native.states(batch | {"y": y}, threads)
         return y
 

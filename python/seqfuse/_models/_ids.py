@@ -21,6 +21,8 @@ def _ragged_lengths(rows: Any) -> list[int] | None:
 
 def given_batch(ids: Any, mask: Any, types: Any, offsets: Any) -> Batch:
     """Ragged lists come back padded."""
+    if isinstance(ids[0] if isinstance(ids, list | tuple) and ids else ids, str):
+        raise ArgumentError("input_ids must be integers; pass texts to encode, or to logits")
     given = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
     lengths = _ragged_lengths(ids)
     real = None if lengths is None else np.arange(max(lengths)) < np.array(lengths)[:, None]
@@ -49,8 +51,12 @@ def packed_batch(ids: Sequence[Sequence[int]], types: Sequence[Sequence[int]] | 
     return batch
 
 
+def ids_shape(batch: Batch) -> tuple[int, ...]:
+    return np.shape(batch.get("input_ids", ()))
+
+
 def sample_count(batch: Batch) -> int:
     if batch["token_offsets"] is not None:
         return max(batch["token_offsets"].size - 1, 0)
-    shape = np.shape(batch.get("input_ids"))
+    shape = ids_shape(batch)
     return shape[0] if len(shape) == 2 else int(any(shape))

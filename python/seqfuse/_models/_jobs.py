@@ -36,7 +36,8 @@ def checked_items(name: str, items: Any, takes_pairs: bool = False) -> Iterator[
         return checked_text(f"{name}[{index}]", item)
 
     is_table = hasattr(items, "keys") and getattr(items, "ndim", 2) != 1
-    if is_table or isinstance(items, str | bytes) or not isinstance(items, Iterable):
+    is_scalar = isinstance(items, str | bytes) or getattr(items, "ndim", 1) == 0
+    if is_table or is_scalar or not isinstance(items, Iterable):
         raise ArgumentError(f"{name} must be a list of strings, got {type(items).__name__}")
     return itertools.starmap(checked, enumerate(items))
 

@@ -66,21 +66,20 @@ def _download(name: str, commit: str | None) -> Path:
     try:
         import huggingface_hub
         from huggingface_hub import errors
-        from tqdm import tqdm
+        from huggingface_hub.utils.tqdm import tqdm
     except ImportError as error:
         raise ArgumentError(
             f"{name} is not a folder. To take it from the Hugging Face Hub, {INSTALL_TEXT}"
         ) from error
 
-    class LateBar(tqdm):  # type: ignore[type-arg]
+    class LateBar(tqdm):
         """Says nothing of files that are already there."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            options.pop("name", None)
-            silent = huggingface_hub.utils.are_progress_bars_disabled() or not is_at_terminal()
-            options |= {"disable": silent, "leave": False, "delay": 1}
+            options |= {"disable": not is_at_terminal(), "leave": False, "delay": 1}
             super().__init__(*arguments, **options)
 
+    spelling = "the name" if "/" in name else 'the name, which starts with its owner and a "/"'
     fetched: set[str] = set()
     wanted = {*_MODEL_FILES, *TOKENIZER_FILES}
     try:
@@ -94,12 +93,12 @@ def _download(name: str, commit: str | None) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ArgumentError(
             f"{name} is neither a folder nor a model that the Hugging Face Hub will give you. "
-            "Check its spelling; a private or gated model needs `hf auth login`"
+            f"Check {spelling}; a private or gated model needs `hf auth login`"
         ) from error
     except Exception as error:  # Each release has its own HTTP client, and that client's errors.
         raise ArgumentError(
-            f"{name} is not a folder, and fetching it from the Hugging Face Hub failed. Check the "
-            f"name, the network and HF_HUB_OFFLINE, or pass a folder. The cause: {error}"
+            f"{name} is not a folder, and fetching it from the Hugging Face Hub failed. Check "
+            f"{spelling}, the network and HF_HUB_OFFLINE, or pass a folder. The cause: {error}"
         ) from error
     return folder
 

@@ -34,7 +34,7 @@ class TextReader:
         recipe = self._model.text_recipe()
         if prompt is not None:
             return checked_text("prompt", prompt)
-        if prompt_name is not None and prompt_name not in recipe.prompts:
+        if prompt_name not in (None, *recipe.prompts):
             raise ArgumentError(
                 f"prompt_name must be one of {list(recipe.prompts)}, got {prompt_name!r}"
             )

@@ -222,7 +222,8 @@ class Tokenizer:
             if content not in known:
                 known.add(content)
                 given = token if isinstance(token, dict) else {"content": content}
-                flags = {"special": content in special, "normalized": content not in special}
+                flags: dict[str, Any] = {"special": content in special}
+                flags["normalized"] = content not in special
                 flags |= {flag: given[flag] for flag in _TOKEN_FLAGS if flag in given}
                 backend.add_tokens([_package().AddedToken(**flags)])
 
