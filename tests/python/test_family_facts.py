@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from saved_encoders import check
+from saved_encoders import arrays, check
 from support import randomized
 from test_reader import GLOBAL, LOCAL, LONG, rewrite_config
 from tiny_families import GEMMA, HOLES, IMAGE, LEFT, RIGHT, WIDE, inputs_for, tiny
@@ -50,6 +50,15 @@ def test_debertas_own_buckets_at_every_distance(tmp_path):
     stock = saved(tmp_path, "deberta-v2", position_buckets=256, max_relative_positions=-1)
     rewrite_config(tmp_path, pos_att_type="p2c|c2p")
     check(tmp_path, stock, inputs_for(stock, torch.arange(512) < torch.tensor([[512], [300]])))
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_a_long_sample_of_debertas_has_its_bits_in_any_batch(tmp_path, precision):
+    stock = saved(tmp_path, "deberta-v2", hidden_size=64)
+    inputs = inputs_for(stock, torch.arange(500) >= torch.tensor([[0], [163]]))
+    model = load_encoder(tmp_path, precision=precision)
+    alone = model(inputs["input_ids"][1:, 163:].numpy(), threads=1)
+    assert (model(**arrays(inputs), threads=3)[1:, 163:] == alone).all()
 
 
 def test_gemma_as_transformers_4_saved_it(tmp_path):
