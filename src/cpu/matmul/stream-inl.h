@@ -150,12 +150,17 @@ void MultiplyInPieces(const Product& product) {
   }
 }
 
-// Takes as many of the first columns as make whole tiles, and returns how many that is.
+// Takes as many of the first columns as make whole tiles, or none, and returns how many.
 template <class Instruction, class T = float>
 int64_t MultiplyStreaming(const Product& product) {
   constexpr int kMostRows = kMemoryBoundRows<Instruction>;
   const Range rows = {0, product.out.rows};
-  const bool halves = rows.end <= kMostRows;
+  // A shallow weight is most likely a recurrent layer's, and in cache. It then needs no fetching,
+  // but a wider tile to hide the multiply-adds' latency. That matters least in int8.
+  const int64_t depth = product.right.rows, run = Instruction::kRunWords;
+  const bool deep = Instruction::kScaled ? depth >= run : depth >= 2 * run && depth > kDepthBlock;
+  const bool halves = deep && rows.end <= kMostRows;
+  if (!halves && rows.end <= kFewRows) return 0;
   const int64_t tile = halves ? 2 * kPanelWidth : Instruction::kStreamColumns;
   const Product whole = Block(product, rows, {0, RoundDown(product.out.columns, tile)});
   if (!halves) {
@@ -177,10 +182,7 @@ struct DotDefaults : InstructionDefaults {
 template <class Instruction>
 void MultiplyShortWords(const Product& product, float* /*scratch*/) {
   const Range rows = {0, product.out.rows}, columns = {0, product.out.columns};
-  // A weight of less than a run is most likely a small recurrent layer's, and in cache. A few rows
-  // then need a wide tile more than any fetching.
-  const bool cached = rows.end <= kFewRows && product.right.rows < Instruction::kRunWords;
-  const int64_t streamed = cached ? 0 : MultiplyStreaming<Instruction>(product);
+  const int64_t streamed = MultiplyStreaming<Instruction>(product);
   const int64_t width =
       product.right.rows <= Instruction::kRunWords ? columns.end : 4 * kPanelWidth;
   for (int64_t column = streamed; column < columns.end; column += width) {
