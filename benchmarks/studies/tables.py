@@ -2,8 +2,6 @@
 
 import copy
 import ctypes
-import os
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,10 +10,12 @@ from typing import Any
 
 import torch
 from harness.launcher import torchrun
+from harness.memory import in_new_process, megabytes_for
 from harness.problems import Problem, build, cpu_rows, modes_of
 from harness.timing import Call, NativeLoop, Times, alternate, native_library, race
 from peers.comparison import header, microseconds, milliseconds
 from studies.families import adapters, compiled, families
+from studies.fine_tuning import FINE_TUNING_STUDIES
 from studies.generation import generation
 from studies.interfaces import interfaces
 from studies.loaded_models import loaded_models
@@ -28,7 +28,6 @@ from studies.texts import texts
 from studies.whole_models import whole_models
 from torch import Tensor, nn
 
-import seqfuse
 import seqfuse.torch as sf
 
 BENCHMARKS = Path(__file__).parents[1]
@@ -259,22 +258,9 @@ def variations(pattern: str) -> Lines:
 
 
 def peak_megabytes(operator: str, name: str, who: str) -> float:
-    """How far one training step raises this process's resident memory."""
-
-    def status(field: str) -> int:
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith(field))
-
     row = next(row for _, row in cpu_rows(f"{operator} {name}") if row["name"] == name)
     problem = build(operator, row)
-    step = problem.call(getattr(problem, who), "train")
-    step()  # Loads the code that it needs.
-    seqfuse.clear_cache()  # So that the workspace counts.
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
-    step()
-    return (status("VmHWM") - before) / 1024
+    return megabytes_for(problem.call(getattr(problem, who), "train"))
 
 
 def memory(pattern: str) -> Lines:
@@ -282,16 +268,7 @@ def memory(pattern: str) -> Lines:
     for operator, row in cpu_rows(pattern):
         if "train" not in modes_of(row) or operator in ("layer_norm", "embedding"):
             continue
-        # In a new process, whose allocator gives every large block back as soon as it is free.
-        thresholds = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), "65536")
-        environment = os.environ | thresholds | {"PYTHONWARNINGS": "ignore"}
-        figures = subprocess.check_output(
-            [sys.executable, "-m", __name__, operator, row["name"]],
-            cwd=BENCHMARKS,
-            env=environment,
-            text=True,
-        )
-        yield f"| {operator} {row['name']} | {figures.strip()} |"
+        yield f"| {operator} {row['name']} | {in_new_process(__name__, operator, row['name'])} |"
 
 
 def two_ranks(_pattern: str) -> Lines:
@@ -329,6 +306,7 @@ STUDIES = {
         precision_speed,
         precision_accuracy,
         *RECURRENT_STUDIES,
+        *FINE_TUNING_STUDIES,
         recurrent_packages,
         older_cpus,
         generation,
