@@ -80,7 +80,7 @@ class Pass {
     const bool narrow = entry.store != Store::kNone && t_.cache && t_.cache.dtype != t_.x.dtype;
     chain_.Run(narrow ? WithNarrowCache<MultiHeadAttention>(kCaches) : description, tensors,
                block.options.get());
-    chain_.hidden = next;
+    chain_.hidden = std::move(next);
   }
 
   void AttendToItself(const Program::Block& block, const CacheLayout::Entry& entry, Attention& a) {
