@@ -19,6 +19,7 @@ from transformers import DynamicCache, GenerationMixin, StaticCache
 
 import seqfuse.torch as sf
 from seqfuse import _native
+from seqfuse.torch.convert.hugging_face import _scores
 from seqfuse.torch.dispatch._stack import Stack
 
 FULL = torch.ones_like(LEFT)
@@ -391,3 +392,28 @@ def test_a_cache_that_has_slid_far(name, settings):
         given = settings or {"cache": DynamicCache()}  # Which keeps every token.
         results.append(generated(model, tokens=150, min_new_tokens=150, **given)[1])
     assert_close(*map(contents, results))
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 0}, {"top_k": 4, "top_p": 0.9}, {"min_p": 0.2}])
+def test_sampling_for_its_sequences_alone_draws_as_stock_does(settings):
+    asked = {"return_dict_in_generate": False, "output_scores": False, "do_sample": True}
+    assert _scores._draws_alike()
+    with mock.patch.object(_scores, "_draw", wraps=_scores._draw) as draw:
+        assert_generates_alike(pair("llama"), LEFT, 20, min_new_tokens=20, **asked | settings)
+    assert draw.call_count == 20
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_whisper_encodes_once_to_detect_a_language_and_to_transcribe(is_hooked):
+    results = []
+    for model in new_pair("whisper"):
+        languages = {"lang_to_id": {"<|en|>": 5, "<|de|>": 6}, "is_multilingual": True}
+        tokens = {"task_to_id": {"transcribe": 7}, "no_timestamps_token_id": 29}
+        vars(model.generation_config).update(languages | tokens, _from_model_config=False)
+        if is_hooked:
+            model.model.encoder.conv1.register_forward_hook(lambda *_: None)
+        with mock.patch.object(torch.nn.functional, "conv1d", wraps=torch.conv1d) as convolve:
+            features = inputs_for(model)["input_features"]
+            results.append((model.generate(features, max_new_tokens=4), convolve.call_count))
+    assert torch.equal(results[0][0], results[1][0])
+    assert [calls for _, calls in results] == [4 if is_hooked else 2, 4]

@@ -54,6 +54,7 @@ CROP_REMOVES = (
 )
 # Methods that generate() is made of.
 GENERATION = SimpleNamespace(
+    encode="_prepare_text_encoder_decoder_kwargs_for_generation",
     sample="_sample",
     beams="_beam_search",
     top_k="_get_top_k_continuations",

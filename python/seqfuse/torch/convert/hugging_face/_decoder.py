@@ -28,7 +28,7 @@ from seqfuse.torch.convert.hugging_face._heads import HEADS, Head
 from seqfuse.torch.convert.hugging_face._layer import Inputs, asks_for
 from seqfuse.torch.convert.hugging_face._parts import Parts, assemble, at, kinds_of, norm_of
 from seqfuse.torch.convert.hugging_face._stack import Layers, WiredStack, as_frozen, borrower_of
-from seqfuse.torch.convert.hugging_face._stack_cache import CachedStep, give_back_static
+from seqfuse.torch.convert.hugging_face._stack_cache import CachedStep, give_back_static, room_of
 from seqfuse.torch.dispatch._operators import LAYER_NORM, LINEAR, Tensors
 from seqfuse.torch.dispatch._stack import Stack, StackBlock
 from seqfuse.torch.frozen._weight import TUNED_FLOATS
@@ -357,7 +357,7 @@ class Steps:
         if memory.dim() != 3 or len(memory) != samples or not _is_plain(mask, memory.shape[:2]):
             return None
         if step.needs_memory:
-            if step.cross[0].get_max_length() not in (-1, memory.shape[1]):
+            if room_of(step.cross[0]) not in (None, memory.shape[1]):
                 return None
             step.loan.beams = _beams_in(memory, mask)
         beams = step.loan.beams

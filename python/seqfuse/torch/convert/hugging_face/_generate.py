@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, GenerationMixin
 
-from seqfuse.torch._transformers import GENERATION, records_outputs
+from seqfuse.torch._transformers import GENERATION, modeling_outputs, records_outputs
 from seqfuse.torch.convert.hugging_face._beams import Search
 from seqfuse.torch.convert.hugging_face._decoder import Steps
 from seqfuse.torch.convert.hugging_face._families import Family
@@ -44,6 +44,7 @@ class _Run:
         self.was_given_a_cache = any(isinstance(value, Cache) for value in keywords.values())
         self.caches: dict[int, Any] = {}
         self.search: Search | None = None
+        self.encoded: tuple[Tensor, Tensor] | None = None  # An input, and its encoder's states.
 
     def __call__(self, *arguments: Any, **inputs: Any) -> Any:
         if self.search and inputs.get("cache") is self.search.cache:
@@ -54,7 +55,14 @@ class _Run:
         model = self.steps.model
         steps = _steps_of(model, self.family) if self.calls_back else self.steps
         if not steps or arguments or torch.is_grad_enabled() or (result := steps(inputs)) is None:
-            return model(*arguments, **inputs)
+            result = model(*arguments, **inputs)
+            if not arguments and inputs.keys() == {
+                "input_features",
+                "decoder_input_ids",
+                "use_cache",
+            }:
+                self.encoded = inputs["input_features"], result.encoder_last_hidden_state
+            return result
         self.caches[id(inputs["cache"])] = inputs["cache"]
         return result
 
@@ -107,6 +115,23 @@ def _twin_kind(kind: Any) -> type:
 
         return run_loop
 
+    def encode(twin: Any, **keywords: Any) -> Any:
+        """To detect a language, Whisper has just encoded what it is now to transcribe."""
+        encoded, twin.__call__.encoded = twin.__call__.encoded, None
+        config, given = keywords["generation_config"], keywords["inputs_tensor"]
+        if (
+            encoded
+            and not (config.output_attentions or config.output_hidden_states)
+            and encoded[0].dtype == given.dtype
+            and torch.equal(encoded[0], given)
+            and not any(
+                m.training or has_hooks(m, records_outputs) for m in twin.get_encoder().modules()
+            )
+        ):
+            outputs = modeling_outputs.BaseModelOutput(encoded[1])
+            return keywords["model_kwargs"] | {"encoder_outputs": outputs}
+        return getattr(kind, GENERATION.encode)(twin, **keywords)
+
     def top_k(twin: Any, *arguments: Any, **keywords: Any) -> Any:
         if search := twin.__call__.search:
             running = keywords["accumulated_log_probs"]
@@ -133,6 +158,7 @@ def _twin_kind(kind: Any) -> type:
     members = {
         GENERATION.sample: loop(GENERATION.sample),
         GENERATION.beams: loop(GENERATION.beams),
+        GENERATION.encode: encode,
         GENERATION.top_k: top_k,
         GENERATION.may_improve: may_improve,
         GENERATION.reorder: property(reorder),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
@@ -42,7 +43,8 @@ class Processors(LogitsProcessorList):  # type: ignore[misc]
     """Stock compares each of the vocabulary's ids with those that it forbids, at every step."""
 
     forbidden: list[Any]
-    may_overwrite = is_greedy = False
+    may_overwrite = False
+    chooses_alone = False  # Nothing but the choice of a token reads what they give.
 
     @staticmethod
     def of(stock: Any, config: Any) -> Any:
@@ -51,7 +53,7 @@ class Processors(LogitsProcessorList):  # type: ignore[misc]
         ours, has_beams = Processors(stock), (config.num_beams or 1) > 1
         ours.forbidden = [is_shipped(p) and _FORBIDDEN.get(type(p).__name__) for p in stock]
         ours.may_overwrite = has_beams or not config.output_logits
-        ours.is_greedy = not (has_beams or config.do_sample or config.output_scores)
+        ours.chooses_alone = not (has_beams or config.output_scores)
         return ours
 
     def forbidden_after(self, length: int) -> list[int] | None:
@@ -72,11 +74,11 @@ class Processors(LogitsProcessorList):  # type: ignore[misc]
                 within = [t for t in tokens.view(-1).tolist() if 0 <= t < scores.shape[-1]]
                 scores[:, within] = -math.inf
         is_plain = type(scores) is Tensor and scores.is_cpu and scores.dtype == torch.float32
-        return scores.as_subclass(Scores) if self.is_greedy and is_plain else scores
+        return scores.as_subclass(Scores) if self.chooses_alone and is_plain else scores
 
 
 class Scores(Tensor):
-    """[samples, candidates], of which stock is about to ask for the best."""
+    """[samples, candidates], of which stock is about to ask for the best, or for a random one."""
 
     find_top_k: Callable[[int], Any]  # If it is a beam search that asks.
 
@@ -91,4 +93,27 @@ class Scores(Tensor):
             if function is torch.argmax and keywords == {"dim": -1}:
                 # NumPy's is vectorised, and it too takes the first of equals, or of NaNs.
                 return torch.from_numpy(arguments[0].numpy().argmax(-1))
-            return function(*arguments, **keywords)
+            if function is torch.multinomial and keywords == {"num_samples": 1} and _draws_alike():
+                return _draw(arguments[0].as_subclass(Tensor))
+            result = function(*arguments, **keywords)
+            return result.as_subclass(cls) if function is torch.nn.functional.softmax else result
+
+
+def _draw(probabilities: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """``multinomial`` takes the largest probability over an exponential draw, of which it makes
+    one for each token. This takes the same uniform numbers, but no logarithm for a cut token."""
+    weights = probabilities.numpy()
+    if not np.isfinite(weights.sum()):
+        return torch.multinomial(probabilities, 1)  # Which has its own error.
+    uniform = torch.rand(weights.shape, generator=generator, dtype=torch.float64, device="cpu")
+    places, race = np.flatnonzero(weights > 0), np.zeros_like(weights, order="C")
+    race.put(places, weights.take(places) / -np.log1p(-uniform.numpy().take(places)).astype("f"))
+    return torch.from_numpy(race.argmax(-1)[:, None])
+
+
+@cache
+def _draws_alike() -> bool:
+    ours, stock = (torch.Generator().manual_seed(0) for _ in range(2))
+    weights = torch.arange(64 * 37, dtype=torch.float32, device="cpu").view(64, 37) % 5
+    is_same = torch.equal(_draw(weights, ours), torch.multinomial(weights, 1, generator=stock))
+    return is_same and torch.equal(ours.get_state(), stock.get_state())

@@ -89,8 +89,13 @@ class _Share:
         return max(0, self.loan.length + sum(n for name, n in self.edits if name == "crop"))
 
 
+def room_of(layer: Any) -> Any:
+    """The tokens that a static layer holds, or a sliding one's window."""
+    return getattr(layer, "max_cache_len", None) or getattr(layer, "sliding_window", None)
+
+
 def _window_of(layer: Any) -> int | None:
-    return layer.get_max_length() if layer.is_sliding else None
+    return room_of(layer) if layer.is_sliding else None
 
 
 def _records(layer: Any) -> bool:
@@ -106,7 +111,7 @@ def _fill(layer: Any, share: _Share) -> None:
         pair = [tensor.repeat_interleave(loan.beams, 0) for tensor in pair]
     else:
         if layer.is_sliding and not _records(layer):
-            first = max(first, loan.length - layer.get_max_length())
+            first = max(first, loan.length - room_of(layer))
         pair = [tensor[:, :, first : loan.length] for tensor in pair]
     if is_static and not share.first:
         layer.reset()
@@ -260,7 +265,7 @@ def _new_loan(borrower: Borrower, own: list[Any], cross: list[Any], dtype: Any) 
     if borrower.windows is None and any(type(layer) in _STATIC for layer in layers):
         return None  # Its masks span all of its room.
     limits = [
-        layer.get_max_length()
+        room_of(layer)
         for layer, window in zip(own, borrower.windows or [None] * len(own), strict=True)
         if type(layer) is not DynamicLayer and (window is None or window != _window_of(layer))
     ]
