@@ -194,6 +194,20 @@ def packing() -> None:
     row("packing", "LSTM(256), 8 steps", lambda: ours(x), lambda: twin(x))
 
 
+def generating() -> None:
+    """With the shapes of SmolLM2-135M."""
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
+    stock = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads))
+    ours = sf.freeze(stock, precision="int8")
+    models = ours, without_role(ours, Role.TRANSFORMERS_GENERATOR)
+    for samples, beams in ((1, 1), (4, 4)):
+        ids = torch.randint(3, 100, (samples, 8))
+        settings = {"num_beams": beams, "min_new_tokens": 16, "max_new_tokens": 16}
+        calls = [partial(model.generate, ids, **settings, pad_token_id=0) for model in models]
+        row("generating", f"Llama of 135M, int8, 16 tokens, {samples} x {beams} beams", *calls)
+
+
 def whole_models() -> None:
     llama = sf.freeze(small_model("llama", num_hidden_layers=12), precision="int8")
     twin, ids = without_role(llama, Role.TRANSFORMERS_STACK), torch.randint(1, 100, (1, 1))
@@ -210,3 +224,4 @@ print("| Mechanism | Call | With, µs | Without, µs | Gain |\n|---|---|---|---|
 with torch.no_grad():
     for measure in (replay, guard, interception, sdpa_wrapper, rms_symbols, packing, whole_models):
         measure()
+    generating()

@@ -417,3 +417,13 @@ def test_whisper_encodes_once_to_detect_a_language_and_to_transcribe(is_hooked):
             results.append((model.generate(features, max_new_tokens=4), convolve.call_count))
     assert torch.equal(results[0][0], results[1][0])
     assert [calls for _, calls in results] == [4 if is_hooked else 2, 4]
+
+
+@torch.no_grad()
+def test_a_compiled_model_goes_on_with_a_borrowed_cache():
+    results = []
+    for model in new_pair("llama", num_hidden_layers=1):
+        cache = model(PROMPT).cache
+        logits = torch.compile(model, backend="eager")(PROMPT[:, :2], cache=cache).logits
+        results.append([logits, model(PROMPT[:, :1], cache=cache).logits, contents(cache)])
+    assert_close(*results)

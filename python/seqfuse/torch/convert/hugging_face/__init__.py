@@ -19,8 +19,7 @@ from seqfuse.torch.convert.hugging_face import (
     _padding,
 )
 from seqfuse.torch.convert.hugging_face._attention import is_wrapped, wrap_sdpa
-from seqfuse.torch.convert.hugging_face._families import family_of
-from seqfuse.torch.convert.hugging_face._heads import HEADS
+from seqfuse.torch.convert.hugging_face._families import HEADS, family_of
 from seqfuse.torch.convert.hugging_face._parts import learn_code
 from seqfuse.torch.guard._attachment import Method, Role, on_owner, role_of
 from seqfuse.torch.stored._format1_transformers import migrate_config

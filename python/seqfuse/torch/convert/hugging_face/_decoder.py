@@ -23,8 +23,7 @@ from seqfuse.torch._transformers import (
 )
 from seqfuse.torch.convert._forward import has_foreign_mode
 from seqfuse.torch.convert.hugging_face import _caches, _loop
-from seqfuse.torch.convert.hugging_face._families import Family
-from seqfuse.torch.convert.hugging_face._heads import HEADS, Head
+from seqfuse.torch.convert.hugging_face._families import HEADS, Family, Head
 from seqfuse.torch.convert.hugging_face._layer import Inputs, asks_for
 from seqfuse.torch.convert.hugging_face._parts import Parts, assemble, at, kinds_of, norm_of
 from seqfuse.torch.convert.hugging_face._stack import Layers, WiredStack, as_frozen, borrower_of
@@ -301,7 +300,7 @@ class Steps:
         if logits is None:
             return None
         more = {"encoder_" + n: v for n, v in (inputs.get("encoder_outputs") or {}).items()}
-        output = getattr(modeling_outputs, self.decoder.head.output)
+        output = getattr(modeling_outputs, self.decoder.head.returns)
         return output(logits=logits, cache=inputs["cache"], **more)
 
     def _step(self, ids: Tensor, keeps: int, inputs: Inputs) -> Tensor | None:

@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from seqfuse._native import read_families
+from seqfuse._native import facts_of, read_families
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +67,31 @@ class TextEncoder:
 
 
 @dataclass(frozen=True, eq=False)
+class Head:
+    """What lies around the layers of a model that generates."""
+
+    decoder: str
+    words: str
+    output: str
+    returns: str = "CausalLMOutputWithPast"
+    words_scale: str | None = None
+    positions: str | None = None
+    embedding_norm: str | None = None
+    rotary: str | None = None
+    rotary_by_type: bool = False
+    sliding: str | None = None
+    masks_memory: bool = True
+    final_norm: str | None = None
+    scaled_if: str | None = None
+    logits_bias: str | None = None
+    unless: tuple[str, ...] = ()
+
+    @property
+    def projection(self) -> str:
+        return self.output.removeprefix("/")
+
+
+@dataclass(frozen=True, eq=False)
 class Family:
     name: str  # Its package in transformers.models.
     layers: dict[str, tuple[Layout, ...]]  # By class name. The first that fits an instance holds.
@@ -101,8 +126,16 @@ def families_in(data: dict[str, Any]) -> dict[str, Family]:
     }
 
 
+def _generator(name: str) -> dict[str, Any]:
+    entry = _DATA["generators"][name]
+    if "like" in entry:
+        return _generator(entry["like"]) | entry
+    return facts_of(entry["facts"]) | entry if "facts" in entry else entry
+
+
 _DATA = read_families(Path(__file__).with_name("quirks.json").read_text())
 FAMILIES = families_in(_DATA)
+HEADS: dict[str, Head] = {name: _made(Head, _generator(name)) for name in _DATA["generators"]}
 ACTIVATIONS: dict[str, str] = _DATA["activation_classes"]  # Of transformers.activations.
 BY_MODULE = {family.module: family for family in FAMILIES.values()}
 

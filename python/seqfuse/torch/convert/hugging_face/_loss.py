@@ -17,8 +17,7 @@ from seqfuse.torch import functional
 from seqfuse.torch._bytecode import names_used
 from seqfuse.torch._internals import children_of, is_autocast_on, is_tracing, version_of, weight_of
 from seqfuse.torch._transformers import LOSS_FUNCTION, loss_utils, records_outputs
-from seqfuse.torch.convert.hugging_face._families import Family
-from seqfuse.torch.convert.hugging_face._heads import HEADS
+from seqfuse.torch.convert.hugging_face._families import HEADS, Family
 from seqfuse.torch.convert.hugging_face._layer import Inputs
 from seqfuse.torch.convert.hugging_face._parts import kinds_of
 from seqfuse.torch.dispatch._routing import lacks_kernel
@@ -182,7 +181,7 @@ def _with_cross_entropy(
     inputs, names = dict(keywords), names_used(type(model))
     labels, source = inputs.pop("labels"), sys.modules[type(model).__module__]
     name = type(model).__name__
-    is_pair = name in HEADS and HEADS[name].output == "Seq2SeqLMOutput"
+    is_pair = name in HEADS and HEADS[name].returns == "Seq2SeqLMOutput"
     if not (is_pair or name.endswith("ForMaskedLM")):  # Others may shift or filter the labels.
         return None
     criterion = getattr(model, "mlm_loss_fct", None)  # DistilBERT keeps its own.
