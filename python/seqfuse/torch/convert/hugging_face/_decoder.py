@@ -53,9 +53,11 @@ class Decoder:
 
     def __init__(self, owner: Any, head: Head, layers: list[Parts]) -> None:
         config, first = owner.config, layers[0]
-        self.head, self.first, self.passes_trial = head, first, {}
+        self.head, self.first = head, first
+        self.passes_trial: dict[type, bool] = {}  # By the model's class.
         paths = head.words, head.positions, head.embedding_norm, head.rotary
-        self.words, self.positions, self.norm, self.rotary = (p and at(owner, p) for p in paths)
+        modules: list[Any] = [path and at(owner, path) for path in paths]
+        self.words, self.positions, self.norm, self.rotary = modules
         self.words_scale = head.words_scale and at(owner, head.words_scale)
         # Under a finite mask, a query that sees no key attends to all of them.
         self.has_finite_masks = first.is_eager or first.layout.positions == "relative"

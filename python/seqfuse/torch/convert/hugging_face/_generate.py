@@ -68,7 +68,7 @@ class _Run:
 
 
 def generate(model: Any, family: Family, /, *arguments: Any, **keywords: Any) -> Any:
-    kind = type(model)
+    kind: Any = type(model)
     is_plain = len(arguments) <= 2 and not keywords.get("custom_generate")
     if not (steps := is_plain and _steps_of(model, family)):
         return kind.generate(model, *arguments, **keywords)

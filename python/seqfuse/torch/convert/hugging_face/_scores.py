@@ -33,13 +33,13 @@ def _code_of(kind: type) -> KnownCode:
 
 def is_shipped(callback: Any) -> bool:
     """Whether it is a processor, a criterion or a streamer that runs only transformers' code."""
-    kind = type(callback)
+    kind: Any = type(callback)
     if not kind.__module__.startswith("transformers.generation.") or "Prefix" in kind.__name__:
         return False
     return not _code_of(kind).why_changed(callback)
 
 
-class Processors(LogitsProcessorList):  # type: ignore[misc]
+class Processors(LogitsProcessorList):
     """Stock compares each of the vocabulary's ids with those that it forbids, at every step."""
 
     forbidden: list[Any]
@@ -63,7 +63,7 @@ class Processors(LogitsProcessorList):  # type: ignore[misc]
         each = (forbidden(p, length) for p, forbidden in zip(self, self.forbidden, strict=True))
         return [t for tokens in each if tokens is not None for t in tokens.view(-1).tolist()]
 
-    def __call__(self, input_ids: Tensor, scores: Tensor, **keywords: Any) -> Tensor:
+    def __call__(self, input_ids: Any, scores: Any, **keywords: Any) -> Any:
         is_ours = self.may_overwrite
         for processor, forbidden in zip(self, self.forbidden, strict=True):
             if not (forbidden and scores.is_cpu):

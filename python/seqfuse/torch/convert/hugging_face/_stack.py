@@ -70,10 +70,8 @@ def borrower_of(layers: list[Parts], crosses: bool, windows: Any = None) -> Borr
 
 def as_frozen(borrower: Borrower, first: Parts) -> Borrower:
     """Freezing again changes no module, so this is asked at each call."""
-    weights = (
-        weight_of(*place) for slot, *place in first.attention.parameters if slot == "output_weight"
-    )
-    return borrower._replace(rounds=precision_of(next(weights)) != EXACT)
+    owner, name = next(p[1:] for p in first.attention.parameters if p[0] == "output_weight")
+    return borrower._replace(rounds=precision_of(weight_of(owner, name)) != EXACT)
 
 
 class Layers:

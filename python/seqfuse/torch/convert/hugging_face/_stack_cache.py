@@ -271,7 +271,7 @@ def _new_loan(borrower: Borrower, own: list[Any], cross: list[Any], dtype: Any) 
     ]
     codes = [_LAYER_CODE[kind] for kind in set(map(type, layers))]
     references = list(map(weakref.ref, layers))
-    return _Loan(borrower, dtype, references, codes, min(limits, default=torch.inf), *lengths)
+    return _Loan(borrower, dtype, references, codes, min(limits, default=torch.inf), lengths.pop())
 
 
 class CachedStep:
@@ -360,6 +360,6 @@ class CachedStep:
                 nothing = torch.empty(0, dtype=loan.dtype, device="cpu")
                 layer.lazy_initialization(nothing, nothing)
             layer.share = _Share(loan, block, is_cross, first)
-            layer.__class__ = _lent_kind(type(layer))
+            layer.__class__ = _lent_kind(layer.__class__)
         if self.needs_memory:
             self.cache.is_updated.update(dict.fromkeys(range(len(self.cross)), True))
