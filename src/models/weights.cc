@@ -8,6 +8,7 @@ CheckpointWeights::CheckpointWeights(const std::filesystem::path& folder, const 
   if (const Json renamed = paths_["renamed"]) {
     renamed.ForEachMember([&](const std::string& stored, const Json& modules) {
       std::vector<std::string> parts;
+      parts.reserve(modules.size());
       for (int64_t i = 0; i < modules.size(); ++i) parts.push_back(modules.At(i).Text());
       checkpoint_.Rename(stored, parts);
     });
