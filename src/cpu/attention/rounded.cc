@@ -297,6 +297,8 @@ class Task {
     }
   }
 
+  // Unlike a product's pairs these have the earlier key in the low half, as rounding leaves
+  // weights.
   HWY_NOINLINE HWY_FLATTEN Matrix PairValues(Range block) const {
     const Matrix values = KeyRows(t_.value, head_).Rows(block);
     const Matrix panels = Matrix::Panels(problem_.values[thread_], values.rows, values.columns,
@@ -305,10 +307,12 @@ class Task {
       const float* from = values.At(0);
       float* to = panels.At(0, at.index);
       for (int64_t key = 1; key < values.rows; key += 2, from += 2 * stride, to += kLanes)
-        Store(to, PairedAcross(at.Load(from), at.Load(from + stride)));
-      if (values.rows % 2 == 1) Store(to, PairedAcross(at.Load(from), Zero()));
+        Store(to, PairedAcross(at.Load(from + stride), at.Load(from)));
+      if (values.rows % 2 == 1) Store(to, PairedAcross(Zero(), at.Load(from)));
     });
-    ClearPadding(masks_, head_, block, panels);
+    // A weight of zero would not stop the padding's NaNs.
+    masks_.ForEachPadding(head_, block,
+                          [&](int64_t key) { ZeroStep(panels, (key - block.begin) ^ 1); });
     return panels;
   }
 
@@ -371,7 +375,8 @@ class Task {
         const auto weight = [&](int64_t at) {
           return RoughExp(Load(&scores_[row][at]) - Splat(shifts[row]));
         };
-        const Vec pairs = PairedAlong(weight(column), whole ? weight(column + kLanes) : Zero());
+        const Vec pairs = {
+            _mm512_castsi512_ps(Rounded(weight(column), whole ? weight(column + kLanes) : Zero()))};
         Store(chunk + row * kLanes, pairs);
         each[row] = PairDot::MulAdd(pairs, ones, each[row]);
       });
@@ -468,6 +473,26 @@ void AttendInOrder(const Problem& problem, const Team& team) {
   }
 }
 
+// Other cores wrote some of a short text's rows just now. Asking for all at once hides the waits.
+void AttendToShort(const Problem& problem, const Team& team) {
+  const AttentionTensors& t = problem.t;
+  const Range mine = team.Share(t.query.shape[1]);
+  for (int64_t index = mine.begin; team.size() > 1 && index < mine.end; ++index) {
+    const Head head(t, 0, index);
+    for (const Matrix& read :
+         {QueryRows(t.query, head), KeyRows(t.key, head), KeyRows(t.value, head)}) {
+      for (int64_t row = 0; row < read.rows; ++row) PrefetchRow(read.At(row), read.columns);
+    }
+    const Matrix y = QueryRows(t.y, head);
+    for (int64_t row = 0; row < y.rows; ++row) ClaimRow(y.At(row), y.columns);
+  }
+  Upcoming none;
+  for (int64_t index = mine.begin; index < mine.end; ++index) {
+    const Head head(t, 0, index);
+    if (head.rows() > 0) Task(problem, team.thread(), head, {0, head.rows()}, none).Run();
+  }
+}
+
 void ZeroPaddedRows(const AttentionTensors& t, const Team& team) {
   const int64_t heads = t.query.shape[1];
   const Range mine = team.Share(t.query_lengths ? t.query.shape[0] * heads : 0);
@@ -488,13 +513,16 @@ bool AttendRounded(Context& context, const AttentionTensors& t, const AttentionO
   }
   const Problem problem(context, t, options);
   if (context.planning()) return true;
+  constexpr double kCyclesOfATask = 2000;
   const double cycles =
       double(t.query.shape[0] * t.query.shape[1]) *
-      ProductCycles(t.query.shape[2], 2 * problem.words + problem.width + 16, t.key.shape[2]);
+      (kCyclesOfATask +
+       ProductCycles(t.query.shape[2], 2 * problem.words + problem.width + 16, t.key.shape[2]));
+  const bool is_short = QuerySequences(t).count() == 1 && t.query.shape[2] <= kShortRows;
   Parallel(ThreadsFor(context.threads(), cycles), [&](const Team& team) {
     problem.masks.Scan(team);
     ZeroPaddedRows(t, team);
-    AttendInOrder(problem, team);
+    is_short ? AttendToShort(problem, team) : AttendInOrder(problem, team);
   });
   return true;
 }

@@ -156,9 +156,15 @@ void LayerNormKernel(Context& context, const LayerNormTensors& t, const LayerNor
   if (context.planning()) return;
   const RowNorm norm = NormOf(t, options);
   const bool streams = Streams(t.y) && t.y.data != t.x.data && t.y.data != t.residual.data;
-  Parallel(ThreadsFor(context.threads(), 0.5 * double(t.x.size())), [&](const Team& team) {
+  // Where the products keep each thread to its own rows, so does this, however few they are.
+  const int64_t rows = t.x.shape[0];
+  const bool keeps_rows =
+      context.weights_cached && rows > int64_t{kGroupRows + 1} * context.threads();
+  const int threads =
+      keeps_rows ? context.threads() : ThreadsFor(context.threads(), 0.5 * double(t.x.size()));
+  Parallel(threads, [&](const Team& team) {
     WithFloatType(t.x.dtype, [&]<class T>(T) {
-      ForEachGroup<T>(t, team.Share(t.x.shape[0], kGroupRows), MayGroup(t.y, streams),
+      ForEachGroup<T>(t, team.Share(rows, keeps_rows ? 1 : kGroupRows), MayGroup(t.y, streams),
                       sums[team.thread()], [&](int64_t first, auto x, auto count) {
                         ForwardGroup<count.value, T>(t, norm, first, x, streams);
                       });
