@@ -168,6 +168,15 @@ def test_logits_that_the_model_goes_on_to_change():
     assert_close(step(sf.accelerate(copy.deepcopy(stock))), step(stock))
 
 
+def test_a_base_with_lora_trains_through_a_head_that_does_not():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    stock = peft.get_peft_model(both("llama")[1], config)
+    with our_calls() as calls:
+        assert_close(step(sf.accelerate(copy.deepcopy(stock))), step(stock))
+    assert OURS in calls
+
+
 def test_sparse_prediction():
     assert_close(*map(step, both("modernbert", sparse_prediction=True)))
 

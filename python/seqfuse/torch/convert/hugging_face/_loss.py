@@ -5,6 +5,7 @@ the head's logits arrive untouched where stock would compute its own. If not, st
 from them, and the operator's backward pass takes their gradient.
 """
 
+import math
 import sys
 from functools import cache
 from typing import Any
@@ -35,20 +36,16 @@ def predicts_tokens(kind: type) -> bool:
 
 
 def forward(model: Any, family: Family, /, *arguments: Any, **keywords: Any) -> Any:
-    labels, stock = keywords.get("labels"), type(model).forward
+    kind: Any = type(model)
+    labels = keywords.get("labels")
     is_plain = type(labels) is Tensor and labels.is_cpu and labels.dtype == torch.int64
     # Past the second, an argument might be one that the labels stand in for.
-    if (
-        is_plain
-        and len(arguments) <= 2
-        and not is_tracing()
-        and (path := _path_to_head(model, family))
-    ):
-        has_function = "loss_function" in names_used(type(model))
-        run = _with_loss_function if has_function else _with_cross_entropy
+    may_fuse = is_plain and len(arguments) <= 2 and not is_tracing()
+    if may_fuse and (path := _path_to_head(model, family)):
+        run = _with_loss_function if "loss_function" in names_used(kind) else _with_cross_entropy
         if (result := run(model, path, arguments, keywords)) is not None:
             return result
-    return stock(model, *arguments, **keywords)
+    return kind.forward(model, *arguments, **keywords)
 
 
 def _path_to_head(model: Any, family: Family) -> list[str]:
@@ -121,40 +118,43 @@ class _Head:
 
 
 @cache
-def _code_of_losses() -> KnownCode:
+def _code_of_losses(kind: type) -> KnownCode:
     names = (*_SHIFTS, "fixed_cross_entropy")
     functions = [(nn.functional, "cross_entropy"), *((loss_utils, name) for name in names)]
-    return KnownCode(type("Loss", (), {"__module__": "transformers"}), (), functions)
+    return KnownCode(kind, (), functions)
 
 
 def _with_loss_function(
     model: Any, path: list[str], arguments: tuple[Any, ...], keywords: Inputs
 ) -> Any:
     """For a model that calls its ``loss_function``. None if that is not transformers' own."""
-    function, labels = model.loss_function, keywords["labels"]
-    name = getattr(function, "__name__", "")
-    if name not in _SHIFTS or function is not getattr(loss_utils, name, None):
+    function: Any = model.loss_function
+    kind: Any = type(model)
+    name, labels = getattr(function, "__name__", ""), keywords["labels"]
+    if name not in _SHIFTS or getattr(loss_utils, name, None) != function:
         return None
-    if _code_of_losses().why_changed(model) or not labels.dim():
+    if _code_of_losses(kind).why_changed(model) or not labels.dim():
         return None
     ignore_index, targets = keywords.get("ignore_index", _IGNORED), labels
     if _SHIFTS[name] and (targets := keywords.get("shift_labels")) is None:
         targets = nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     head = _Head(model, targets, ignore_index)
 
-    def loss_function(logits: Tensor, labels: Tensor, *more: Any, **options: Any) -> Tensor:
+    def loss_function(
+        logits: Tensor, labels: Tensor, vocab_size: int, *more: Any, **options: Any
+    ) -> Tensor:
         is_foreseen = (
             not more
             and labels is keywords["labels"]
-            and options.get("vocab_size") == logits.shape[-1]
+            and vocab_size == logits.shape[-1]
             and all(options.get(n) is keywords.get(n) for n in ("ignore_index", "shift_labels"))
         )
         loss = head.loss_of(logits, options.get("num_items_in_batch")) if is_foreseen else None
-        return function(logits, labels, *more, **options) if loss is None else loss
+        return function(logits, labels, vocab_size, *more, **options) if loss is None else loss
 
     twin = _twin(model, path, head)
     vars(twin)[LOSS_FUNCTION] = loss_function
-    return type(model).forward(twin, *arguments, **keywords)
+    return kind.forward(twin, *arguments, **keywords)
 
 
 class _AddedByHead:
@@ -178,9 +178,10 @@ def _with_cross_entropy(
     model: Any, path: list[str], arguments: tuple[Any, ...], keywords: Inputs
 ) -> Any:
     """For a model that calls ``CrossEntropyLoss()``, and so is run without its labels."""
-    inputs, names = dict(keywords), names_used(type(model))
-    labels, source = inputs.pop("labels"), sys.modules[type(model).__module__]
-    name = type(model).__name__
+    kind: Any = type(model)
+    name, names, source = kind.__name__, names_used(kind), sys.modules[kind.__module__]
+    inputs = dict(keywords)
+    labels = inputs.pop("labels")
     is_pair = name in HEADS and HEADS[name].returns == "Seq2SeqLMOutput"
     if not (is_pair or name.endswith("ForMaskedLM")):  # Others may shift or filter the labels.
         return None
@@ -199,7 +200,7 @@ def _with_cross_entropy(
     if "final_logits_bias" in names and head.bias is None:
         head.bias = model.final_logits_bias[0]
         vars(twin)["final_logits_bias"] = _AddedByHead(model.final_logits_bias, head)
-    result = type(model).forward(twin, *arguments, **inputs)
+    result = kind.forward(twin, *arguments, **inputs)
     logits = result[0]
     if (loss := head.loss_of(logits)) is None:
         loss = criterion(logits.view(-1, logits.size(-1)), labels.reshape(-1))
@@ -210,21 +211,16 @@ def _with_cross_entropy(
 
 def _feed_decoder(model: Any, labels: Tensor, inputs: Inputs) -> bool:
     """Does what else an encoder-decoder would do with its labels. False if it would complain."""
-    if labels.dim() != 2 or labels.shape[1] > getattr(
-        model, "max_target_positions", labels.shape[1]
-    ):
+    if labels.dim() != 2 or labels.shape[1] > getattr(model, "max_target_positions", math.inf):
         return False
-    if "final_logits_bias" in names_used(type(model)):  # BART's kind keeps no cache then.
+    if hasattr(model, "final_logits_bias"):  # BART's kind keeps no cache then.
         if inputs.get("use_cache"):
             return False
         inputs["use_cache"] = False
     if inputs.get("decoder_input_ids") is None and inputs.get("decoder_inputs_embeds") is None:
-        shift, config = (
-            getattr(sys.modules[type(model).__module__], "shift_tokens_right", None),
-            model.config,
-        )
+        shift = getattr(sys.modules[type(model).__module__], "shift_tokens_right", None)
         inputs["decoder_input_ids"] = (
-            shift(labels, config.pad_token_id, config.decoder_start_token_id)
+            shift(labels, model.config.pad_token_id, model.config.decoder_start_token_id)
             if shift
             else model.prepare_decoder_input_ids_from_labels(labels)
         )
