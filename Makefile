@@ -76,7 +76,7 @@ include tests/checks.mk
 
 .venv/peers: .venv/installed
 	$(call need,espeak-ng)
-	$(BIN)/pip install --quiet ctranslate2 fastembed gguf llama-cpp-python matplotlib nncf \
+	$(BIN)/pip install --quiet ctranslate2 datasets fastembed gguf llama-cpp-python matplotlib nncf \
 	  openvino openvino-genai sentencepiece timm
 	$(PYTHON) -m venv .venv/optimum  # OpenVINO's exporter needs an older transformers and PyTorch.
 	.venv/optimum/bin/pip install --quiet optimum-intel 'torch<2.11'
