@@ -109,6 +109,21 @@ def test_each_step_is_one_stack_to_the_logits(name, settings):
         assert len(to_logits(stacks)) == 6 and not copies
 
 
+@pytest.mark.parametrize("name", GENERATORS)
+def test_no_plan_is_made_after_the_first_steps(name):
+    counts, run = [], Stack.run
+
+    def counting(self, tensors, cache):
+        y = run(self, tensors, cache)
+        counts.append(_native.cached_plan_count())
+        return y
+
+    _native.clear_cache()
+    with mock.patch.object(Stack, "run", counting):
+        generated(pair(name)[0], LEFT, tokens=12, min_new_tokens=12)
+    assert len(counts) >= 12 and len(set(counts[-11:])) == 1
+
+
 @pytest.mark.parametrize("name", ["llama", "mistral", "gpt2", "bart"])
 def test_eager_attention(name):
     for beams in (1, 2):
