@@ -540,7 +540,7 @@ SPLITS = {
     "multi_head_attention": {
         **{part + end: 0 for part in ("query", "key", "value") for end in ("_weight", "_bias")},
         **dict.fromkeys(["hide_pairs", "keep_pairs", "score_bias", "key_cache", "value_cache"], 1),
-        "output_weight": 1,
+        **dict.fromkeys(["output_weight", "relative_keys", "relative_queries"], 1),
         "position_bias": 0,
     },
 }

@@ -34,7 +34,8 @@ def features_lost():
             with torch.no_grad():
                 for _ in range(2):
                     assert_close(first(sf.freeze(ours)(*arguments)), first(stock(*arguments)))
-    stock = GPT2LMHeadModel(GPT2Config(vocab_size=40, n_embd=8, n_layer=1, n_head=2)).eval()
+    sizes = {"vocab_size": 40, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    stock = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None)).eval()
     models = sf.freeze(copy.deepcopy(stock)), stock
     assert torch.equal(*(m.generate(IDS, max_new_tokens=3, pad_token_id=0) for m in models))
     try:

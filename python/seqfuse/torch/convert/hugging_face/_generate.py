@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, GenerationMixin
 
+from seqfuse.torch._internals import CAN_FREEZE
 from seqfuse.torch._transformers import GENERATION, modeling_outputs, records_outputs
 from seqfuse.torch.convert.hugging_face._beams import Search
 from seqfuse.torch.convert.hugging_face._decoder import Steps
@@ -69,7 +70,8 @@ class _Run:
 
 def generate(model: Any, family: Family, /, *arguments: Any, **keywords: Any) -> Any:
     kind: Any = type(model)
-    is_plain = len(arguments) <= 2 and not keywords.get("custom_generate")
+    # Scores, like a frozen weight, is a subclass that has to switch its own override off.
+    is_plain = CAN_FREEZE and len(arguments) <= 2 and not keywords.get("custom_generate")
     if not (steps := is_plain and _steps_of(model, family)):
         return kind.generate(model, *arguments, **keywords)
     run = _Run(steps, family, keywords)
