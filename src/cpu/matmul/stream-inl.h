@@ -7,6 +7,7 @@
 #endif
 
 #include "cpu/matmul/tile-inl.h"
+#include "platform/caches.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace seqfuse::cpu::HWY_NAMESPACE {
@@ -60,53 +61,63 @@ template <class Instruction>
 inline constexpr int kMemoryBoundRows =
     std::min<int>(8, Instruction::kSums / (2 * kPanelWidth / kLanes));
 
-// Two panels at a time, one from each half of the columns, and each to its full depth. So the
-// weight is read as two long streams. On Zen 5 those arrive 1.5 times as fast as four panels side
-// by side.
-template <class Instruction, class T, int kRows>
-HWY_NOINLINE HWY_FLATTEN void MultiplyHalves(const Product& product) {
-  constexpr int64_t kHeader = kHeaderWords<Instruction>, kAhead = 3072 / sizeof(T);
-  const int64_t depth = product.right.rows, half = product.out.columns / 2;
+// One panel at a time from each of kStreams equal shares of the columns, and each to its full
+// depth. So the weight is read as a few long streams. On Zen 5 two of those arrive 1.5 times as
+// fast as four panels side by side.
+template <class Instruction, class T, int kRows, int kStreams>
+HWY_NOINLINE HWY_FLATTEN void MultiplyLongStreams(const Product& product, Range columns) {
+  constexpr int64_t kHeader = kHeaderWords<Instruction>, kRun = Instruction::kRunWords;
+  constexpr int64_t kAhead = 6144 / kStreams / sizeof(T);
+  const int64_t depth = product.right.rows, share = columns.size() / kStreams;
   const int64_t left_stride = product.left.row_stride, out_stride = product.out.row_stride;
   const int64_t panel_stride = product.right.panel_stride;
-  const int64_t apart = half / kPanelWidth * panel_stride;
-  const T* panel = static_cast<const T*>(product.right.data);
-  for (int64_t column = 0; column < half; column += kPanelWidth, panel += panel_stride) {
-    float* out = static_cast<float*>(product.out.data) + column;
+  const int64_t apart = share / kPanelWidth * panel_stride;
+  const auto fetch = [&](const T* line) {
+    for (int i = 0; i < kStreams; ++i) __builtin_prefetch(line + kAhead + i * apart);
+  };
+  const T* panel =
+      static_cast<const T*>(product.right.data) + columns.begin / kPanelWidth * panel_stride;
+  for (int64_t column = 0; column < share; column += kPanelWidth, panel += panel_stride) {
+    float* out = static_cast<float*>(product.out.data) + columns.begin + column;
     for (int row = 0; row < kRows; ++row) {
-      ClaimRow(out + row * out_stride, 1);
-      ClaimRow(out + row * out_stride + half, 1);
+      for (int i = 0; i < kStreams; ++i) ClaimRow(out + row * out_stride + i * share, 1);
     }
-    for (int64_t first = 0; first < depth; first += Instruction::kRunWords) {
-      const float* const left = static_cast<const float*>(product.left.data) + first;
-      const T* const right = panel + first * kPanelWidth;
-      const auto fetch = [&](const T* line) {
-        __builtin_prefetch(line + kAhead);
-        __builtin_prefetch(line + kAhead + apart);
-      };
+    // The runs are counted: where GCC 12 can tell that each has a step, it keeps two copies of
+    // PairDot's sums, and spills them.
+    for (int64_t run = 0; run < DivideUp(depth, kRun); ++run) {
+      const float* const left = static_cast<const float*>(product.left.data) + run * kRun;
+      const T* const right = panel + run * kRun * kPanelWidth;
       for (int line = 0; line < kHeader; ++line) fetch(right + line * kPanelWidth);
-      Tile<Instruction, kRows, 2 * kPanelWidth / kLanes> tile;
+      Tile<Instruction, kRows, kStreams * kPanelWidth / kLanes> tile;
       tile.Open(right, apart);
       const float* a = left + kHeader;
       const T* b = right + kHeader * kPanelWidth;
 #pragma GCC unroll 2
-      for (int64_t steps = std::min(Instruction::kRunWords, depth - first) - kHeader; steps > 0;
+      for (int64_t steps = std::min(kRun, depth - run * kRun) - kHeader; steps > 0;
            --steps, ++a, b += kPanelWidth) {
         fetch(b);
         tile.Step(a, left_stride, [&](int vector) { return LoadFromPanels(b, apart, vector); });
       }
       tile.Close(left, left_stride, right, apart);
-      HWY_ALIGN float sums[kRows][2][kPanelWidth];
-      tile.Write(sums[0][0], 2 * kPanelWidth, 2 * kPanelWidth, false);
-      for (int row = 0; row < kRows; ++row) {
-        for (int i = 0; i < 2; ++i) {
-          float* to = out + row * out_stride + i * half;
-          product.add || first > 0 ? AddRow(sums[row][i], to, kPanelWidth)
-                                   : CopyRow(sums[row][i], to, kPanelWidth);
-        }
-      }
+      tile.WriteApart(out, out_stride, share, product.add || run > 0);
     }
   }
+}
+
+// Takes the columns that make whole pairs of panels, and returns how many. Two streams are the
+// fastest from far away. But a weight that fits in the second-level cache may be there, and if a
+// panel is one vector, two give a few rows too few sums to hide the multiply-adds' latency.
+template <class Instruction, class T, int kRows>
+int64_t MultiplyMemoryBound(const Product& product) {
+  Range columns = {0, RoundDown(product.out.columns, 2 * kPanelWidth)};
+  if constexpr (kRows <= kFewRows && kLanes == kPanelWidth && !Instruction::kScaled) {
+    if (product.right.rows * columns.end * int64_t{sizeof(T)} <= Caches().second_level) {
+      columns.begin = RoundDown(columns.end, 4 * kPanelWidth);
+      MultiplyLongStreams<Instruction, T, kRows, 4>(product, {0, columns.begin});
+    }
+  }
+  if (!columns.empty()) MultiplyLongStreams<Instruction, T, kRows, 2>(product, columns);
+  return columns.end;
 }
 
 // For columns that are whole tiles. All the rows use one piece of the weights while they fetch the
@@ -159,17 +170,19 @@ int64_t MultiplyStreaming(const Product& product) {
   // but a wider tile to hide the multiply-adds' latency. That matters least in int8.
   const int64_t depth = product.right.rows, run = Instruction::kRunWords;
   const bool deep = Instruction::kScaled ? depth >= run : depth >= 2 * run && depth > kDepthBlock;
-  const bool halves = deep && rows.end <= kMostRows;
-  if (!halves && rows.end <= kFewRows) return 0;
-  const int64_t tile = halves ? 2 * kPanelWidth : Instruction::kStreamColumns;
-  const Product whole = Block(product, rows, {0, RoundDown(product.out.columns, tile)});
-  if (!halves) {
-    MultiplyInPieces<Instruction, T>(whole);
-  } else if constexpr (kMostRows > 0) {
-    WithRowCount<kMostRows>(
-        rows.end, [&](auto count) { MultiplyHalves<Instruction, T, count.value>(whole); });
+  if constexpr (kMostRows > 0) {
+    if (deep && rows.end <= kMostRows) {
+      int64_t taken = 0;
+      WithRowCount<kMostRows>(rows.end, [&](auto count) {
+        taken = MultiplyMemoryBound<Instruction, T, count.value>(product);
+      });
+      return taken;
+    }
   }
-  return whole.out.columns;
+  if (rows.end <= kFewRows) return 0;
+  const Range columns = {0, RoundDown(product.out.columns, Instruction::kStreamColumns)};
+  MultiplyInPieces<Instruction, T>(Block(product, rows, columns));
+  return columns.end;
 }
 
 // What the instructions that take several steps of depth at once have in common.

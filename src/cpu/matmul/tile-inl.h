@@ -134,6 +134,15 @@ class Tile {
       write(Tail{(kVectors - 1) * kLanes, columns % kLanes}, row, kVectors - 1);
   }
 
+  // For whole panels whose places in `out` are `apart`.
+  HWY_INLINE void WriteApart(float* out, int64_t stride, int64_t apart, bool add) const {
+    Each([&](int row, int vector) {
+      const Whole at{vector * kLanes / kPanelWidth * apart + vector * kLanes % kPanelWidth};
+      float* place = out + row * stride;
+      at.Store(place, add ? at.Load(place) + sums_[row][vector] : sums_[row][vector]);
+    });
+  }
+
  private:
   template <class Body>
   static HWY_INLINE void Each(const Body& body) {
