@@ -170,8 +170,11 @@ int64_t MultiplyStreaming(const Product& product) {
   // but a wider tile to hide the multiply-adds' latency. That matters least in int8.
   const int64_t depth = product.right.rows, run = Instruction::kRunWords;
   const bool deep = Instruction::kScaled ? depth >= run : depth >= 2 * run && depth > kDepthBlock;
+  // More than a few rows of a very deep float weight are faster in pieces: on Zen 5, by up to 1.2
+  // times at 2,048 inputs, and not yet at 1,536.
+  const bool very_deep = !Instruction::kScaled && depth >= 8 * run;
   if constexpr (kMostRows > 0) {
-    if (deep && rows.end <= kMostRows) {
+    if (deep && rows.end <= kMostRows && (!very_deep || rows.end <= kFewRows)) {
       int64_t taken = 0;
       WithRowCount<kMostRows>(rows.end, [&](auto count) {
         taken = MultiplyMemoryBound<Instruction, T, count.value>(product);
