@@ -171,8 +171,9 @@ int64_t MultiplyStreaming(const Product& product) {
   const int64_t depth = product.right.rows, run = Instruction::kRunWords;
   const bool deep = Instruction::kScaled ? depth >= run : depth >= 2 * run && depth > kDepthBlock;
   // More than a few rows of a very deep float weight are faster in pieces: on Zen 5, by up to 1.2
-  // times at 2,048 inputs, and not yet at 1,536.
-  const bool very_deep = !Instruction::kScaled && depth >= 8 * run;
+  // times at 2,048 inputs, and not yet at 1,536. The product may be a part of its depth.
+  const bool very_deep =
+      !Instruction::kScaled && product.right.panel_stride >= 8 * run * kPanelWidth;
   if constexpr (kMostRows > 0) {
     if (deep && rows.end <= kMostRows && (!very_deep || rows.end <= kFewRows)) {
       int64_t taken = 0;
