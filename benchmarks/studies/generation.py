@@ -119,16 +119,15 @@ def _bytes_a_step(row: Row) -> float:
     return c.num_hidden_layers * layer + c.vocab_size * c.hidden_size
 
 
-def _decoder_row(title: str, row: Row) -> str:
-    times, bandwidth = _race(row, _engines(row)), read_bandwidth()
+def _decoder_row(title: str, times: Times, bandwidth: float) -> str:
+    row = ROWS[title]
     tokens = row.samples * (row.steps or row.prompt)
     fastest = min(PEERS, key=times.__getitem__)
     cells = [title, *(f"{tokens / seconds:,.0f}" for seconds in times.values())]
     cells += [str(times.ratio(fastest, name)) for name in OURS]
     cells.append(", ".join(f"{times.ratio(PEERS[0], name).median:.2f}x" for name in OURS))
     shares = (row.steps * _bytes_a_step(row) / times[name] / bandwidth for name in OURS)
-    of = f" of {bandwidth / 1e9:.0f} GB/s"
-    cells.append(", ".join(f"{share:.0%}" for share in shares) + of if row.steps else "-")
+    cells.append(", ".join(f"{share:.0%}" for share in shares) if row.steps else "-")
     return f"| {' | '.join(cells)} |"
 
 
@@ -237,12 +236,17 @@ def _search_rows(title: str) -> Iterator[str]:
 @torch.no_grad()
 def generation(pattern: str) -> Iterator[str]:
     """A pattern picks among the rows, or is "KL"."""
+    # On a shared host the bandwidth may halve for a while, so the limit is the best that is seen.
+    times, bandwidth = {}, read_bandwidth()
+    for title in (title for title in ROWS if pattern in title):
+        times[title] = _race(ROWS[title], _engines(ROWS[title]))
+        bandwidth = max(bandwidth, read_bandwidth())
     yield header(
         "SmolLM2 in int8, in tokens a second",
         *("Row", *OURS, *PEERS, *(f"{name} over the faster peer" for name in OURS)),
-        *("Both over llama.cpp", "Their shares of the read bandwidth"),
+        *("Both over llama.cpp", f"Their shares of {bandwidth / 1e9:.0f} GB/s"),
     )
-    yield from (_decoder_row(title, row) for title, row in ROWS.items() if pattern in title)
+    yield from (_decoder_row(title, times[title], bandwidth) for title in times)
     if pattern in "135M, copying":
         yield _copying()
     if pattern in ("", "KL"):
