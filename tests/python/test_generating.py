@@ -109,6 +109,35 @@ def test_each_step_is_one_stack_to_the_logits(name, settings):
         assert len(to_logits(stacks)) == 6 and not copies
 
 
+@pytest.mark.parametrize("precision", [None, "bfloat16", "int8"])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_left_padding_changes_no_bit(name, precision):
+    window = {"sliding_window": 70} if name == "mistral" else {}
+    sizes = {"hidden_size": 64, "max_position_embeddings": 512}
+    model = sf.freeze(tiny(name, "sdpa", GENERATORS[name], **sizes, **window), precision=precision)
+    ids, pads = torch.randint(3, 30, (3, 300)), [0, 7, 261]
+    mask = torch.arange(300) >= torch.tensor(pads)[:, None]
+    asked = {"max_new_tokens": 4, "min_new_tokens": 4}
+    asked |= {"return_dict_in_generate": True, "output_logits": True}
+    together = torch.stack(model.generate(ids, attention_mask=mask.long(), **asked).logits, 1)
+    for text, pad, logits in zip(ids, pads, together, strict=True):
+        assert torch.equal(torch.cat(model.generate(text[None, pad:], **asked).logits), logits)
+
+
+@pytest.mark.parametrize("cuts", [{}, {"top_p": 0.6}, {"top_p": 0.9, "min_p": 0.3}])
+def test_cuts_after_a_top_k_see_only_its_tokens(cuts):
+    widths, stock = set(), _scores.Processors._cut
+
+    def recording(self, input_ids, scores):
+        cut = stock(self, input_ids, scores)
+        widths.update(cut.isfinite().sum(1).tolist())
+        return cut
+
+    with mock.patch.object(_scores.Processors, "_cut", recording):
+        assert_generates_alike(pair("llama"), LEFT, do_sample=True, top_k=9, **cuts)
+    assert widths and max(widths) <= 9 and (min(widths) < 9) == bool(cuts)
+
+
 @pytest.mark.parametrize("name", GENERATORS)
 def test_no_plan_is_made_after_the_first_steps(name):
     counts, run = [], Stack.run

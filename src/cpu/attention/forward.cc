@@ -39,7 +39,7 @@ class ForwardPass {
   void Run(int available, int rank) {
     dropout_ = WeightDropout(t_, problem_.options, rank);
     const int threads = ThreadsFor(available, problem_.Cycles());
-    const Division division(t_, stacked_, threads, blocks_);
+    const Division division(t_, problem_.options, stacked_, threads, blocks_);
     TaskQueue tasks(division.count());
     // The mean over the heads is one task's, so that they are added in order.
     const int64_t heads_together = t_.mean_weights ? std::max<int64_t>(t_.query.shape[1], 1) : 1;

@@ -26,12 +26,24 @@ struct Task {
   int64_t part = 0, parts = 1;
 };
 
+// Whether a sample's keys may count from the first that hide_keys leaves. A prompt that is padded
+// on the left then has the blocks, and so the bits, that it has alone. Only a diagonal that ends on
+// the last key stays in its place, and dropout and relative positions go by the column.
+inline bool SkipsLeftPadding(const AttentionTensors& t, const AttentionOptions& options) {
+  const bool drops = options.training && options.dropout > 0;
+  return t.hide_keys && options.alignment == Alignment::kEnd && !drops && !t.relative_buckets;
+}
+
 // Tasks get shorter until each thread has several: by their queries, or if those are few by their
 // keys. The last queries go first, since under a causal mask they take longest.
 class Division {
  public:
-  Division(const AttentionTensors& t, int64_t stacked, int threads, int64_t most_parts)
-      : t_(t), stacked_(stacked), samples_(QuerySequences(t).count()) {
+  Division(const AttentionTensors& t, const AttentionOptions& options, int64_t stacked, int threads,
+           int64_t most_parts)
+      : t_(t),
+        skips_left_padding_(SkipsLeftPadding(t, options)),
+        stacked_(stacked),
+        samples_(QuerySequences(t).count()) {
     int64_t most_keys = 0;
     double pairs = 0;
     for (int64_t i = 0; i < samples_; ++i) {
@@ -78,7 +90,11 @@ class Division {
  private:
   Task At(int64_t index, int64_t stacked, int64_t parts) const {
     const int64_t across = t_.query.shape[1] / stacked, stack = index / parts;
-    const Head head(t_, stack / across % samples_, stack % across * stacked, stacked);
+    Head head(t_, stack / across % samples_, stack % across * stacked, stacked);
+    Range& keys = head.keys.positions;
+    while (skips_left_padding_ && !keys.empty() &&
+           t_.hide_keys.at<uint8_t>(head.keys.batch, keys.begin) != 0)
+      ++keys.begin;
     const Range span =
         Range{0, longest_}.Part(spans_ - 1 - stack / across / samples_, spans_, grain_);
     const Range rows = Intersect({span.begin * stacked, span.end * stacked}, {0, head.rows()});
@@ -86,6 +102,7 @@ class Division {
   }
 
   const AttentionTensors& t_;
+  bool skips_left_padding_;
   int64_t stacked_, samples_;
   int64_t longest_ = 0;
   int64_t spans_, grain_;  // Of the queries.

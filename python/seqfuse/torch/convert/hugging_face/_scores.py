@@ -24,6 +24,8 @@ _FORBIDDEN: dict[str, Callable[[Any, int], Any]] = {
         p.eos_token_id if length - p.prompt_length_to_skip < p.min_new_tokens else None
     ),
 }
+# These cut tokens by their scores alone, so after a top-k they need see only the k.
+_CUTS = ("TopPLogitsWarper", "MinPLogitsWarper")
 
 
 @cache
@@ -43,6 +45,7 @@ class Processors(LogitsProcessorList):
     """Stock compares each of the vocabulary's ids with those that it forbids, at every step."""
 
     forbidden: list[Any]
+    top_k: Any = None  # If only cuts follow it.
     may_overwrite = False
     chooses_alone = False  # Nothing but the choice of a token reads what they give.
 
@@ -52,6 +55,13 @@ class Processors(LogitsProcessorList):
             return stock
         ours, has_beams = Processors(stock), (config.num_beams or 1) > 1
         ours.forbidden = [is_shipped(p) and _FORBIDDEN.get(type(p).__name__) for p in stock]
+        for processor in reversed(stock):
+            name = type(processor).__name__
+            if not (is_shipped(processor) and getattr(processor, "filter_value", 0) == -math.inf):
+                break
+            if name not in _CUTS:
+                ours.top_k = processor if name == "TopKLogitsWarper" else None
+                break
         ours.may_overwrite = has_beams or not config.output_logits
         ours.chooses_alone = not (has_beams or config.output_scores)
         return ours
@@ -66,6 +76,9 @@ class Processors(LogitsProcessorList):
     def __call__(self, input_ids: Any, scores: Any, **keywords: Any) -> Any:
         is_ours = self.may_overwrite
         for processor, forbidden in zip(self, self.forbidden, strict=True):
+            if processor is self.top_k and (cut := self._cut(input_ids, scores)) is not None:
+                scores = cut
+                break
             if not (forbidden and scores.is_cpu):
                 scores = LogitsProcessorList([processor])(input_ids, scores, **keywords)
                 is_ours = False
@@ -75,6 +88,16 @@ class Processors(LogitsProcessorList):
                 scores[:, within] = -math.inf
         is_plain = type(scores) is Tensor and scores.is_cpu and scores.dtype == torch.float32
         return scores.as_subclass(Scores) if self.chooses_alone and is_plain else scores
+
+    def _cut(self, input_ids: Any, scores: Any) -> Any:
+        """The top-k and what follows it. None if some are tied, as stock has its own way."""
+        best, tokens = scores.topk(min(self.top_k.top_k + 1, scores.shape[-1]))
+        if best.shape[-1] <= self.top_k.top_k or not (best[:, :-1] > best[:, 1:]).all():
+            return None
+        best = best[:, :-1]
+        for processor in self[self.index(self.top_k) + 1 :]:
+            best = processor(input_ids, best)
+        return torch.full_like(scores, -math.inf).scatter_(1, tokens[:, :-1], best)
 
 
 class Scores(Tensor):
