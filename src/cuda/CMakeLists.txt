@@ -1,5 +1,5 @@
 # libseqfuse_cuda, which the library loads from its own folder when a CUDA tensor arrives.
-add_library(seqfuse_cuda MODULE ${cuda_sources} ../base/tensor.cc ../platform/huge_pages.cc)
+add_library(seqfuse_cuda MODULE ${cuda_sources} ../base/tensor.cc ../platform/page_advice.cc)
 target_include_directories(seqfuse_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 # The standard is a flag and not a feature: before 3.25.2, CMake does not know that nvcc has C++20.
 target_compile_options(seqfuse_cuda PRIVATE -std=c++20

@@ -11,16 +11,8 @@
 namespace seqfuse {
 namespace {
 
-constexpr int64_t kHugePage = int64_t{2} << 20;
-
 void Unmap(Range addresses) {
   if (!addresses.empty()) munmap(reinterpret_cast<void*>(addresses.begin), addresses.size());
-}
-
-void AdviseWholePages(void* data, int64_t bytes, int64_t page, int advice) {
-  const auto address = reinterpret_cast<intptr_t>(data);
-  const Range whole = {RoundUp(address, page), RoundDown(address + bytes, page)};
-  if (!whole.empty()) madvise(reinterpret_cast<void*>(whole.begin), whole.size(), advice);
 }
 
 // Addresses that are mapped but not yet given out. Only the first few huge pages are resident.
@@ -68,18 +60,6 @@ class Reserve {
 };
 
 }  // namespace
-
-void AskForHugePages(void* data, int64_t bytes) {
-  if (bytes >= 2 * kHugePage) AdviseWholePages(data, bytes, kHugePage, MADV_HUGEPAGE);
-}
-
-void AvoidHugePages(void* data, int64_t bytes) {
-  AdviseWholePages(data, bytes, getpagesize(), MADV_NOHUGEPAGE);
-}
-
-void ReleasePages(void* data, int64_t bytes) {
-  AdviseWholePages(data, bytes, getpagesize(), MADV_DONTNEED);
-}
 
 std::shared_ptr<void> AllocateOnHugePages(int64_t bytes, int threads) {
   thread_local Reserve reserve;

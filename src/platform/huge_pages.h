@@ -6,6 +6,8 @@
 
 namespace seqfuse {
 
+inline constexpr int64_t kHugePage = int64_t{2} << 20;
+
 // For memory that we have just allocated. Large blocks come fresh from the kernel, and faulting
 // them in 4 KB at a time takes longer than most operators do. It is only advice, so it may fail.
 void AskForHugePages(void* data, int64_t bytes);

@@ -2,7 +2,7 @@
 file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cc)
 add_library(seqfuse_cuda_emulated MODULE
   ${cuda_sources} ${emulator_sources}
-  ${PROJECT_SOURCE_DIR}/src/platform/huge_pages.cc ${PROJECT_SOURCE_DIR}/src/base/tensor.cc)
+  ${PROJECT_SOURCE_DIR}/src/platform/page_advice.cc ${PROJECT_SOURCE_DIR}/src/base/tensor.cc)
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX
   COMPILE_OPTIONS "-O1;-fsanitize=alignment,bounds;-fsanitize-undefined-trap-on-error")
 target_include_directories(seqfuse_cuda_emulated BEFORE PRIVATE emulator)
