@@ -34,6 +34,10 @@ list(FILTER sources EXCLUDE REGEX "^src/(comm|cuda)/")
 add_library(seqfuse_static STATIC ${sources} ${PROJECT_BINARY_DIR}/families.cc)
 target_link_libraries(seqfuse_static PUBLIC seqfuse_internal OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
+# Parsing these is a quarter of a short file's time. clang-tidy does without, and so finds a missing #include.
+target_precompile_headers(seqfuse_static PRIVATE <algorithm> <array> <atomic> <cmath> <functional>
+  <memory> <mutex> <optional> <ranges> <span> <sstream> <string> <variant> <vector>)
+
 # Users link this, which exports only the public API.
 set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 add_library(seqfuse SHARED $<TARGET_OBJECTS:seqfuse_static>)
@@ -53,7 +57,8 @@ include(cmake/Cuda.cmake)
 
 # GCC weaves independent chains of vector operations together only if asked; see MapVectors().
 set(transcendental attention/forward.cc attention/backward.cc attention/rounded.cc matmul/quantize.cc
-  simd/pointwise.cc recurrent/gru_cell.cc recurrent/lstm_cell.cc recurrent/rnn_cell.cc)
+  simd/pointwise.cc recurrent/gru_cell.cc recurrent/lstm_cell.cc recurrent/rnn_cell.cc
+  scan/forward.cc scan/backward.cc)
 list(TRANSFORM transcendental PREPEND src/cpu/)
 set_source_files_properties(${transcendental} PROPERTIES
   COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")

@@ -261,6 +261,41 @@ FAULTS = [
         "false",
         "*/LinearCrossEntropy",
     ),
+    (
+        "an adapter's gradient from its last rows alone",
+        "dense/adapter.cc",
+        "grad_a.accumulate || «piece.first_row > 0»",
+        "false",
+        "*/Linear",
+    ),
+    (
+        "a gradient that passes a reset",
+        "scan/backward.cc",
+        "if («resets») FillRow(room_.gradient, size_);",
+        "false",
+        "*/SelectiveScan",
+    ),
+    (
+        "a delta rule that recalls before it decays",
+        "scan/strip-inl.h",
+        "return token.x - «token.decay» *",
+        "Values::All(1)",
+        "*/GatedDeltaRule",
+    ),
+    (
+        "a history that lags by a step",
+        "conv/conv1d.cc",
+        "(«c.steps - held» + step)",
+        "c.steps - held - 1",
+        "*/Conv1d",
+    ),
+    (
+        "an expert's first score for all its tokens",
+        "dense/experts.cc",
+        "routes.In<float>(scores, «place»)",
+        "places.begin",
+        "*/Experts",
+    ),
     ("an exponential off by 1e-6", "simd/math-inl.h", "«0.240222421f»", "0.240228f", "Math.*"),
 ]
 

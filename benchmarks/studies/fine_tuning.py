@@ -16,6 +16,7 @@ from peers.encoders import MINILM
 from torch import Tensor, nn
 
 import seqfuse.torch as sf
+from seqfuse.torch.frozen._rounding import PRECISIONS
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 MODES = ("float32", "autocast")
@@ -204,7 +205,30 @@ def fine_tuning_losses(pattern: str) -> Iterator[str]:
         yield f"| {name} | {ours[0]:.3f} | {ours[-1]:.3f} | {difference:.1e} |"
 
 
-FINE_TUNING_STUDIES = fine_tuning, fine_tuning_compiled, fine_tuning_memory, fine_tuning_losses
+def fine_tuning_rounded(_pattern: str) -> Iterator[str]:
+    columns = "First loss", "Mean of the last 10", "Largest difference", "A step of 3 x 200, ms"
+    yield header("50 steps of LoRA over a frozen SmolLM2-135M", "Base", *columns)
+    task = task_named(list(TASKS)[-1])
+    models = {
+        name: sf.freeze(copy.deepcopy(task.model), precision=name).train() for name in PRECISIONS
+    }
+    times = alternate({name: task.step(model, "float32") for name, model in models.items()})
+    stock = _losses(_trainer, task.model)
+    for name, model in models.items():
+        losses = _losses(_trainer, model)
+        figures = (
+            f"{losses[0]:.3f} | {losses[-10:].mean():.3f} | {(losses - stock).abs().max():.1e}"
+        )
+        yield f"| {name} | {figures} | {milliseconds(times[name])} |"
+
+
+FINE_TUNING_STUDIES = (
+    fine_tuning,
+    fine_tuning_compiled,
+    fine_tuning_memory,
+    fine_tuning_losses,
+    fine_tuning_rounded,
+)
 
 if __name__ == "__main__":
     _task = task_named(sys.argv[1])

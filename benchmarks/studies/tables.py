@@ -17,6 +17,7 @@ from peers.comparison import header, microseconds, milliseconds
 from studies.families import adapters, compiled, families
 from studies.fine_tuning import FINE_TUNING_STUDIES
 from studies.generation import generation
+from studies.hybrids import HYBRID_STUDIES
 from studies.interfaces import interfaces
 from studies.loaded_models import loaded_models
 from studies.older_cpus import older_cpus
@@ -307,6 +308,7 @@ STUDIES = {
         precision_accuracy,
         *RECURRENT_STUDIES,
         *FINE_TUNING_STUDIES,
+        *HYBRID_STUDIES,
         recurrent_packages,
         older_cpus,
         generation,

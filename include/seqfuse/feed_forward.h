@@ -26,6 +26,11 @@ struct SEQFUSE_API FeedForwardTensors {
   Tensor output_norm_scale;  // [width], optional: an RMS norm in the place of output_scale
   Tensor seed;               // [], int64; needed when dropout is active
 
+  // Each weight may have a low-rank adapter, as in Linear, with a rank of its own.
+  Tensor lora_a1, lora_b1;
+  Tensor gate_lora_a, gate_lora_b;
+  Tensor lora_a2, lora_b2;
+
   Tensor y;  // [..., width]
 
   Tensor saved_hidden;
@@ -56,11 +61,14 @@ struct FeedForwardOptions {
   int64_t nranks = 1;
   int64_t ring_id = -1;
 
-  // weight1 is [2 * hidden, width]: gate_weight, and then weight1 proper. So is bias1.
+  // weight1 is [2 * hidden, width]: gate_weight, and then weight1 proper. So are bias1 and lora_b1.
   bool stacked_gate = false;
 
   bool allow_bfloat16 = false;  // Products may round their operands to it, as under autocast.
   bool zero_centered = false;   // Each norm multiplies by 1 + its scale.
+
+  double lora_scale = 1;  // Of every adapter.
+  double lora_dropout = 0;
 };
 
 using FeedForward = Operator<FeedForwardTensors, FeedForwardOptions>;

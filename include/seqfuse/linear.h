@@ -6,6 +6,8 @@
 namespace seqfuse {
 
 // y = residual + output_scale * dropout(activation(x · weight' + bias))
+//
+// A low-rank adapter (LoRA) adds lora_scale * dropout(x) · lora_a' · lora_b' to the product.
 struct SEQFUSE_API LinearTensors {
   Tensor x;             // [..., in]
   Tensor weight;        // [out, in]; pass Transposed() of an [in, out] weight
@@ -13,6 +15,8 @@ struct SEQFUSE_API LinearTensors {
   Tensor residual;      // [..., out], optional
   Tensor output_scale;  // [out], optional: a layer scale
   Tensor seed;          // [], int64; needed when dropout is active
+  Tensor lora_a;        // [rank, in], optional
+  Tensor lora_b;        // [out, rank], with lora_a
 
   Tensor y;  // [..., out]
 
@@ -32,6 +36,10 @@ struct LinearOptions {
   int64_t ring_id = -1;
 
   bool allow_bfloat16 = false;  // Products may round their operands to it, as under autocast.
+
+  double lora_scale = 1;
+  double lora_dropout = 0;
+  int64_t lora_index = 0;  // Adapters that share a seed get independent masks if this differs.
 };
 
 using Linear = Operator<LinearTensors, LinearOptions>;

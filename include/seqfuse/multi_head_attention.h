@@ -34,6 +34,13 @@ struct SEQFUSE_API MultiHeadAttentionTensors {
   Tensor output_scale;       // [d_model], optional: a layer scale
   Tensor output_norm_scale;  // [d_model], optional: an RMS norm in the place of output_scale
 
+  // Each weight may have a low-rank adapter, as in Linear, with a rank of its own.
+  Tensor query_lora_a, query_lora_b;
+  Tensor key_lora_a, key_lora_b;
+  Tensor value_lora_a, value_lora_b;
+  Tensor qkv_lora_a, qkv_lora_b;
+  Tensor output_lora_a, output_lora_b;
+
   // Optional, and for self attention. Each head of the projected queries and keys gets an RMS norm
   // if it has a scale, and then (a, b), its two halves, become (a, b) * cos + (-b, a) * sin.
   Tensor query_norm_scale;  // [head_dim]
@@ -120,6 +127,9 @@ struct MultiHeadAttentionOptions {
 
   bool zero_centered = false;         // Each norm multiplies by 1 + its scale.
   std::optional<int64_t> rotary_dim;  // Only so much of a head is rotated. By default, head_dim.
+
+  double lora_scale = 1;  // Of every adapter.
+  double lora_dropout = 0;
 };
 
 using MultiHeadAttention = Operator<MultiHeadAttentionTensors, MultiHeadAttentionOptions>;

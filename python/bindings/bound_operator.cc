@@ -165,6 +165,8 @@ nb::list BoundOperator::Allocate(const nb::dict& tensors, const nb::dict& option
     const std::vector<Given> given = ViewAll(tensors, [&](const Slot& slot, nb::handle array) {
       Tensor tensor;
       tensor.dtype = static_cast<DType>(nb::cast<int>(dtype_of(array)));
+      // A GPU saves other dtypes.
+      if (nb::cast<bool>(array.attr("is_cuda"))) tensor.device.type = DeviceType::kCuda;
       for (const nb::handle extent : nb::tuple(array.attr("shape"))) {
         extents.append(extent);
         tensor.shape.push_back(-static_cast<int64_t>(extents.size()));

@@ -95,7 +95,11 @@ bool HasContents(const nb::tuple& guard, nb::handle module, nb::handle own) {
            (Item(contents, place).is(now) || Item(contents, place).is(Py_Ellipsis));
   };
   const auto table_matches = [&](nb::handle table) {
-    if (PyDict_Check(table.ptr()) == 0) return false;
+    if (PyDict_Check(table.ptr()) == 0) {
+      if (PyList_Check(table.ptr()) == 0) return false;
+      const auto list = nb::borrow<nb::list>(table);
+      return std::all_of(list.begin(), list.end(), matches) && matches(Py_None);
+    }
     PyObject *key = nullptr, *value = nullptr;
     Py_ssize_t at = 0;
     for (Py_ssize_t left = NB_DICT_GET_SIZE(table.ptr()); left > 0; --left) {
@@ -139,8 +143,8 @@ bool IsNegated(nb::handle tensor) {
 }
 
 nb::object FormOf(nb::handle weight, nb::handle form) {
-  static const nb::handle is_in_out = Name("is_in_out");
-  if (IsTrue(weight.attr(is_in_out))) return {};
+  static const nb::handle fold = Name("fold");
+  if (nb::bool_(weight.attr(fold))) return {};  // Its rows are not the matrix's.
   const nb::object operand = weight.attr(form);
   return operand.is_none() ? nb::object() : operand;
 }

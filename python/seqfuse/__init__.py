@@ -18,12 +18,15 @@ __version__ = version("seqfuse")
 attention = Operator(
     "attention", "Scaled dot-product attention over heads that are already projected."
 )
+conv1d = Operator("conv1d", "A convolution along one axis, with a bias and an activation.")
 dropout = Operator("dropout", "Zeroes entries at random. The seed alone decides which.")
 embedding = Operator("embedding", "Looks up rows of a table: y[..., :] = weight[indices[...], :].")
 encoder = Operator("encoder", "Embeddings and a stack of Transformer encoder layers.")
+experts = Operator("experts", "Feed-forward blocks for the tokens that a router has sent to them.")
 feed_forward = Operator(
     "feed_forward", "A Transformer's feed-forward block, with its residual, norm and dropouts."
 )
+gated_delta_rule = Operator("gated_delta_rule", "The linear recurrence of Gated DeltaNet.")
 gru = Operator("gru", "A gated recurrent unit, of any number of layers and directions.")
 layer_norm = Operator("layer_norm", "Layer or RMS normalisation over the last axis.")
 linear = Operator("linear", "x times weight', with a bias, an activation, dropout and a residual.")
@@ -35,6 +38,7 @@ multi_head_attention = Operator(
     "multi_head_attention", "Attention with its projections, and any residual, norm and cache."
 )
 rnn = Operator("rnn", "An Elman recurrent network, of any number of layers and directions.")
+selective_scan = Operator("selective_scan", "The linear recurrence of Mamba and of Mamba-2.")
 sparse_embedding_backward = Operator(
     "sparse_embedding_backward", "The gradient of an embedding's table, as (row, value) pairs."
 )
@@ -53,10 +57,13 @@ __all__ = [
     "attention",
     "cached_plan_count",
     "clear_cache",
+    "conv1d",
     "dropout",
     "embedding",
     "encoder",
+    "experts",
     "feed_forward",
+    "gated_delta_rule",
     "gru",
     "layer_norm",
     "linear",
@@ -69,6 +76,7 @@ __all__ = [
     "multi_head_attention",
     "pack_weight",
     "rnn",
+    "selective_scan",
     "sparse_embedding_backward",
     "split_flat_lstm_weights",
 ]

@@ -39,6 +39,7 @@ enum class DropoutSite : uint8_t {
   kFeedForwardOutput,
   kBetweenLayers,
   kRecurrent,
+  kAdapter,
 };
 
 // A row of a mask. Operators with no samples put the high half of the row number there.

@@ -25,6 +25,17 @@ void CheckSeed(const Tensor& seed, bool drops) {
   Require(seed || !drops, "seed is required when training with dropout");
 }
 
+void CheckAdapter(std::string_view weight_name, const Tensor& weight, const Tensor& a,
+                  const Tensor& b, const Tensor& seed, int64_t nranks, bool drops) {
+  const auto name = [&](std::string_view part) {
+    return std::string(weight_name).replace(weight_name.find("weight"), part.size(), part);
+  };
+  Require(a && b, name("lora_a"), " and ", name("lora_b"), " go together");
+  Require(bool(weight), name("lora_a"), " is given without ", weight_name);
+  Require(nranks == 1, name("lora_a"), " cannot be split over ranks");
+  CheckSeed(seed, drops);
+}
+
 void CheckNormParameters(Norm norm, bool given) {
   Require(norm != Norm::kNone || !given, "a norm's scale or shift is given, but norm is none");
 }

@@ -15,6 +15,16 @@ void CheckOutputScale(const Tensor& scale, int64_t width);
 void CheckOutputNorm(const Tensor& scale, int64_t width, const Tensor& output_scale,
                      bool post_norm);
 
+// The names of a weight's slots differ only in "weight", "lora_a" and "lora_b".
+void CheckAdapter(std::string_view weight_name, const Tensor& weight, const Tensor& a,
+                  const Tensor& b, const Tensor& seed, int64_t nranks, bool drops);
+void CheckAdapter(const char* weight_name, const Tensor& weight, const Tensor& a, const Tensor& b,
+                  const Tensor& seed, const auto& options) {
+  if (!a && !b) return;
+  CheckAdapter(weight_name, weight, a, b, seed, options.nranks,
+               options.training && options.lora_dropout > 0);
+}
+
 // `side` is "query" or "key". CheckSequences() reads no data; CheckSequenceData() does.
 void CheckSequences(std::string_view side, const Sequences& sequences);
 void CheckSequenceData(std::string_view side, const Sequences& sequences);

@@ -61,6 +61,9 @@ Slot OutputNormScale(auto member, std::string_view extent) {  // Likewise.
   return Input("output_norm_scale", member, kDataOrFloat32, extent,
                kOptional | kLearned | kOfNorm | kCpuOnly);
 }
+Slot Lora(const char* name, auto member, std::string_view pattern) {
+  return Input(name, member, kDataOrFloat32, pattern, kOptional | kLearned | kCpuOnly);
+}
 Slot Lengths(const char* name, auto member, std::string_view pattern, unsigned traits = 0) {
   return Input(name, member, kIndex, pattern, kOptional | kLengths | traits);
 }
@@ -127,6 +130,7 @@ Option AllowBFloat16(auto member) {
   option.allows_bfloat16 = true;
   return option;
 }
+Option LoraScale(auto member) { return Field("lora_scale", member, -kMaxFloat, kMaxFloat); }
 Option RankCount(auto member) { return Field("nranks", member, 1, Dropout::kMaxHeads); }
 Option RingId(auto member) { return Field("ring_id", member, -1, kMaxCount); }
 Option DropoutLayer(auto member) {
@@ -175,6 +179,8 @@ struct Table {
   std::vector<Slot> slots;
   std::vector<Option> options = {};
   void (*bind_options)(const typename Op::Options&, Extents&) = nullptr;
+  void (*bind_tensors)(const typename Op::Tensors&, const typename Op::Options&,
+                       Extents&) = nullptr;
   bool (*updates)(const typename Op::Options&) = nullptr;
   Check<Op> check = nullptr;
   Check<Op> check_data = nullptr;
@@ -230,6 +236,12 @@ Description Build(Table<Op> table) {
   if (const auto hook = table.bind_options) {
     description.bind_options = [hook](const void* options, Extents& extents) {
       hook(*static_cast<const Options*>(options), extents);
+    };
+  }
+  if (const auto hook = table.bind_tensors) {
+    description.bind_tensors = [hook](const void* tensors, const void* options, Extents& extents) {
+      hook(*static_cast<const typename Op::Tensors*>(tensors),
+           *static_cast<const Options*>(options), extents);
     };
   }
   if (const auto hook = table.updates) {

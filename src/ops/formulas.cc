@@ -93,6 +93,21 @@ Row AffineBackward(const Row& x, const Tensor& weight, const Row& grad_y, const 
   return grad_x;
 }
 
+Row Adapted(const Adapter& adapter, int64_t row, const Row& x, int64_t outputs) {
+  if (!adapter) return Filled(outputs);
+  const Row mask = DropoutFactors(adapter.dropout, {row}, std::ssize(x));
+  return Affine(adapter.scale * Affine(mask * x, adapter.a), adapter.b);
+}
+
+Row AdaptedBackward(const Adapter& adapter, int64_t row, const Row& x, const Row& grad_y,
+                    const Tensor& grad_a, const Tensor& grad_b) {
+  if (!adapter) return Filled(std::ssize(x));
+  const Row mask = DropoutFactors(adapter.dropout, {row}, std::ssize(x));
+  const Row low = adapter.scale * Affine(mask * x, adapter.a);
+  const Row grad_low = adapter.scale * AffineBackward(low, adapter.b, grad_y, grad_b);
+  return mask * AffineBackward(mask * x, adapter.a, grad_low, grad_a);
+}
+
 Row Sigmoid(const Row& x) { return Perturbed(1.0 / (1.0 + std::exp(-x)), perturbation.in_float32); }
 
 Row Activate(Activation activation, const Row& x) {

@@ -6,6 +6,7 @@
 
 #include "base/dropout.h"
 #include "base/function_ref.h"
+#include "ops/adapter.h"
 #include "seqfuse/options.h"
 #include "seqfuse/tensor.h"
 
@@ -45,6 +46,11 @@ Row Affine(const Row& x, const Tensor& weight, const Tensor& bias = {});
 // Returns the gradient of x, and adds to those of the parameters.
 Row AffineBackward(const Row& x, const Tensor& weight, const Row& grad_y, const Tensor& grad_weight,
                    const Tensor& grad_bias = {});
+
+// The same two for an adapter's term in this row of a product, which is zero without an adapter.
+Row Adapted(const Adapter& adapter, int64_t row, const Row& x, int64_t outputs);
+Row AdaptedBackward(const Adapter& adapter, int64_t row, const Row& x, const Row& grad_y,
+                    const Tensor& grad_a, const Tensor& grad_b);
 
 Row Sigmoid(const Row& x);
 Row Activate(Activation activation, const Row& x);

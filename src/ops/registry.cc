@@ -44,6 +44,14 @@ std::span<const Description* const> PublicOperators() {
       &GruBackward::description(),
       &Rnn::description(),
       &RnnBackward::description(),
+      &SelectiveScan::description(),
+      &SelectiveScanBackward::description(),
+      &GatedDeltaRule::description(),
+      &GatedDeltaRuleBackward::description(),
+      &Conv1d::description(),
+      &Conv1dBackward::description(),
+      &Experts::description(),
+      &ExpertsBackward::description(),
   };
   return kOperators;
 }

@@ -134,6 +134,12 @@ std::string_view Description::CpuOnlyArgument(const void* tensors, const void* v
   return {};
 }
 
+bool Description::AllowsBFloat16(DType data, const void* values) const {
+  return data == DType::kBFloat16 || std::ranges::any_of(options, [&](const Option& option) {
+           return option.allows_bfloat16 && option.get(values) == OptionValue(true);
+         });
+}
+
 std::string Option::Expectation() const {
   constexpr std::array kTypes = {"", "a bool", "an integer", "a number"};
   std::string text = choices.empty() ? kTypes[type.index()] : "one of";

@@ -36,7 +36,7 @@ enum class Kind : uint8_t {
   kFlag,  // Any dtype; non-zero is true.
 };
 
-enum Trait : uint16_t {
+enum Trait : uint32_t {
   kOptional = 1 << 0,
   kConstant = 1 << 1,     // Has no gradient.
   kBroadcast = 1 << 2,    // Any axis may have extent 1.
@@ -53,6 +53,7 @@ enum Trait : uint16_t {
   kChecked = 1 << 13,     // A forward call has checked its values.
   kCpuOnly = 1 << 14,     // The GPU's kernels do not know it, so they refuse a call that gives it.
   kOpaque = 1 << 15,      // Only handed on to a part, which checks its shape and reads its format.
+  kNarrows = 1 << 16,     // Saved in bfloat16, if the call's products on a CPU may round to that.
 };
 
 // One axis of a shape pattern: the first of `choices` that is known. See Slot::pattern.
@@ -129,7 +130,7 @@ struct Option {
 // The extents of one call, by name.
 class Extents {
  public:
-  static constexpr int kCapacity = 24;
+  static constexpr int kCapacity = 32;
 
   explicit Extents(const std::vector<std::string>& names) : names_(&names) {}
   void Set(std::string_view name, int64_t extent);
@@ -158,6 +159,8 @@ struct Description {
 
   // Each hook may be empty. The backward operator shares them, so they allow for absent outputs.
   std::function<void(const void* options, Extents&)> bind_options;
+  // For extents that take arithmetic. A tracer's symbols cannot pass through it.
+  std::function<void(const void* tensors, const void* options, Extents&)> bind_tensors;
   std::function<bool(const void* options)> updates;
   Sharding (*sharding)(const void* options) = nullptr;
   std::function<void(const void* tensors, const void* options)> check;       // Reads no data.
@@ -184,6 +187,8 @@ struct Description {
   Place FindEntry(std::string_view entry) const;  // By Slot::EntryName(). Throws if there is none.
   // The name of a tensor or an option that keeps this call off a GPU, or nothing.
   std::string_view CpuOnlyArgument(const void* tensors, const void* values) const;
+  // Whether data of this dtype, or an option, lets products round their operands to bfloat16.
+  bool AllowsBFloat16(DType data, const void* values) const;
   bool is_backward() const { return forward != nullptr; }
 };
 

@@ -128,10 +128,7 @@ Plan::Plan(const Description& description, std::optional<int> implementation_ind
     trains_ |= argument.slot->role == Role::kSaved || argument.slot->has(kKept);
   }
   rounding_.allows_bfloat16 |=
-      rounding_.precision != Precision::kExact || data_ == DType::kBFloat16 ||
-      std::ranges::any_of(description.options, [&](const Option& option) {
-        return option.allows_bfloat16 && option.get(options) == OptionValue(true);
-      });
+      rounding_.precision != Precision::kExact || description.AllowsBFloat16(data_, options);
 
   const OnDevice current(device_);
   Context context;

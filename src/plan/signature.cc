@@ -83,6 +83,7 @@ Signature::Signature(const Description& description, const void* tensors, const 
       }
     }
   }
+  if (description.bind_tensors) description.bind_tensors(tensors, options, extents_);
 }
 
 void Signature::Bind(const Slot& slot, size_t entry, const Tensor& tensor) {
@@ -156,8 +157,11 @@ DType Signature::ExpectedDType(const Slot& slot, size_t entry) const {
       return data_;
     case Kind::kDataOrFloat32:
       return Model(slot, entry) ? Model(slot, entry).dtype : data_;
-    case Kind::kAccumulator:
-      return AccumulatorOf(data_);
+    case Kind::kAccumulator: {
+      const bool narrows = slot.has(kNarrows) && device_.type == DeviceType::kCpu &&
+                           data_ != DType::kFloat64 && description_.AllowsBFloat16(data_, options_);
+      return narrows ? DType::kBFloat16 : AccumulatorOf(data_);
+    }
     case Kind::kIndex:
     case Kind::kInt64:
       return DType::kInt64;
@@ -215,10 +219,11 @@ void Signature::CheckShape(const Slot& slot, size_t entry, const Tensor& tensor)
 void Signature::CheckDType(const Slot& slot, size_t entry, const Tensor& tensor) const {
   const DType usual = slot.kind == Kind::kDataOrFloat32 ? data_ : ExpectedDType(slot, entry);
   const bool narrows = slot.has(kCache) && slot.has(kConstant) && data_ == DType::kFloat32;
-  const DType other = narrows                             ? DType::kFloat16
-                      : slot.kind == Kind::kDataOrFloat32 ? AccumulatorOf(data_)
-                      : slot.kind == Kind::kIndex         ? DType::kInt32
-                                                          : usual;
+  const bool may_be_wide = slot.kind == Kind::kDataOrFloat32 || slot.has(kNarrows);
+  const DType other = narrows                     ? DType::kFloat16
+                      : may_be_wide               ? AccumulatorOf(data_)
+                      : slot.kind == Kind::kIndex ? DType::kInt32
+                                                  : usual;
   if (tensor.dtype == usual || tensor.dtype == other || slot.kind == Kind::kFlag) return;
   Fail(slot.EntryName(entry), " must have dtype ", usual,
        other == usual ? "" : Concat(" or ", other), ", got ", tensor.dtype);

@@ -101,10 +101,13 @@ class Draw(random.Random):
         self.tensors[name] = (torch.randn(rows, columns) / math.sqrt(columns)).to(self.dtype)
 
     def parameter(self, name, *shape):
-        """Optional, and perhaps wider than the data. A list has all its entries or none."""
+        """Optional. A list has all its entries or none."""
         if self.present.setdefault(slot_of(name), self.coin()):
-            values = 0.5 * torch.randn(shape) + ("scale" in name)
-            self.tensors[name] = values.to(self.choice([self.dtype, self.accumulator]))
+            self.wide(name, 0.5 * torch.randn(shape) + ("scale" in name))
+
+    def wide(self, name, values):
+        """Perhaps wider than the data."""
+        self.tensors[name] = values.to(self.choice([self.dtype, self.accumulator]))
 
     def integers(self, name, values):
         self.tensors[name] = torch.as_tensor(values).to(self.choice([torch.int32, torch.int64]))
@@ -187,6 +190,16 @@ class Draw(random.Random):
         self.option("epsilon", 0.1)
         self.option("normalize_before", True)
         return (self.option("norm", *NORMS) or default) != "none"
+
+    def adapters(self, *slots):
+        """Of those weights that the problem has."""
+        for slot in slots if self.extra() else ():
+            if slot in self.tensors and self.random() < 0.7:
+                (rows, columns), rank = self.tensors[slot].shape, self.randint(1, 3)
+                self.weight(slot.replace("weight", "lora_a"), rank, columns)
+                self.weight(slot.replace("weight", "lora_b"), rows, rank)
+        self.option("lora_scale", 0.5, -2.0)
+        self.option("lora_dropout", 0.25, 0.5)
 
     def attention(self):
         samples, queries, keys = self.randint(1, 3), self.randint(1, 6), self.choice([1, 4, 6, 37])
@@ -287,6 +300,87 @@ class Draw(random.Random):
         self.option("dropout_layer", 3)
         self.rates("dropout_rate", "act_dropout_rate")
         self.output_norm(width, has_norm)
+        self.adapters("weight1", "gate_weight", "weight2")
+
+    def experts(self):
+        leading, count, width, hidden = self.leading(), self.randint(1, 3), 6, self.choice([4, 18])
+        self.options["num_experts"] = count
+        self.data("x", *leading, width)
+        self.integers("chosen", torch.randint(count + 1, (*leading, self.randint(1, 2))))
+        self.wide("scores", torch.rand(self.tensors["chosen"].shape))
+        rows = count * hidden * (1 if self.option("gated", False) is False else 2)
+        self.weight("weight1", rows, width)
+        self.weight("weight2", count * width, hidden)
+        self.parameter("bias1", rows)
+        self.parameter("bias2", count * width)
+        self.option("activation", *ACTIVATIONS)
+
+    def conv1d(self):
+        batch, kernel_size, groups = (
+            self.randint(1, 2),
+            self.randint(1, 3),
+            self.option("groups", 2, 4) or 1,
+        )
+        inputs, outputs = self.choice([(4, 4), (4, 8), (8, 4)])
+        self.options["kernel_size"] = kernel_size
+        reach = (kernel_size - 1) * (self.option("dilation", 2) or 1)
+        order = -1 if self.option("channels_first", True) else 1
+        self.data("x", batch, *[reach + self.randint(1, 4), inputs][::order])
+        self.weight("weight", outputs, inputs // groups * kernel_size)
+        self.parameter("bias", outputs)
+        self.option("activation", *ACTIVATIONS)
+        if not self.option("causal", True):
+            self.option("padding", 1, 3)
+            self.option("padding_end", 0, 2)
+        elif self.coin():
+            self.data("history", batch, *[reach + 1, inputs][::order])
+            return self.wanted.append("next_history")
+        self.option("stride", 2, 3)
+
+    def scan(self, *state):
+        """What the linear recurrences share. Returns the batch and the steps."""
+        samples = batch = self.randint(1, 3)
+        steps = self.randint(1, 4)
+        if self.extra() and self.coin():
+            cuts = sorted(self.randint(0, steps) for _ in range(samples - 1))
+            self.integers("packed_lengths", torch.tensor([0, *cuts, steps]).diff())
+            batch = 1
+        elif self.extra():
+            self.integers("lengths", torch.randint(steps + 1, (batch,)))
+        if self.extra():
+            self.tensors["resets"] = torch.rand(batch, steps) < 0.4
+        self.parameter("state", samples, *state)
+        self.want("next_state")
+        return batch, steps
+
+    def selective_scan(self):
+        groups, heads, state_size = self.randint(1, 2), 4, 3
+        channels = heads * self.choice([1, 3])
+        tokens = self.scan(state_size, channels)
+        self.tensors = {"x": torch.randn(*tokens, channels).to(self.dtype)} | self.tensors
+        self.wide("dt", torch.rand(*tokens, heads))
+        self.wide("a", -torch.rand(heads, self.choice([1, state_size])))
+        for name in "bc":
+            self.data(name, *tokens, groups, state_size)
+        self.parameter("d", heads)
+        self.parameter("dt_bias", heads)
+        if self.coin():
+            self.data("z", *tokens, channels)
+        self.option("softplus", False)
+        self.option("dt_min", 0.3)
+        self.option("dt_max", 0.9)
+
+    def gated_delta_rule(self):
+        key_heads, heads, state_size, width = self.randint(1, 2), 2, 4, 3
+        tokens = self.scan(heads, state_size, width)
+        query, key = (0.5 * torch.randn(2, *tokens, key_heads, state_size)).to(self.dtype)
+        self.tensors = {"query": query.clone(), "key": key.clone()} | self.tensors
+        self.data("value", *tokens, heads, width)
+        self.wide("g", -torch.rand(*tokens, heads))
+        self.wide("beta", torch.rand(*tokens, heads))
+        self.option("scale", 0.3, -1.0)
+        self.option("normalize", True)
+        self.option("epsilon", 0.1)
 
     def layer_norm(self):
         leading, width = self.leading(), 7
@@ -321,6 +415,8 @@ class Draw(random.Random):
         self.option("dropout_layer", 2)
         self.rates("dropout")
         self.parameter("output_scale", width)
+        self.adapters("weight")
+        self.option("lora_index", 3)
 
     def linear_cross_entropy(self):
         leading, classes = self.leading(), self.choice([3, 70])
@@ -446,8 +542,11 @@ class Draw(random.Random):
         self.output_norm(d, has_norm)
         if "key_cache" not in self.tensors:
             self.relative(4, heads * head_dim)
-        if "key" in self.tensors:
-            return
+        if "key" not in self.tensors:
+            self.of_self_attention(batch, heads, queries, head_dim)
+        self.adapters(*(part + "_weight" for part in ("query", "key", "value", "qkv", "output")))
+
+    def of_self_attention(self, batch, heads, queries, head_dim):
         if self.extra():
             self.parameter("query_norm_scale", head_dim)
             self.parameter("key_norm_scale", head_dim)

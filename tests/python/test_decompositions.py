@@ -376,7 +376,7 @@ def test_torch_func(name):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(OPERATORS) - {"embedding", "layer_norm", "linear_cross_entropy"})
+    "name", [name for name in OPERATORS if any(s.is_seed for s in _native.operators[name].slots)]
 )
 def test_vmap_over_seeds_alone(name):
     problems = [problem for problem in covering(name) if "seed" in problem.tensors]
@@ -544,7 +544,13 @@ SPLITS = {
         "position_bias": 0,
     },
 }
-NORMS_OF_HEADS = ("query_norm_scale", "key_norm_scale")  # The kernels refuse to split them.
+
+
+def splittable(name, seed):
+    """The kernels refuse to split adapters, and the norms of heads."""
+    problem = draw(name, seed)
+    adapters = [entry for entry in problem.tensors if "lora" in entry]
+    return problem.without("query_norm_scale", "key_norm_scale", *adapters)
 
 
 def is_stacked(problem):
@@ -564,7 +570,7 @@ def shard_of(problem, rank):
 def check_shards_equal_the_kernels(name, rank):
     for seed in range(30):
         # The kernels refuse the gradient of a bias that the ranks share.
-        whole = draw(name, seed).without("score_bias", *NORMS_OF_HEADS)
+        whole = splittable(name, seed).without("score_bias")
         if is_stacked(whole):
             continue
         shard = shard_of(whole, rank)
@@ -584,7 +590,7 @@ def check_derivatives_equal_one_ranks(name, rank):
         return torch.func.jacrev(torch.func.grad(loss))(x), torch.func.hessian(loss)(x)
 
     for seed in range(5):
-        whole = draw(name, seed).without(*NORMS_OF_HEADS)
+        whole = splittable(name, seed)
         if not is_stacked(whole):
             assert_close(derivatives(shard_of(whole, rank)), derivatives(whole))
 
@@ -600,7 +606,7 @@ def check_a_shared_bias_has_one_ranks_gradient(rank):
 
 
 def check_ranks_drop_alike_without_a_seed(rank):
-    shard = shard_of(draw("feed_forward", 0).without("seed"), rank)
+    shard = shard_of(splittable("feed_forward", 0).without("seed"), rank)
     shard.options |= {"training": True, "dropout_rate": 0.5}
     torch.manual_seed(rank)
     outputs = [None, None]
@@ -617,7 +623,7 @@ if __name__ == "__main__":
         check_derivatives_equal_one_ranks(operator, dist.get_rank())
     check_a_shared_bias_has_one_ranks_gradient(dist.get_rank())
     check_ranks_drop_alike_without_a_seed(dist.get_rank())
-    shard = shard_of(draw("feed_forward", 0), dist.get_rank())
+    shard = shard_of(splittable("feed_forward", 0), dist.get_rank())
     assert_agree(by_decomposition(shard, through=compiled), by_kernels(shard))
     dist.barrier()
     print("done", flush=True)

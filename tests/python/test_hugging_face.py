@@ -145,11 +145,7 @@ def test_every_lora_adapter_gets_stocks_gradient(lora_first):
 
     stock = tiny("bert")
     ours = copy.deepcopy(stock)
-    ours = (
-        sf.accelerate(with_lora(ours), skip_padding=True)
-        if lora_first
-        else with_lora(sf.accelerate(ours))
-    )
+    ours = sf.accelerate(with_lora(ours)) if lora_first else with_lora(sf.accelerate(ours))
     actual = run(ours)
     assert len(actual[1]) == 12 and all(gradient.any() for gradient in actual[1])
     assert_close(actual, run(with_lora(stock)))

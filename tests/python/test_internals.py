@@ -70,6 +70,7 @@ def test_no_private_attribute_has_moved():
         *(model.config, model.encoder.layer[0], transformers.AttentionInterface()),
         *(transformers.utils.output_capturing, torch, torch.autograd.forward_ad),
         transformers.GenerationMixin,
+        *(transformers.integrations.moe, transformers.models.ergo.modeling_ergo.ErgoExperts),
     ]
     names = set()
     for tree in (TREES[file] for file in INTERNALS):

@@ -24,7 +24,7 @@ def _quickly():
 
 def test_every_module_with_weights_has_an_entry(convert):
     model = nn.Sequential(
-        nn.Conv1d(2, 3, 2), nn.Embedding(5, 4), nn.Linear(4, 5), nn.BatchNorm1d(2)
+        nn.Conv2d(2, 3, (1, 2)), nn.Embedding(5, 4), nn.Linear(4, 5), nn.BatchNorm1d(2)
     )
     model[2].weight, model.token = model[1].weight, nn.Parameter(torch.ones(6))
     assert sf.report(model).share == 0 and sf.report(model)[3].detail == "not accelerated"
@@ -59,7 +59,7 @@ def test_a_blocks_children_have_its_tier_and_share_its_row():
 
 
 def test_the_layers_of_an_unfused_block_say_so():
-    adapted = peft.get_peft_model(bert(), peft.LoraConfig(target_modules=["query"]))
+    adapted = peft.get_peft_model(bert(), peft.LoraConfig(target_modules=["query"], use_dora=True))
     entries = {e.name.partition("layer.0")[2]: e for e in sf.report(sf.accelerate(adapted))}
     adapter = entries[".attention.self.query.lora_A.default"]
     assert (adapter.tier, adapter.detail) == ("layer", "its block is not fused")

@@ -9,6 +9,10 @@ BREAK_EVEN: dict[str, float] = {
     "embedding": 1 << 18,
     "layer_norm": 1 << 17,
     "linear": 1 << 16,
+    # oneDNN's direct convolution is at the machine's limit too, so ours gains only on a weight of
+    # so many elements, which oneDNN reorders in every call, and in a call of so many multiply-adds.
+    "conv1d weight": 1 << 17,
+    "conv1d": 1 << 21,
 }
 
 # A linear layer with so few outputs leaves most lanes of our vectors idle.
@@ -27,6 +31,9 @@ LEAST_FOR_ONEDNN = 1 << 21
 # convolution is quicker, but for an input so small that its set-up takes most of its time.
 LEAST_PATCH_WIDTH = 8
 SMALL_PATCHED_INPUT = 1 << 13
+
+# The outputs from which our convolution of one channel is the quicker.
+LEAST_FROM_ONE_CHANNEL = 128
 
 # Stock draws a dropout mask on one thread, at 5 ns for each element. Below these sizes, our fixed
 # cost for a call or for a row undoes the gain.

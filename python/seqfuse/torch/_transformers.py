@@ -27,10 +27,12 @@ def _public(name: str) -> Any:
 AttentionInterface = _public(":AttentionInterface")
 AttentionMaskInterface = _public(":AttentionMaskInterface")
 Conv1D = _public(".pytorch_utils:Conv1D")
+Cache = _public(".cache_utils:Cache")
 DynamicCache = _public(".cache_utils:DynamicCache")
 DynamicLayer = _public(".cache_utils:DynamicLayer")
 DynamicSlidingWindowLayer = _public(".cache_utils:DynamicSlidingWindowLayer")
 EncoderDecoderCache = _public(".cache_utils:EncoderDecoderCache")
+LinearAttentionLayer = _public(".cache_utils:LinearAttentionLayer")
 StaticCache = _public(".cache_utils:StaticCache")
 StaticLayer = _public(".cache_utils:StaticLayer")
 StaticSlidingWindowLayer = _public(".cache_utils:StaticSlidingWindowLayer")
@@ -38,6 +40,7 @@ activations = _public(".activations:")
 loss_utils = _public(".loss.loss_utils:")
 masking_utils = _public(".masking_utils:")
 modeling_outputs = _public(".modeling_outputs:")
+moe = _public(".integrations.moe:")
 sdpa_attention = _public(".integrations.sdpa_attention:")
 _Config = _public(":PreTrainedConfig")
 _CheckpointingLayer = _public(".modeling_layers:GradientCheckpointingLayer")
@@ -82,6 +85,21 @@ def implementation_of(config: Any) -> str | None:
 def set_implementation(config: Any, name: str) -> None:
     """Of this config alone, and not of those inside it."""
     config._attn_implementation_internal = name
+
+
+def experts_implementation_of(experts: Any) -> str | None:
+    return getattr(experts.config, "_experts_implementation", None)
+
+
+def gate_of(experts: Any) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """What takes their first product to their second, unless it is activation(gate) * up."""
+    is_usual = type(experts)._apply_gate is getattr(moe, "_default_apply_gate", None)
+    return None if is_usual and "_apply_gate" not in experts.__dict__ else experts._apply_gate
+
+
+def output_norm_of(experts: Any) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None:
+    has_one = getattr(experts, "has_post_expert_norm", False)
+    return experts._apply_post_expert_norm if has_one else None
 
 
 def tables_of(registry: Any) -> list[dict[str, Any]]:

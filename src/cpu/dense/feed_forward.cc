@@ -9,7 +9,8 @@
 #define HWY_TARGET_INCLUDE "cpu/dense/feed_forward.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/matmul/matmul-inl.h"
+#include "cpu/dense/adapter-inl.h"
+#include "cpu/dense/feed_forward-inl.h"
 #include "cpu/simd/norm-inl.h"
 #include "cpu/simd/pointwise-inl.h"
 
@@ -47,11 +48,13 @@ HWY_NOINLINE HWY_FLATTEN void Normalize(const RowNorm& norm, const Matrix& x, co
 class ForwardPass {
  public:
   ForwardPass(const FeedForwardTensors& t, const FeedForwardOptions& options,
-              const Multiplier& multiply, const Tensor& y, int rank, Precision precision)
+              const Multiplier& multiply, const LowRanks& adapters, const Tensor& y, int rank,
+              Precision precision)
       : t_(t),
         y_(Matrix::Of(y)),
         options_(options),
         multiply_(multiply),
+        adapters_(adapters),
         precision_(precision),
         width_(t.x.shape[1]),
         pre_norm_(options.norm != Norm::kNone && options.normalize_before),
@@ -74,6 +77,8 @@ class ForwardPass {
       if (pre_norm_) Normalize(norm_, x, floats, some);
       Narrow(input, some);
     }
+    adapters_.first.Down(team, {floats, rows.begin});
+    adapters_.gate.Down(team, {floats, rows.begin});
     if (pre_norm_ || input.narrowed.narrowed()) team.Barrier();
     const Range all = {0, t_.weight1.shape[0]};
     Range unfinished = rows;
@@ -97,12 +102,14 @@ class ForwardPass {
         Narrow(hidden, mine);
         team.Barrier();
       }
-      multiply_(
-          team, {hidden.narrowed, hidden.weight, y_.Rows(rows), first > 0},
-          finishes && team.size() == 1 && slice.end == all.end ? Epilogue(finish) : Epilogue());
+      adapters_.second.Down(team, {hidden.floats, rows.begin, first});
+      const bool ends = finishes && team.size() == 1 && slice.end == all.end && !adapters_.second;
+      multiply_(team, {hidden.narrowed, hidden.weight, y_.Rows(rows), first > 0},
+                ends ? Epilogue(finish) : Epilogue());
       team.Barrier();
       first = slice.end;
     } while (first < all.end);
+    adapters_.second.Up(team, {y_.Rows(rows), rows.begin}, true);
     return unfinished;
   }
 
@@ -130,17 +137,25 @@ class ForwardPass {
   // hidden = dropout(activation(input · weight1')), or its gated form.
   void Expand(const Team& team, const Operand& input, int64_t first_row, Range slice,
               const Operand& hidden, const Matrix& ungated) const {
+    if (adapters_.first || adapters_.gate) {
+      adapters_.first.Up(team, {t_.gate_weight ? ungated : hidden.floats, first_row, slice.begin});
+      adapters_.gate.Up(team, {hidden.floats, first_row, slice.begin});
+      team.Barrier();
+    }
     const auto product = [&](const Matrix& left, const Matrix& weight, const Tensor& bias,
-                             const Tensor& saved, const Matrix& out, bool last) {
+                             const LowRank& adapter, const Tensor& saved, const Matrix& out,
+                             bool last) {
       const auto finish = [&](Range rows, Range columns) {
         const Range global = columns + slice.begin;
         for (int64_t i = rows.begin; i < rows.end; ++i) {
           float* values = out.At(i, columns.begin);
-          PrefetchRow(saved.pointer<float>(first_row + i + multiply_.tile_rows(), global.begin),
-                      columns.size());
-          ActivateRow(last ? options_.activation : Activation::kNone, precision_, values,
-                      bias.pointer<float>(global.begin),
-                      saved.pointer<float>(first_row + i, global.begin), columns.size());
+          const float* shift = bias.pointer<float>(global.begin);
+          if (saved) {
+            if (shift) AddRow(std::exchange(shift, nullptr), values, columns.size());
+            Save(values, saved, first_row + i, global);
+          }
+          ActivateRow(last ? options_.activation : Activation::kNone, precision_, values, shift,
+                      nullptr, columns.size());
           if (!last) continue;
           if (t_.gate_weight)
             MultiplyRows(values, ungated.At(i, columns.begin), values, columns.size());
@@ -149,9 +164,9 @@ class ForwardPass {
         }
         if (last && team.size() == 1 && columns.end == slice.size()) Narrow(hidden, rows);
       };
-      multiply_(team, {left, weight.Columns(slice), out}, finish);
+      multiply_(team, {left, weight.Columns(slice), out, bool(adapter)}, finish);
     };
-    product(input.narrowed, input.weight, t_.bias1, t_.saved_hidden,
+    product(input.narrowed, input.weight, t_.bias1, adapters_.first, t_.saved_hidden,
             t_.gate_weight ? ungated : hidden.floats, !t_.gate_weight);
     if (!t_.gate_weight) return;
     const Matrix gate = Matrix::OfWeight(t_.gate_weight);
@@ -160,8 +175,16 @@ class ForwardPass {
     // are not if the second half of a stacked weight starts within a panel, or narrows the input
     // for itself.
     if (!alike || !Multiplier::CutsAlike(input.weight, gate)) team.Barrier();
-    product(alike ? input.narrowed : input.floats, gate, t_.gate_bias, t_.saved_gate, hidden.floats,
-            true);
+    product(alike ? input.narrowed : input.floats, gate, t_.gate_bias, adapters_.gate,
+            t_.saved_gate, hidden.floats, true);
+  }
+
+  HWY_NOINLINE void Save(const float* values, const Tensor& saved, int64_t row,
+                         Range columns) const {
+    WithFloatType(saved.dtype, [&]<class T>(T) {
+      PrefetchRow(saved.pointer<T>(row + multiply_.tile_rows(), columns.begin), columns.size());
+      CopyRow(values, saved.pointer<T>(row, columns.begin), columns.size());
+    });
   }
 
   void FinishRows(Range rows) const {
@@ -196,6 +219,7 @@ class ForwardPass {
   Matrix y_;
   const FeedForwardOptions& options_;
   const Multiplier& multiply_;
+  const LowRanks& adapters_;
   Precision precision_;
   int64_t width_;
   bool pre_norm_;
@@ -229,10 +253,11 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& given,
                                 SharedMatrix(context, ungated_rows, shared_slice),
                                 SharedMatrix(context, narrow_rows, NarrowWidth(width)),
                                 SharedMatrix(context, narrow_rows, NarrowWidth(shared_slice))};
+  const LowRanks adapters(context, {t, options}, multiply, rows);
   const SumOverRanks sum(context, t.y);
   if (context.planning()) return;
 
-  const ForwardPass pass(t, options, multiply, sum.part(), context.ring().rank(),
+  const ForwardPass pass(t, options, multiply, adapters, sum.part(), context.ring().rank(),
                          context.precision());
   const int64_t rows_to_work_alone = in_words ? kRowsToWorkAlone / 2 : kRowsToWorkAlone;
   const int threads = ThreadsFor(context.threads(), 2 * ProductCycles(rows, width, hidden));
@@ -260,5 +285,5 @@ void FeedForwardKernel(Context& context, const FeedForwardTensors& given,
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-SEQFUSE_EXPORT(seqfuse::FeedForward, FeedForwardKernel)
+SEQFUSE_EXPORT(seqfuse::FeedForward, FeedForwardKernel, .any_dtype = "saved_hidden saved_gate")
 #endif

@@ -9,7 +9,8 @@
 #define HWY_TARGET_INCLUDE "cpu/dense/feed_forward_backward.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/matmul/matmul-inl.h"
+#include "cpu/dense/adapter-inl.h"
+#include "cpu/dense/feed_forward-inl.h"
 #include "cpu/simd/norm-inl.h"
 #include "cpu/simd/pointwise-inl.h"
 
@@ -38,7 +39,8 @@ class Branch {
         grad_hidden_(SharedMatrix(context, grad_output_.rows, hidden_.columns)),
         grad_gate_(SharedMatrix(context, forward_.gate_weight ? hidden_.rows : 0, hidden_.columns)),
         scale_terms_(SharedMatrix(context, grad_.output_scale ? grad_output_.rows : 0, width_)),
-        multiply_(context) {}
+        multiply_(context),
+        adapters_(context, {forward_, options}, multiply_, rows_, true) {}
 
   // `grad_input` may be `grad_sum`, and is added to if it says so.
   void Run(int threads, const Tensor& input, const Tensor& grad_sum,
@@ -54,6 +56,11 @@ class Branch {
           const float* gradient = ThroughScale(grad_sum.pointer<float>(first + i), i, first + i);
           DropRow(output_dropout, {first + i}, {0, width_}, gradient, grad_output_.At(i));
         }
+        const Window x = {Matrix::Of(input).Rows(rows), first};
+        const Window grad_output = {grad_output_.Rows(rows - first), first};
+        if (grad_.lora_b1) adapters_.first.Down(team, x);
+        if (grad_.gate_lora_b) adapters_.gate.Down(team, x);
+        adapters_.second.BackThroughUp(team, grad_output);
         team.Barrier();
         SumRows(team, grad_output_.Rows(rows - first), grad_.bias2.pointer<float>(), first > 0);
         if (grad_.output_scale)
@@ -62,6 +69,8 @@ class Branch {
         for (int64_t column = 0; column < std::max<int64_t>(hidden_width_, 1); column += kSlice) {
           RunSlice(team, rows, Range{0, hidden_width_}.From(column, kSlice), input, grad_input);
         }
+        if (adapters_.first || adapters_.gate || adapters_.second)
+          FinishAdapters(team, x, grad_output, grad_input);
       }
     });
   }
@@ -84,8 +93,16 @@ class Branch {
     };
     const Matrix grad_output = grad_output_.Rows({0, rows.size()});
     const Dropout dropout = HiddenDropout(forward_, options_, rank_);
+    const auto window = [&](const Matrix& values) {
+      return Window{values, rows.begin, slice.begin};
+    };
+    if (adapters_.second) {
+      adapters_.second.BackThroughDown(team, window(corner(grad_hidden_)));
+      team.Barrier();
+    }
     multiply_(team,
-              {grad_output, Matrix::Of(forward_.weight2).Columns(slice), corner(grad_hidden_)},
+              {grad_output, Matrix::Of(forward_.weight2).Columns(slice), corner(grad_hidden_),
+               bool(adapters_.second)},
               [&](Range some, Range columns) {
                 for (int64_t i = some.begin; i < some.end; ++i) {
                   ThroughActivation(dropout, i, columns, rows.begin + i, columns + slice.begin);
@@ -98,6 +115,12 @@ class Branch {
       multiply_(team, {grad_output.Transposed(), corner(hidden_),
                        Matrix::Of(grad_.weight2).Columns(slice), later_rows});
     }
+    if (grad_.lora_b2) adapters_.second.Down(team, window(corner(hidden_)));
+    adapters_.second.GradientOfA(team, window(corner(hidden_)), grad_.lora_a2);
+    adapters_.first.BackThroughUp(team, window(corner(grad_hidden_)));
+    adapters_.first.GradientOfB(team, window(corner(grad_hidden_)), grad_.lora_b1);
+    adapters_.gate.BackThroughUp(team, window(corner(grad_gate_)));
+    adapters_.gate.GradientOfB(team, window(corner(grad_gate_)), grad_.gate_lora_b);
     const auto first_product = [&](const Matrix& gradient, const Tensor& weight,
                                    const Tensor& grad_weight, const Tensor& grad_bias, bool add) {
       if (grad_weight) {
@@ -119,20 +142,41 @@ class Branch {
     team.Barrier();
   }
 
+  // What needs a sum over all the slices.
+  void FinishAdapters(const Team& team, const Window& x, const Window& grad_output,
+                      const Tensor& grad_input) const {
+    adapters_.second.GradientOfB(team, grad_output, grad_.lora_b2);
+    adapters_.first.GradientOfA(team, x, grad_.lora_a1);
+    adapters_.gate.GradientOfA(team, x, grad_.gate_lora_a);
+    if (grad_input) {
+      const Window grad_x = {Matrix::Of(grad_input).Rows(x.rows()), x.first_row};
+      adapters_.first.BackThroughDown(team, grad_x, true);
+      adapters_.gate.BackThroughDown(team, grad_x, true);
+    }
+    team.Barrier();
+  }
+
+  // A piece of a saved row as floats, in `room` if it has to be widened.
+  const float* Saved(const Tensor& saved, int64_t row, Range columns, float* room) const {
+    if (!saved) return nullptr;
+    WithFloatType(saved.dtype, [&]<class T>(T) {
+      PrefetchRow(saved.pointer<T>(row + multiply_.tile_rows(), columns.begin), columns.size());
+      if constexpr (sizeof(T) == 2)
+        CopyRow(saved.pointer<T>(row, columns.begin), room, columns.size());
+    });
+    return saved.dtype == DType::kFloat32 ? saved.pointer<float>(row, columns.begin) : room;
+  }
+
   // Turns the gradient of a piece of a hidden row into those of its pre-activations, and recomputes
   // the piece itself. `i` and `local` place it in scratch; `row` and `columns` in the whole.
   void ThroughActivation(const Dropout& dropout, int64_t i, Range local, int64_t row,
                          Range columns) const {
-    float factors[kMostColumns], slopes[kMostColumns];
+    float factors[kMostColumns], slopes[kMostColumns], widened[2][kMostColumns];
     float* hidden = hidden_.At(i, local.begin);
     float* gradient = grad_hidden_.At(i, local.begin);
     float* grad_gate = grad_gate_.At(i, local.begin);
-    const float* linear = forward_.saved_hidden.pointer<float>(row, columns.begin);
-    const float* gate = forward_.saved_gate.pointer<float>(row, columns.begin);
-    for (const Tensor* saved : {&forward_.saved_hidden, &forward_.saved_gate}) {
-      PrefetchRow(saved->pointer<float>(row + multiply_.tile_rows(), columns.begin),
-                  columns.size());
-    }
+    const float* linear = Saved(forward_.saved_hidden, row, columns, widened[0]);
+    const float* gate = Saved(forward_.saved_gate, row, columns, widened[1]);
     PrefetchRow(hidden_.At(i + multiply_.tile_rows(), local.begin), columns.size());
     DropRow(dropout, {row}, columns, nullptr, factors);
     DifferentiateRow(options_.activation, gate ? gate : linear, hidden, slopes, columns.size());
@@ -157,6 +201,7 @@ class Branch {
   int64_t rows_, width_, hidden_width_;
   Matrix grad_output_, hidden_, grad_hidden_, grad_gate_, scale_terms_;
   Multiplier multiply_;
+  LowRanks adapters_;
 };
 
 }  // namespace
@@ -224,5 +269,6 @@ void FeedForwardBackwardKernel(Context& context, const Backward<FeedForwardTenso
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-SEQFUSE_EXPORT(seqfuse::FeedForwardBackward, FeedForwardBackwardKernel)
+SEQFUSE_EXPORT(seqfuse::FeedForwardBackward, FeedForwardBackwardKernel,
+               .any_dtype = "saved_hidden saved_gate")
 #endif

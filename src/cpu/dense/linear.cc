@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "cpu/dense/linear.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/matmul/matmul-inl.h"
+#include "cpu/dense/adapter-inl.h"
 #include "cpu/simd/pointwise-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -28,8 +28,9 @@ HWY_INLINE void Deliver(float* sums, const Tensor& y, int64_t row, Range columns
 void LinearKernel(Context& context, const LinearTensors& t, const LinearOptions& options) {
   const Multiplier multiply(context);
   const Matrix weight = Matrix::OfWeight(t.weight);
-  const Tensor x =
-      multiply.Reads(t.x.dtype, weight) ? t.x : context.Scratch(DType::kFloat32, t.x.shape);
+  const LowRank adapter(context, AdapterOf(t, options), multiply, t.x.shape[0]);
+  const bool reads_x = adapter ? t.x.dtype == DType::kFloat32 : multiply.Reads(t.x.dtype, weight);
+  const Tensor x = reads_x ? t.x : context.Scratch(DType::kFloat32, t.x.shape);
   const SumOverRanks sum(context, t.y);
   // Unless the sums can lie in y, each strip of them is copied there while it is still in cache.
   const Tensor& part = sum.part();
@@ -38,7 +39,7 @@ void LinearKernel(Context& context, const LinearTensors& t, const LinearOptions&
   if (context.planning()) return;
 
   if (x.dtype != t.x.dtype) CopyView(t.x, x, context.threads(), CopyFloats);
-  const Product product = {.left = Matrix::Of(x), .right = weight, .out = Matrix::Of(sums)};
+  const Product product = {Matrix::Of(x), weight, Matrix::Of(sums), bool(adapter)};
   const Dropout dropout = OutputDropout(t, options);
   const auto finish = [&](Range rows, Range columns) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -58,6 +59,11 @@ void LinearKernel(Context& context, const LinearTensors& t, const LinearOptions&
   const double cycles = ProductCycles(t.x.shape[0], t.x.shape[1], t.y.shape[1]);
   const int threads = ThreadsFor(context.threads(), cycles);
   Parallel(threads, [&](const Team& team) {
+    if (adapter) {
+      adapter.Down(team, {product.left});
+      adapter.Up(team, {product.out});
+      team.Barrier();
+    }
     multiply(team, product, context.sharded() ? Epilogue() : finish);
   });
   if (!context.sharded()) return;
@@ -78,6 +84,7 @@ void LinearBackwardKernel(Context& context, const Backward<LinearTensors>& t,
   const Matrix scale_terms = SharedMatrix(context, grad.output_scale ? rows : 0, width);
   const PrivateMatrix derivatives(context, activates ? 2 : 0, width);
   const Multiplier multiply(context);
+  const LowRank adapter(context, AdapterOf(forward, options), multiply, rows, true);
   if (context.planning()) return;
 
   CopyView(grad.y, grad.residual, context.threads(), CopyFloats);
@@ -97,9 +104,14 @@ void LinearBackwardKernel(Context& context, const Backward<LinearTensors>& t,
         MultiplyRows(gradient, forward.output_scale.pointer<float>(), gradient, width);
       MultiplyRows(gradient, scratch.At(1), gradient, width);
     }
+    if (grad.lora_b) adapter.Down(team, {Matrix::Of(forward.x)});
+    adapter.BackThroughUp(team, {grad_product});
+    if (grad.x) adapter.BackThroughDown(team, {Matrix::Of(grad.x)}, grad.x.accumulate);
     team.Barrier();
-    multiply(team,
-             {grad_product, Matrix::Of(forward.weight), Matrix::Of(grad.x), grad.x.accumulate});
+    adapter.GradientOfB(team, {grad_product}, grad.lora_b);
+    adapter.GradientOfA(team, {Matrix::Of(forward.x)}, grad.lora_a);
+    multiply(team, {grad_product, Matrix::Of(forward.weight), Matrix::Of(grad.x),
+                    grad.x.accumulate || adapter});
     multiply(team, {grad_product.Transposed(), Matrix::Of(forward.x), Matrix::Of(grad.weight),
                     grad.weight.accumulate});
     SumRows(team, grad_product, grad.bias.pointer<float>());

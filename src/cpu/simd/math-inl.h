@@ -91,6 +91,18 @@ HWY_INLINE Vec Odds(Vec x) {
 
 HWY_INLINE Vec Sigmoid(Vec x) { return Splat(1) / (Odds(x) + Splat(1)); }
 
+// ExpOfNonPositive() for any x. It is infinite from 88.4 on.
+HWY_INLINE Vec Exp(Vec x) { return ExpOfNonPositive(AtMost(x, Splat(89))); }
+
+// ln(1 + e^x) = max(x, 0) + ln(1 + e^-|x|), and ln(1 + e) = 2 artanh(e / (2 + e)). That quotient is
+// at most 1/3, where the series ends within 2e-8 of itself.
+HWY_INLINE Vec Softplus(Vec x) {
+  const Vec e = Odds(hn::Abs(x)), s = e / (e + Splat(2));
+  const Vec series =
+      Polynomial(s * s, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9, 2.0f / 11, 2.0f / 13);
+  return hn::MulAdd(s, series, AtLeast(x, Zero()));
+}
+
 // (e^2x - 1) / (e^2x + 1), with the numerator formed so that nothing cancels near 0.
 HWY_INLINE Vec Tanh(Vec x) {
   const Exponential e = SplitExp<2>(AtMost(AtLeast(x, Splat(-10)), Splat(10)));

@@ -30,6 +30,9 @@ void CheckBlock(const T& t, const Options& options) {
   CheckOutputScale(t.output_scale, t.weight1.shape[1]);
   CheckOutputNorm(t.output_norm_scale, t.weight1.shape[1], t.output_scale,
                   options.norm != Norm::kNone && !options.normalize_before);
+  CheckAdapter("weight1", t.weight1, t.lora_a1, t.lora_b1, t.seed, options);
+  CheckAdapter("gate_weight", t.gate_weight, t.gate_lora_a, t.gate_lora_b, t.seed, options);
+  CheckAdapter("weight2", t.weight2, t.lora_a2, t.lora_b2, t.seed, options);
 }
 
 }  // namespace
@@ -46,14 +49,21 @@ const Description& Describe<T>() {
                 Input("weight2", &T::weight2, kData, "width activated", kWeight),
                 Bias("bias2", &T::bias2, "width"),
                 NormParameter("norm_scale", &T::norm_scale, "width"),
-                NormParameter("norm_shift", &T::norm_shift, "width"), Seed(&T::seed),
+                NormParameter("norm_shift", &T::norm_shift, "width"),
+                Seed(&T::seed),
                 Output("y", &T::y, kData, "... width"),
-                Saved("saved_hidden", &T::saved_hidden, kAccumulator, "... hidden"),
-                Saved("saved_gate", &T::saved_gate, kAccumulator, "... gates|0"),
+                Saved("saved_hidden", &T::saved_hidden, kAccumulator, "... hidden", kNarrows),
+                Saved("saved_gate", &T::saved_gate, kAccumulator, "... gates|0", kNarrows),
                 Saved("saved_sum", &T::saved_sum, kAccumulator, "... no_post_norm|width"),
                 OutputScale(&T::output_scale),
                 Saved("saved_unscaled", &T::saved_unscaled, kAccumulator, "... scaled|0"),
-                OutputNormScale(&T::output_norm_scale, "scaled")},
+                OutputNormScale(&T::output_norm_scale, "scaled"),
+                Lora("lora_a1", &T::lora_a1, "rank1 width"),
+                Lora("lora_b1", &T::lora_b1, "hidden rank1"),
+                Lora("gate_lora_a", &T::gate_lora_a, "gate_rank width"),
+                Lora("gate_lora_b", &T::gate_lora_b, "hidden gate_rank"),
+                Lora("lora_a2", &T::lora_a2, "rank2 activated"),
+                Lora("lora_b2", &T::lora_b2, "width rank2")},
       .options = {ActivationChoice(&Options::activation),
                   Field("dropout_rate", &Options::dropout_rate),
                   Field("act_dropout_rate", &Options::act_dropout_rate),
@@ -63,7 +73,8 @@ const Description& Describe<T>() {
                   Field("add_residual", &Options::add_residual), Training(&Options::training),
                   DropoutLayer(&Options::dropout_layer), RankCount(&Options::nranks),
                   RingId(&Options::ring_id), StackedGate(&Options::stacked_gate),
-                  AllowBFloat16(&Options::allow_bfloat16), ZeroCentered(&Options::zero_centered)},
+                  AllowBFloat16(&Options::allow_bfloat16), ZeroCentered(&Options::zero_centered),
+                  LoraScale(&Options::lora_scale), Field("lora_dropout", &Options::lora_dropout)},
       .bind_options = BindOptions,
       .check = CheckBlock,
   });

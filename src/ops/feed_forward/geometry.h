@@ -21,6 +21,8 @@ inline FeedForwardTensors Unstacked(const FeedForwardTensors& given,
   };
   split(t.weight1, t.gate_weight, of_outputs);
   split(t.bias1, t.gate_bias, of_outputs);
+  split(t.lora_b1, t.gate_lora_b, of_outputs);
+  t.gate_lora_a = AddTo(t.lora_a1);  // Both halves have a part in its gradient.
   split(t.saved_hidden, t.saved_gate, [](const Tensor& rows, int64_t half) {
     return rows.Slice(1, half * rows.shape[1] / 2, rows.shape[1] / 2);
   });

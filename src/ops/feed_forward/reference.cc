@@ -27,9 +27,10 @@ struct Hidden {
       : mask(DropoutFactors(HiddenDropout(t, options, rank), {row}, t.weight1.shape[0])),
         u(Read(t.x, {row})) {
     if (HasNorm(options, true)) u = NormOf(u, options).Forward(t.norm_scale, t.norm_shift);
-    a = Affine(u, t.weight1, t.bias1);
+    const FeedForwardAdapters adapters(t, options);
+    a = Affine(u, t.weight1, t.bias1) + Adapted(adapters.first, row, u, t.weight1.shape[0]);
     if (t.gate_weight) {
-      gate = Affine(u, t.gate_weight, t.gate_bias);
+      gate = Affine(u, t.gate_weight, t.gate_bias) + Adapted(adapters.gate, row, u, std::ssize(a));
       h = mask * Activate(options.activation, gate) * a;
     } else {
       h = mask * Activate(options.activation, a);
@@ -50,7 +51,9 @@ void Run(Context& context, const FeedForwardTensors& given, const FeedForwardOpt
     const Hidden hidden(t, options, context.ring().rank(), row);
     Write(t.saved_hidden, {row}, hidden.a);
     Write(t.saved_gate, {row}, hidden.gate);
-    Write(product.part(), {row}, Affine(hidden.h, t.weight2));
+    Write(product.part(), {row},
+          Affine(hidden.h, t.weight2) +
+              Adapted(FeedForwardAdapters(t, options).second, row, hidden.h, t.x.shape[1]));
   }
   product.Reduce();
   for (int64_t row = 0; row < t.x.shape[0]; ++row) {
@@ -75,6 +78,9 @@ void Run(Context& context, const Backward<FeedForwardTensors>& t,
   if (context.planning()) return;
   Zero({grad.weight1, grad.bias1, grad.gate_weight, grad.gate_bias, grad.weight2, grad.bias2,
         grad.norm_scale, grad.norm_shift, grad.output_scale, grad.output_norm_scale, grad.x});
+  Zero(
+      {grad.lora_a1, grad.lora_b1, grad.gate_lora_a, grad.gate_lora_b, grad.lora_a2, grad.lora_b2});
+  const FeedForwardAdapters adapters(forward, options);
   const auto through_norm = [&](bool before, int64_t row, const Row& gradient) {
     if (!HasNorm(options, before)) return gradient;
     return NormOf(Read(before ? forward.x : forward.saved_sum, {row}), options)
@@ -91,20 +97,24 @@ void Run(Context& context, const Backward<FeedForwardTensors>& t,
       grad_unscaled = OutputNormOf(unscaled, options)
                           .Backward(forward.output_norm_scale, grad_r, grad.output_norm_scale, {});
     }
+    const Row grad_product = OutputMask(forward, options, row) * grad_unscaled;
     const Row grad_h =
-        hidden.mask * AffineBackward(hidden.h, forward.weight2,
-                                     OutputMask(forward, options, row) * grad_unscaled,
-                                     grad.weight2, grad.bias2);
+        hidden.mask *
+        (AffineBackward(hidden.h, forward.weight2, grad_product, grad.weight2, grad.bias2) +
+         AdaptedBackward(adapters.second, row, hidden.h, grad_product, grad.lora_a2, grad.lora_b2));
     const Row grad_a =
         grad_h * (forward.gate_weight ? Activate(options.activation, hidden.gate)
                                       : ActivationSlope(options.activation, hidden.a));
     Write(grad_u.part(), {row},
-          AffineBackward(hidden.u, forward.weight1, grad_a, grad.weight1, grad.bias1));
+          AffineBackward(hidden.u, forward.weight1, grad_a, grad.weight1, grad.bias1) +
+              AdaptedBackward(adapters.first, row, hidden.u, grad_a, grad.lora_a1, grad.lora_b1));
     if (forward.gate_weight) {
       const Row grad_gate = grad_h * hidden.a * ActivationSlope(options.activation, hidden.gate);
       Add(grad_u.part(), {row},
           AffineBackward(hidden.u, forward.gate_weight, grad_gate, grad.gate_weight,
-                         grad.gate_bias));
+                         grad.gate_bias) +
+              AdaptedBackward(adapters.gate, row, hidden.u, grad_gate, grad.gate_lora_a,
+                              grad.gate_lora_b));
     }
     if (options.add_residual) Add(grad.x, {row}, grad_r);
   }

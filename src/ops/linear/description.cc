@@ -18,11 +18,14 @@ const Description& Describe<LinearTensors>() {
                 Seed(&T::seed), Output("y", &T::y, kData, "... out"),
                 Saved("saved_pre_activation", &T::saved_pre_activation, kAccumulator,
                       "... scaled|unused|out"),
-                OutputScale(&T::output_scale)},
+                OutputScale(&T::output_scale), Lora("lora_a", &T::lora_a, "rank in"),
+                Lora("lora_b", &T::lora_b, "out rank")},
       .options = {ActivationChoice(&Options::activation), Field("dropout", &Options::dropout),
                   Training(&Options::training), DropoutLayer(&Options::dropout_layer),
                   RankCount(&Options::nranks), RingId(&Options::ring_id),
-                  AllowBFloat16(&Options::allow_bfloat16)},
+                  AllowBFloat16(&Options::allow_bfloat16), LoraScale(&Options::lora_scale),
+                  Field("lora_dropout", &Options::lora_dropout),
+                  Field("lora_index", &Options::lora_index, 0, Dropout::kMaxHeads - 1)},
       .bind_options =
           [](const Options& options, Extents& extents) {
             if (options.activation == Activation::kNone) extents.Set("unused", 0);
@@ -31,6 +34,7 @@ const Description& Describe<LinearTensors>() {
           [](const T& t, const Options& options) {
             CheckSeed(t.seed, options.training && options.dropout > 0);
             CheckOutputScale(t.output_scale, t.weight.shape[0]);
+            CheckAdapter("weight", t.weight, t.lora_a, t.lora_b, t.seed, options);
           },
   });
   return description;

@@ -87,6 +87,26 @@ class Block {
     return t.qkv_bias ? Unstack(t.qkv_bias) : Triple{t.query_bias, t.key_bias, t.value_bias};
   }
 
+  bool AdaptsInputs() const {
+    return t_.query_lora_a || t_.key_lora_a || t_.value_lora_a || t_.qkv_lora_a;
+  }
+  // Gives projection i its adapter, or that adapter's gradients. A stacked one serves all three.
+  void Adapt(int i, const Tensors& t, LinearTensors& projection) const {
+    if (!AdaptsInputs()) return;
+    projection.lora_a = Triple{t.query_lora_a, t.key_lora_a, t.value_lora_a}[i];
+    projection.lora_b = Triple{t.query_lora_b, t.key_lora_b, t.value_lora_b}[i];
+    if (t.qkv_lora_a) projection.lora_a = t.qkv_lora_a;
+    if (t.qkv_lora_b) projection.lora_b = Unstack(t.qkv_lora_b)[i];
+    if (&t == &t_) projection.seed = t.seed;
+  }
+  LinearOptions ProjectionOptions(int i) const {
+    return {.training = options_.training,
+            .dropout_layer = options_.dropout_layer,
+            .lora_scale = options_.lora_scale,
+            .lora_dropout = options_.lora_dropout,
+            .lora_index = t_.qkv_lora_a ? 0 : i};
+  }
+
   // [batch, tokens, heads * width] as [batch, heads, tokens, width].
   static Tensor Heads(const Tensor& rows, int64_t heads) {
     return rows.Unflattened(2, heads, rows.shape[2] / heads).Transposed(1, 2);
@@ -170,6 +190,8 @@ class Block {
             .bias = t_.output_bias,
             .output_scale = t_.output_scale,
             .seed = t_.seed,
+            .lora_a = t_.output_lora_a,
+            .lora_b = t_.output_lora_b,
             .saved_pre_activation = t_.saved_unscaled};
   }
   LinearOptions OutputOptions() const {
@@ -177,7 +199,10 @@ class Block {
             .training = options_.training,
             .dropout_layer = options_.dropout_layer,
             .nranks = options_.nranks,
-            .ring_id = options_.ring_id};
+            .ring_id = options_.ring_id,
+            .lora_scale = options_.lora_scale,
+            .lora_dropout = options_.lora_dropout,
+            .lora_index = 3};
   }
   LayerNormOptions NormOptions() const {
     return {options_.epsilon, options_.norm == Norm::kRms, options_.zero_centered};
@@ -392,15 +417,17 @@ void Compose(Context& context, const Tensors& t, const Options& options) {
     biases[1] = {};
     context.AllowRoundedScores();
   }
-  if (!t.key && !t.value && NarrowsActivations(weights[0])) {
+  if (!t.key && !t.value && NarrowsActivations(weights[0]) && !block.AdaptsInputs()) {
     context.Run<Projections>({inputs[0], weights[0], weights[1], weights[2], biases[0], biases[1],
                               biases[2], block.projected[0], block.projected[1],
                               block.projected[2]});
   } else {
     for (int i = 0; i < 3; ++i) {
       if (block.projected[i].size() == 0) continue;  // As when a cache has all the keys already.
-      context.Run<Linear>(
-          {.x = inputs[i], .weight = weights[i], .bias = biases[i], .y = block.projected[i]});
+      LinearTensors projection = {
+          .x = inputs[i], .weight = weights[i], .bias = biases[i], .y = block.projected[i]};
+      block.Adapt(i, t, projection);
+      context.Run<Linear>(projection, block.ProjectionOptions(i));
     }
   }
   for (int i = 0; i < 2; ++i) block.NormalizeAndRotate(i);
@@ -472,6 +499,8 @@ void Compose(Context& context, const Backward<Tensors>& t, const Options& option
                                .bias = grad.output_bias,
                                .residual = block.post_norm ? Tensor() : grad_residual,
                                .output_scale = grad.output_scale,
+                               .lora_a = grad.output_lora_a,
+                               .lora_b = grad.output_lora_b,
                                .y = grad_y};
   if (block.post_norm) {
     norm.x = block.Rows(query, options.d_model, forward.saved_output);
@@ -505,15 +534,19 @@ void Compose(Context& context, const Backward<Tensors>& t, const Options& option
   Triple turns = partial.parts();
   for (int i = 0; i < 3; ++i) {
     const int source = i == 2 && forward.value ? 2 : i > 0 && forward.key ? 1 : 0;
-    const bool clears = source > 0 && hides_keys && grad_weights[i];
-    context.Run<LinearBackward>(
-        {.forward = {.x = clears ? block.Cleared(inputs[i], {}, grad_projected[i]) : inputs[i],
-                     .weight = weights[i],
-                     .bias = biases[i]},
-         .grad = {.x = TakeTurn(turns[source]),
-                  .weight = grad_weights[i],
-                  .bias = grad_biases[i],
-                  .y = grad_projected[i]}});
+    const bool clears = source > 0 && hides_keys && (grad_weights[i] || block.AdaptsInputs());
+    Backward<LinearTensors> projection = {
+        .forward = {.x = clears ? block.Cleared(inputs[i], {}, grad_projected[i]) : inputs[i],
+                    .weight = weights[i],
+                    .bias = biases[i]},
+        .grad = {.x = TakeTurn(turns[source]),
+                 .weight = grad_weights[i],
+                 .bias = grad_biases[i],
+                 .y = grad_projected[i]}};
+    block.Adapt(i, forward, projection.forward);
+    block.Adapt(i, grad, projection.grad);
+    projection.grad.lora_a.accumulate |= grad.qkv_lora_a && i > 0;
+    context.Run<LinearBackward>(projection, block.ProjectionOptions(i));
   }
 
   partial.Reduce({options.nranks, options.ring_id});

@@ -37,6 +37,11 @@ void CheckParameters(const T& t, const Options& options) {
   CheckOutputScale(t.output_scale, options.d_model);
   CheckOutputNorm(t.output_norm_scale, options.d_model, t.output_scale,
                   options.norm != Norm::kNone && !options.normalize_before);
+  CheckAdapter("query_weight", t.query_weight, t.query_lora_a, t.query_lora_b, t.seed, options);
+  CheckAdapter("key_weight", t.key_weight, t.key_lora_a, t.key_lora_b, t.seed, options);
+  CheckAdapter("value_weight", t.value_weight, t.value_lora_a, t.value_lora_b, t.seed, options);
+  CheckAdapter("qkv_weight", t.qkv_weight, t.qkv_lora_a, t.qkv_lora_b, t.seed, options);
+  CheckAdapter("output_weight", t.output_weight, t.output_lora_a, t.output_lora_b, t.seed, options);
 }
 
 void CheckPositions(const T& t, const Options& options) {
@@ -172,6 +177,16 @@ std::vector<Slot> Slots() {
       RelativeTable("relative_keys", &T::relative_keys, "buckets query_width"),
       RelativeTable("relative_queries", &T::relative_queries, "buckets query_width"),
       RelativeBuckets(&T::relative_buckets),
+      Lora("query_lora_a", &T::query_lora_a, "query_rank d_model"),
+      Lora("query_lora_b", &T::query_lora_b, "query_width query_rank"),
+      Lora("key_lora_a", &T::key_lora_a, "key_rank key_input|d_model"),
+      Lora("key_lora_b", &T::key_lora_b, "key_width key_rank"),
+      Lora("value_lora_a", &T::value_lora_a, "value_rank value_input|key_input|d_model"),
+      Lora("value_lora_b", &T::value_lora_b, "value_width value_rank"),
+      Lora("qkv_lora_a", &T::qkv_lora_a, "qkv_rank d_model"),
+      Lora("qkv_lora_b", &T::qkv_lora_b, "qkv_width qkv_rank"),
+      Lora("output_lora_a", &T::output_lora_a, "output_rank context_width"),
+      Lora("output_lora_b", &T::output_lora_b, "d_model output_rank"),
   };
 }
 
@@ -216,7 +231,8 @@ const Description& Describe<T>() {
            Field("add_residual", &Options::add_residual), NormChoice(&Options::norm),
            Epsilon(&Options::epsilon), Field("normalize_before", &Options::normalize_before)},
           {ZeroCentered(&Options::zero_centered),
-           Field("rotary_dim", &Options::rotary_dim, 1, kMaxCount)}),
+           Field("rotary_dim", &Options::rotary_dim, 1, kMaxCount), LoraScale(&Options::lora_scale),
+           Field("lora_dropout", &Options::lora_dropout)}),
       .bind_options = BindHeadSizes,
       .check = CheckBlock,
       .check_data = [](const T& t, const Options&) { CheckData(t, t.cache_lengths, false); },

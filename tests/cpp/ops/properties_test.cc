@@ -30,13 +30,19 @@ void AllowForRoundedOperands(ErasedProblem& problem) {
   const auto smooth = [](Activation& activation) {
     if (activation == Activation::kRelu) activation = Activation::kGelu;
   };
-  if (detail::Mentions("attention linear lstm gru rnn", name)) problem.conditioning.stages += 1;
+  if (detail::Mentions("attention conv1d linear lstm gru rnn", name))
+    problem.conditioning.stages += 1;
   if (name == "rnn")
     static_cast<RnnOptions*>(problem.options.get())->nonlinearity = Nonlinearity::kTanh;
   if (name == "linear") smooth(static_cast<LinearOptions*>(problem.options.get())->activation);
   if (name == "feed_forward") {
     problem.conditioning.stages += 2;
     smooth(static_cast<FeedForwardOptions*>(problem.options.get())->activation);
+  }
+  if (name == "conv1d") smooth(static_cast<Conv1dOptions*>(problem.options.get())->activation);
+  if (name == "experts") {
+    problem.conditioning.stages += 2;
+    smooth(static_cast<ExpertsOptions*>(problem.options.get())->activation);
   }
   if (name == "lstm") {
     auto& options = *static_cast<LstmOptions*>(problem.options.get());

@@ -102,18 +102,44 @@ Problem<LayerNorm> DrawLayerNorm(Random& random) {
           {.longest_sum = width + t.x.size() / (width + 1), .spreads_nan = bool(t.given_variance)}};
 }
 
+// In one problem of four, each weight that is given may get one.
+class Adapters {
+ public:
+  Adapters(Random& random, auto& options) : random_(random), share_(random.Chance(0.25) ? 0.6 : 0) {
+    options.lora_scale = random.Pick({1.0, 0.5, -0.25});
+    options.lora_dropout = Rate(random);
+  }
+  void Draw(const Tensor& weight, Tensor& a, Tensor& b) const {
+    if (!weight || !random_.Chance(share_)) return;
+    const int64_t rank = random_.Size(Most(random_, random_.Chance(0.03) ? 300 : 20));
+    const auto factor = [&](int64_t out, int64_t in) {
+      return random_.Normal({out, in}, 1 / std::sqrt(double(in + 1)),
+                            random_.Pick({random_.data(), AccumulatorOf(random_.data())}));
+    };
+    a = factor(rank, weight.shape[1]), b = factor(weight.shape[0], rank);
+  }
+
+ private:
+  Random& random_;
+  double share_;
+};
+
 Problem<Linear> LinearOf(Random& random, const Shape& leading, int64_t in, int64_t out) {
-  return {{.x = random.Data(Append(leading, in)),
-           .weight = random.Weight(out, in),
-           .bias = random.Maybe(random.Parameter({out})),
-           .residual = random.Maybe(random.Data(Append(leading, out))),
-           .output_scale = random.Maybe(random.Parameter({out}), 0.25),
-           .seed = random.Seed()},
-          {.activation = AnyActivation(random),
-           .dropout = Rate(random),
-           .training = random.Chance(),
-           .dropout_layer = random.Between(0, 3)},
-          {std::max({in, out, CheckedProduct(leading)})}};
+  Problem<Linear> problem = {{.x = random.Data(Append(leading, in)),
+                              .weight = random.Weight(out, in),
+                              .bias = random.Maybe(random.Parameter({out})),
+                              .residual = random.Maybe(random.Data(Append(leading, out))),
+                              .output_scale = random.Maybe(random.Parameter({out}), 0.25),
+                              .seed = random.Seed()},
+                             {.activation = AnyActivation(random),
+                              .dropout = Rate(random),
+                              .training = random.Chance(),
+                              .dropout_layer = random.Between(0, 3)},
+                             {std::max({in, out, CheckedProduct(leading)})}};
+  LinearTensors& t = problem.tensors;
+  Adapters(random, problem.options).Draw(t.weight, t.lora_a, t.lora_b);
+  problem.options.lora_index = random.Between(0, 3);
+  return problem;
 }
 
 Problem<Linear> DrawLinear(Random& random) {
@@ -210,6 +236,10 @@ Problem<FeedForward> DrawFeedForward(Random& random) {
     t.bias1 = random.Maybe(random.Parameter({2 * hidden}));
   }
   DrawOutputNorm(random, width, t, options);
+  const Adapters adapters(random, options);
+  adapters.Draw(t.weight1, t.lora_a1, t.lora_b1);
+  adapters.Draw(t.gate_weight, t.gate_lora_a, t.gate_lora_b);
+  adapters.Draw(t.weight2, t.lora_a2, t.lora_b2);
   return {t,
           options,
           {.longest_sum = std::max({width, hidden, CheckedProduct(leading)}),
@@ -423,6 +453,12 @@ Problem<MultiHeadAttention> DrawMultiHeadAttention(Random& random) {
   DrawOutputNorm(random, width, t, options);
   if (!t.key_cache)
     DrawRelativeTables(random, {random.Between(1, 12), widths[0]}, keys.positions, t);
+  const Adapters adapters(random, options);
+  adapters.Draw(t.query_weight, t.query_lora_a, t.query_lora_b);
+  adapters.Draw(t.key_weight, t.key_lora_a, t.key_lora_b);
+  adapters.Draw(t.value_weight, t.value_lora_a, t.value_lora_b);
+  adapters.Draw(t.qkv_weight, t.qkv_lora_a, t.qkv_lora_b);
+  adapters.Draw(t.output_weight, t.output_lora_a, t.output_lora_b);
   return problem;
 }
 
@@ -529,6 +565,139 @@ Problem<Rnn> DrawRnn(Random& random) {
   return draw.WithTensors(draw.hidden, draw.hidden);
 }
 
+// The sizes of a linear recurrence, and the tensors that both rules have.
+struct ScanDraw {
+  explicit ScanDraw(Random& random) : random(random), most(random, 3) {}
+
+  Tensor Uniform(const Shape& shape, double low, double high) const {
+    return random.With(shape, random.Pick({random.data(), AccumulatorOf(random.data())}),
+                       [&] { return low + (high - low) * double(random.Between(0, 128)) / 128; });
+  }
+  Tensor Keys() const {
+    return random.Normal({batch, steps, groups, size}, 0.7 / std::sqrt(double(size + 1)));
+  }
+  // `state` lacks its first axis.
+  Conditioning Finish(auto& t, Shape state) const {
+    int64_t samples = batch;
+    if (batch == 1 && random.Chance()) {
+      const std::vector<double> offsets =
+          Values(random.Offsets(samples = random.Between(1, 4), steps));
+      t.packed_lengths =
+          random.With({samples}, random.Pick({DType::kInt32, DType::kInt64}),
+                      [&, i = 0]() mutable { return ++i, offsets[i] - offsets[i - 1]; });
+    } else {
+      t.lengths = random.Maybe(random.Integers({batch}, 0, steps), 0.4);
+    }
+    state.insert(0, samples);
+    t.state = random.Maybe(random.Parameter(state));
+    t.resets = random.Maybe(random.Flags({batch, steps}, random.Pick({0.01, 0.2})), 0.4);
+    t.next_state = random.Maybe(kAllocate, 0.7);
+    return {.longest_sum = std::max({size, heads * width, batch * steps * (width + 1)}),
+            .degree = 1,
+            .spreads_nan = true};
+  }
+
+  Random& random;
+  Budget most;
+  int64_t batch = random.Size(3), steps = random.Size(most(9, 110)), groups = random.Between(1, 2);
+  int64_t heads = groups * random.Between(1, 3);
+  int64_t width = random.Size(most(9, 140)), size = random.Size(most(9, 70));
+};
+
+Problem<SelectiveScan> DrawSelectiveScan(Random& random) {
+  ScanDraw d(random);
+  if (d.width > 0 && random.Chance(0.4)) d.heads = d.groups * std::exchange(d.width, 1);
+  const Shape rows = {d.batch, d.steps, d.heads * d.width};
+  const SelectiveScanOptions options = {.softplus = random.Chance(0.7),
+                                        .dt_min = random.Maybe(0.301, 0.2),
+                                        .dt_max = random.Maybe(0.903, 0.2)};
+  SelectiveScanTensors t = {
+      .x = random.Data(rows),
+      .dt = d.Uniform({d.batch, d.steps, d.heads}, options.softplus ? -4 : 0, 2),
+      .a = d.Uniform({d.heads, random.Pick<int64_t>({1, d.size})}, random.Pick({-0.5, -4.0, -64.0}),
+                     -0.0625),
+      .b = d.Keys(),
+      .c = d.Keys(),
+      .d = random.Maybe(random.Parameter({d.heads})),
+      .dt_bias = random.Maybe(d.Uniform({d.heads}, 0, 0.5)),
+      .z = random.Maybe(random.Data(rows))};
+  const Conditioning conditioning = d.Finish(t, {d.size, rows[2]});
+  return {t, options, conditioning};
+}
+
+Problem<GatedDeltaRule> DrawGatedDeltaRule(Random& random) {
+  const ScanDraw d(random);
+  const Shape by_head = {d.batch, d.steps, d.heads};
+  GatedDeltaRuleTensors t = {.query = d.Keys(),
+                             .key = d.Keys(),
+                             .value = random.Data(Append(by_head, d.width)),
+                             .g = d.Uniform(by_head, random.Pick({-0.125, -2.0, -128.0}), 0),
+                             .beta = d.Uniform(by_head, 0, 1)};
+  const Conditioning conditioning = d.Finish(t, {d.heads, d.size, d.width});
+  return {t,
+          {.scale = random.Maybe(0.75), .normalize = random.Chance(), .epsilon = kEpsilon},
+          conditioning};
+}
+
+Problem<Conv1d> DrawConv1d(Random& random) {
+  Budget most(random, 4);
+  const bool depthwise = random.Chance(0.35);
+  Conv1dOptions options = {.kernel_size = random.Size(most(5, 40), 1),
+                           .stride = random.Pick<int64_t>({1, 1, 1, 2, 5}),
+                           .dilation = random.Pick<int64_t>({1, 1, 1, 2, 3}),
+                           .causal = random.Chance(0.4),
+                           .activation = AnyActivation(random),
+                           .channels_first = random.Chance()};
+  const int64_t batch = random.Size(3), reach = (options.kernel_size - 1) * options.dilation;
+  int64_t steps = random.Size(most(30, 700)), in = random.Size(most(9, 200)),
+          out = random.Size(most(20, 150));
+  options.groups = depthwise ? std::max<int64_t>(in, 1) : random.Pick<int64_t>({1, 1, 2, 3});
+  if (depthwise) in = out = 1;
+  if (!options.causal) {
+    options.padding = random.Between(0, reach + 1);
+    options.padding_end = random.Maybe(random.Between(0, 3), 0.3);
+    steps += std::max<int64_t>(
+        0, reach + 1 - options.padding - options.padding_end.value_or(options.padding));
+  }
+  const auto signal = [&](int64_t length) {
+    const int64_t channels = in * options.groups;
+    return random.Data(options.channels_first ? Shape{batch, channels, length}
+                                              : Shape{batch, length, channels});
+  };
+  Conv1dTensors t = {.x = signal(steps),
+                     .weight = random.Weight(out * options.groups, in * options.kernel_size),
+                     .bias = random.Maybe(random.Parameter({out * options.groups}))};
+  if (options.causal && options.stride == 1 && random.Chance(0.7)) {
+    t.history = signal(reach + random.Between(0, 2));
+    t.next_history = random.Maybe(kAllocate, 0.7);
+  }
+  return {t,
+          options,
+          {.longest_sum =
+               std::max(std::max(in, out) * options.kernel_size, batch * (steps + 2 * reach))}};
+}
+
+Problem<Experts> DrawExperts(Random& random) {
+  Budget most(random, 3);
+  const Shape leading = random.Leading(most(20, 900));
+  const int64_t width = random.Size(most(30, 200)), hidden = random.Size(most(30, 600));
+  const ExpertsOptions options = {.num_experts = random.Between(1, 5),
+                                  .activation = AnyActivation(random),
+                                  .gated = random.Chance(0.7)};
+  const int64_t experts = options.num_experts, rows = experts * (options.gated ? 2 : 1) * hidden;
+  const Shape choices = Append(leading, random.Between(0, 3));
+  return {
+      {.x = random.Data(Append(leading, width)),
+       .chosen = random.Integers(choices, 0, random.Pick<int64_t>({0, experts - 1, experts})),
+       .scores = random.Parameter(choices),
+       .weight1 = random.Weight(rows, width),
+       .bias1 = random.Maybe(random.Parameter({rows})),
+       .weight2 = random.Weight(experts * width, hidden),
+       .bias2 = random.Maybe(random.Parameter({experts * width}))},
+      options,
+      {.longest_sum = std::max({width, hidden, CheckedProduct(choices)}), .multiplies_data = true}};
+}
+
 Problem<Encoder> DrawEncoder(Random& random) {
   const int64_t layers = random.Between(1, 2), key_heads = random.Between(1, 2);
   const int64_t heads = key_heads * random.Between(1, 2), head_dim = random.Between(2, 9);
@@ -628,6 +797,10 @@ std::vector<Subject> Subjects() {
           {"Lstm", Erase(DrawLstm), 400},
           {"Gru", Erase(DrawGru), 300},
           {"Rnn", Erase(DrawRnn), 200},
+          {"SelectiveScan", Erase(DrawSelectiveScan), 150},
+          {"GatedDeltaRule", Erase(DrawGatedDeltaRule), 100},
+          {"Conv1d", Erase(DrawConv1d), 200},
+          {"Experts", Erase(DrawExperts), 80},
           {"Encoder", Erase(DrawEncoder), 100}};
 }
 

@@ -22,6 +22,7 @@ from seqfuse.torch.convert._roles import (
 from seqfuse.torch.frozen._rounding import EXACT, check_precision, precision_for
 from seqfuse.torch.frozen._weight import can_freeze, freeze_weight, repair, unfreeze_weight
 from seqfuse.torch.guard._attachment import Role, attach, detach, has_foreign_forward
+from seqfuse.torch.modules._adapters import factors_in
 from seqfuse.torch.modules._sublayers import TRANSFORMER_LAYERS, blocks_of, has_extra_attention
 
 Model = TypeVar("Model")  # A module, or a transformers pipeline.
@@ -87,22 +88,26 @@ def freeze(model: Model, *, precision: str | None = None, skip_padding: bool = F
             attach(module, frozen=True)
             if theirs and theirs.is_base_model(module) and not has_foreign_forward(module):
                 attach(module, role=Role.TRANSFORMERS_MODEL)
-    for weight, is_in_out, is_tied in weights.values():
-        freeze_weight(weight, is_in_out, is_tied, precision)
+    for weight, fold, is_tied in weights.values():
+        freeze_weight(weight, fold, is_tied, precision)
     for module in modules if theirs else ():
         theirs.examine(module)
     return model
 
 
-def _weights_to_freeze(modules: list[nn.Module], rounds: bool) -> dict[int, tuple[Any, bool, bool]]:
-    """By id: each weight, whether it is [in, out], and whether it is tied to a table."""
-    uses: dict[int, set[bool | None]] = defaultdict(set)
+def _weights_to_freeze(modules: list[nn.Module], rounds: bool) -> dict[int, tuple[Any, int, bool]]:
+    """By id: each weight, how it folds into a matrix, and whether it is tied to a table."""
+    uses: dict[int, set[int | None]] = defaultdict(set)
+    plain = {factor for module in modules for factor in factors_in(module)}
+    if theirs := hugging_face():
+        plain |= {router for module in modules for router in theirs.routers_in(module)}
     for module in modules:
-        is_in_out = {id(weight): order for weight, order in packable_weights(module, rounds)}
+        packable = () if module in plain else packable_weights(module, rounds)
+        folds = {id(weight): fold for weight, fold in packable}
         for weight in parameters_of(module).values():
-            uses[id(weight)].add(is_in_out.get(id(weight)))
+            uses[id(weight)].add(folds.get(id(weight)))
     return {
-        id(weight): (weight, True in use, None in use)
+        id(weight): (weight, next(fold for fold in use if fold is not None), None in use)
         for module in modules
         for weight in parameters_of(module).values()
         if len((use := uses[id(weight)]) - {None}) == 1 and can_freeze(weight)

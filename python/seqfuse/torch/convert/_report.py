@@ -21,7 +21,7 @@ from seqfuse.torch.dispatch._routing import why_left_to_stock
 from seqfuse.torch.frozen._rounding import EXACT
 from seqfuse.torch.frozen._weight import FrozenWeight, precision_of, why_plain
 from seqfuse.torch.guard._attachment import Role, has_foreign_forward, role_of
-from seqfuse.torch.modules import _products
+from seqfuse.torch.modules import _convolution, _products
 from seqfuse.torch.modules._feed_forward import FusedFeedForward
 from seqfuse.torch.modules._sublayers import TRANSFORMER_LAYERS, children_of_blocks
 
@@ -30,10 +30,13 @@ BLOCK, LAYER, STOCK = "block", "layer", "stock"
 _OPERATORS = {
     Role.CONV1D: "linear",
     Role.PATCHES: "linear",
+    Role.CONVOLUTION: "conv1d",
     Role.RMS_NORM: "layer_norm",
     Role.ATTENTION: "attention",
     Role.TRANSFORMERS_ATTENTION: "attention",
     Role.TRANSFORMERS_LAYER: "multi_head_attention",
+    Role.TRANSFORMERS_MIXER: "selective_scan",
+    Role.TRANSFORMERS_EXPERTS: "experts",
 }
 
 
@@ -136,7 +139,7 @@ def report(model: Any) -> Report:
             entries.append(entry)
             fused_in |= dict.fromkeys(inner, entry)
             count = 0
-            if part.tier == BLOCK:
+            if part.tier == BLOCK and role_of(module) is not Role.TRANSFORMERS_MIXER:
                 in_known_block.update(module.modules())
     return entries
 
@@ -155,8 +158,10 @@ def _parts(module: Any, has_weights: bool, is_in_known_block: bool) -> Iterator[
         return
     if layer and role is Role.LAYER:
         why = why or layer.code.why_changed(module)
-    if role in (Role.TRANSFORMERS_ATTENTION, Role.TRANSFORMERS_LAYER):
+    if role.value.startswith("transformers"):
         why = why or hugging_face().why_stock(module)
+    if role is Role.CONVOLUTION and not _convolution.may_gain(module):
+        why = why or "stock is as quick with such a small weight"
     if role is Role.PATCHES and not _products.has_wide_patches(module):
         why = why or "stock is quicker for such narrow patches, unless the input is small"
 
@@ -165,6 +170,15 @@ def _parts(module: Any, has_weights: bool, is_in_known_block: bool) -> Iterator[
             yield _Part(f" ({name})", BLOCK, why or why_unfused, children)
     elif role is Role.TRANSFORMERS_LAYER or isinstance(module, FusedFeedForward):
         yield _Part("", BLOCK, why, list(module.children()))
+    elif role is Role.TRANSFORMERS_MIXER:
+        # A mixer calls its projections, which answer for themselves.
+        names = () if hugging_face().is_mlp(module) else ("conv1d", "norm")
+        inner = [child for name, child in module.named_children() if name in names or not names]
+        yield _Part("", BLOCK, why, inner)
+    elif role is Role.TRANSFORMERS_EXPERTS:
+        is_whole = bool(hugging_face().stacked_weights(module))
+        how = "" if is_whole else "one expert at a time, since the operator lacks their form"
+        yield _Part("", BLOCK if is_whole else LAYER, why, how=how)
     elif isinstance(module, nn.MultiheadAttention):
         yield _Part("", LAYER, why, [module.out_proj])
     elif operator in ("attention", "linear"):

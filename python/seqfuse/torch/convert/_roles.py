@@ -19,10 +19,10 @@ from seqfuse.torch._internals import (
 from seqfuse.torch.convert import _rms_norms
 from seqfuse.torch.convert._forward import forward_through
 from seqfuse.torch.convert._interception import intercepting
-from seqfuse.torch.frozen._weight import FrozenWeight
+from seqfuse.torch.frozen._weight import ROWS, STACKED, TRANSPOSE, FrozenWeight
 from seqfuse.torch.guard._attachment import Method, Role, on_owner, role_of
 from seqfuse.torch.guard._known_code import KnownCode, stock_code
-from seqfuse.torch.modules import _products
+from seqfuse.torch.modules import _convolution, _products
 from seqfuse.torch.modules._attention import MultiheadAttention
 from seqfuse.torch.modules._blocks import CODE
 from seqfuse.torch.modules._decoder_layer import TransformerDecoderLayer
@@ -123,7 +123,10 @@ def role_for(module: nn.Module) -> Role:
     if code := _products.conv1d_code(kind):
         return Role.NONE if overrides(kind, code) else Role.CONV1D
     if (code := _products.convolution_code(kind)) and not overrides(kind, code):
-        return Role.PATCHES if _products.cuts_patches(module) else Role.NONE
+        cuts_patches = _products.cuts_patches(module)
+        if code.kind is nn.Conv1d and not (cuts_patches and _products.has_wide_patches(module)):
+            return Role.CONVOLUTION
+        return Role.PATCHES if cuts_patches else Role.NONE
     if (theirs := hugging_face()) and (role := theirs.role_for(module)) is not Role.NONE:
         return role
     if not _calls_attention(module):
@@ -162,6 +165,9 @@ _METHODS: dict[Role, Callable[[Any], dict[str, Method]]] = {
     Role.PATCHES: lambda kind: _product_methods(
         _products.patches_forward, _products.convolution_code(kind)
     ),
+    Role.CONVOLUTION: lambda kind: _product_methods(
+        _convolution.forward, _products.convolution_code(kind)
+    ),
     Role.RMS_NORM: lambda kind: {"forward": forward_through(_rms_norms.forward, like=kind.forward)},
     Role.ATTENTION: lambda kind: {"forward": intercepting(kind, "attention")},
     **{
@@ -173,6 +179,8 @@ _METHODS: dict[Role, Callable[[Any], dict[str, Method]]] = {
             Role.TRANSFORMERS_MODEL,
             Role.TRANSFORMERS_GENERATOR,
             Role.TRANSFORMERS_HEAD,
+            Role.TRANSFORMERS_MIXER,
+            Role.TRANSFORMERS_EXPERTS,
             Role.POOLING,
         )
     },
@@ -180,23 +188,29 @@ _METHODS: dict[Role, Callable[[Any], dict[str, Method]]] = {
 METHODS_BY_ROLE = {role: cache(methods) for role, methods in _METHODS.items()}
 
 
-def packable_weights(module: nn.Module, rounds: bool = False) -> Iterator[tuple[Any, bool]]:
-    """Those that the module hands to an operator's products, and whether each is [in, out].
+def packable_weights(module: nn.Module, rounds: bool = False) -> Iterator[tuple[Any, int]]:
+    """Those that the module hands to an operator's products, and how each folds into a matrix.
 
     A narrow layer is quicker with stock, so it counts only if it is to be rounded, or was.
     """
     own = parameters_of(module)
     if isinstance(module, nn.RNNBase | nn.RNNCellBase) and layer_of(type(module)):
-        yield from ((own.get(name), False) for name in matrix_names(module))
+        yield from ((own.get(name), ROWS) for name in matrix_names(module))
     elif isinstance(module, nn.MultiheadAttention):
-        yield from ((own.get(f"{part}_proj_weight"), False) for part in ("in", "q", "k", "v"))
+        yield from ((own.get(f"{part}_proj_weight"), ROWS) for part in ("in", "q", "k", "v"))
     elif isinstance(module, FusedFeedForward):
-        yield from ((own.get(f"{part}_weight"), True) for part in ("linear1", "gate", "linear2"))
+        yield from (
+            (own.get(f"{part}_weight"), TRANSPOSE) for part in ("linear1", "gate", "linear2")
+        )
     elif isinstance(module, nn.Linear):
         is_wanted = rounds or type(own.get("weight")) is FrozenWeight
         if (is_wanted or not _products.is_narrow(module)) and not _multiplies_itself(type(module)):
-            yield own.get("weight"), False
+            yield own.get("weight"), ROWS
     elif _products.conv1d_code(type(module)):
-        yield own.get("weight"), True
-    elif role_of(module) is Role.PATCHES and _products.has_wide_patches(module):
-        yield own.get("weight"), False
+        yield own.get("weight"), TRANSPOSE
+    elif (role_of(module) is Role.PATCHES and _products.has_wide_patches(module)) or (
+        role_of(module) is Role.CONVOLUTION and _convolution.is_packed(module)
+    ):
+        yield own.get("weight"), ROWS
+    elif role_of(module) is Role.TRANSFORMERS_EXPERTS:
+        yield from ((own.get(name), STACKED) for name in hugging_face().stacked_weights(module))

@@ -152,7 +152,7 @@ class Operator(Differentiable):
 
         operands, save, idle = given, self.gradient is not None, None
         if FrozenWeight in map(type, given.values()):
-            operands, save = self._operands(given, True), False
+            operands, save = self._operands(given, True), self._saves(given, options)
         if saved_tensor_hooks():  # They get a weight as a plain view, as from stock's products.
             given = {name: t if type(t) is Tensor else t.view_as(t) for name, t in given.items()}
         if self.is_product(given, options):
@@ -226,9 +226,9 @@ class Operator(Differentiable):
         return self._is_packable[entry]
 
     def _saves(self, tensors: dict[str, Tensor], options: Options) -> bool:
-        """A frozen model's backward pass is rare, so it runs the forward pass again."""
-        is_frozen = FrozenWeight in map(type, tensors.values())
-        return not (self.gradient is None or is_frozen or self.is_product(tensors, options))
+        """A frozen weight seldom gets the gradient that it asks for. Its call then runs again."""
+        infers = any(type(t) is FrozenWeight and t.requires_grad for t in tensors.values())
+        return not (self.gradient is None or infers or self.is_product(tensors, options))
 
     def dispatch(
         self, tensors: dict[str, Tensor], options: Options, wanted: tuple[str, ...], save: bool
@@ -254,6 +254,11 @@ class Operator(Differentiable):
         if save and any(map(is_view_of_rounded, tensors.values())):
             outputs[: len(wanted)] = self._run_registered(tensors, options, wanted, False)
         return outputs
+
+    def _fake(
+        self, tensors: dict[str, Tensor], options: Options, wanted: tuple[str, ...], save: bool
+    ) -> list[Tensor]:
+        return self.native.allocate(tensors, options, wanted, save, ALLOCATOR, _dtype_number)
 
     def _register(self, name: str, differentiable: bool = False) -> Any:
         qualified = f"seqfuse::{name}"
@@ -288,20 +293,35 @@ class Operator(Differentiable):
         torch.library.impl(
             qualified, "default", lambda *arguments: self._run_registered(*unpack(*arguments))
         )
-        torch.library.register_fake(
-            qualified,
-            lambda *arguments: self.native.allocate(*unpack(*arguments), ALLOCATOR, _dtype_number),
-        )
+        torch.library.register_fake(qualified, lambda *arguments: self._fake(*unpack(*arguments)))
         if differentiable:
             torch.library.register_autograd(qualified, backward, setup_context=setup_context)
         return getattr(torch.ops.seqfuse, name).default
 
 
+class Convolution(Operator):
+    """Its number of steps takes arithmetic, which the descriptions cannot do on symbols."""
+
+    def _fake(
+        self, tensors: dict[str, Tensor], options: Options, wanted: tuple[str, ...], save: bool
+    ) -> list[Tensor]:
+        outputs = super()._fake(tensors, options, wanted, save)
+        (y,) = decompose(self.name, tensors, options, ("y",))
+        outputs[0] = y.new_empty(y.shape)
+        if save:
+            saved, steps = outputs[len(wanted)], y.shape[2 if options.get("channels_first") else 1]
+            outputs[len(wanted)] = saved.new_empty(saved.shape[0], steps, saved.shape[2])
+        return outputs
+
+
 ATTENTION = Operator("attention")
+CONV1D = Convolution("conv1d")
 DROPOUT = Operator("dropout", linear_in=("x",))
 EMBEDDING = Operator("embedding", linear_in=("weight",))
 ENCODER = Operator("encoder")
+EXPERTS = Operator("experts")
 FEED_FORWARD = Operator("feed_forward")
+GATED_DELTA_RULE = Operator("gated_delta_rule")
 GRU = Operator("gru")
 LAYER_NORM = Operator("layer_norm", cheap_to_keep=("mean", "variance"))
 LINEAR = Operator("linear", linear_in=("residual",), product=("x", "weight", "bias"))
@@ -309,4 +329,5 @@ LINEAR_CROSS_ENTROPY = Operator("linear_cross_entropy", borrowed="logits")
 LSTM = Operator("lstm")
 MULTI_HEAD_ATTENTION = Operator("multi_head_attention")
 RNN = Operator("rnn")
+SELECTIVE_SCAN = Operator("selective_scan")
 SPARSE_EMBEDDING_BACKWARD = Operator("sparse_embedding_backward")

@@ -82,10 +82,16 @@ class _hidden_from_fast_path_checks(classmethod):  # type: ignore[type-arg]
     __get__: Any = get_except_at
 
 
+# How a weight folds into the [out, in] matrix that the operators take, which is what is packed.
+ROWS = 0  # [out, ...]
+TRANSPOSE = 1  # [in, out]
+STACKED = 2  # [experts, out, in]
+
+
 class Packing(NamedTuple):
     """How a weight is frozen. Pickles store these in order."""
 
-    is_in_out: bool  # The operators take its transpose, so that is what is packed.
+    fold: int
     is_tied: bool  # Another module reads it as it is, as an embedding does an output head's.
     precision: str
 
@@ -93,7 +99,7 @@ class Packing(NamedTuple):
 class FrozenWeight(nn.Parameter):
     """What ``freeze`` turns a Parameter into, in place."""
 
-    is_in_out = is_tied = False
+    fold, is_tied = ROWS, False
     precision = EXACT
     rounding: Rounding | None = None  # At any other precision.
     packed: PackedWeight | None = None  # Unless the weight is plain.
@@ -103,7 +109,7 @@ class FrozenWeight(nn.Parameter):
 
     @property
     def packing(self) -> Packing:
-        return Packing(self.is_in_out, self.is_tied, self.precision)
+        return Packing(self.fold, self.is_tied, self.precision)
 
     @property
     def keeps_values(self) -> bool:
@@ -246,12 +252,12 @@ def _exclusive(function: Callable[[FrozenWeight], Result]) -> Callable[[FrozenWe
 def _pack(weight: FrozenWeight) -> None:
     if weight.packed or why_plain(weight):
         return
-    matrix = _matrix(weight.data, weight.is_in_out)
+    matrix = _matrix(weight.data, weight.fold)
     packed = weight.rounding.of(matrix) if weight.rounding else PackedWeight(matrix)
     kept = weight.data if weight.keeps_values else None
     unreadable = _internals.unreadable_like(weight, _UNREADABLE)
     storage: Any = unreadable.untyped_storage()
-    storage.frozen = packed, weight.is_in_out, kept  # For behind_view().
+    storage.frozen = packed, weight.fold, kept  # For behind_view().
     weakref.finalize(storage, _forget, vars(weight), packed, kept).atexit = False
     vars(weight).update(packed=packed, kept=kept)
     weight.data = unreadable
@@ -273,9 +279,10 @@ def _thaw(weight: FrozenWeight) -> Tensor:
     return weight.data
 
 
-def _matrix(values: Tensor, is_in_out: bool) -> Tensor:
-    """The [out, in] view that the operators take."""
-    return values.t() if is_in_out else values.flatten(1)
+def _matrix(values: Tensor, fold: int) -> Tensor:
+    if fold == TRANSPOSE:
+        return values.t()
+    return values.flatten(1) if fold == ROWS else values.flatten(0, 1)
 
 
 @_exclusive
@@ -284,14 +291,14 @@ def _values(weight: FrozenWeight) -> Tensor:
     if weight.kept is not None:
         return weight.kept
     if weight.packed:
-        return _unpack(weight.packed, weight.is_in_out).view(weight.shape).detach()
+        return _unpack(weight.packed, weight.fold).view(weight.shape).detach()
     return weight.data
 
 
-def _unpack(packed: PackedWeight, is_in_out: bool) -> Tensor:
-    shape = packed.shape[::-1] if is_in_out else packed.shape
+def _unpack(packed: PackedWeight, fold: int) -> Tensor:
+    shape = packed.shape[::-1] if fold == TRANSPOSE else packed.shape
     values = torch.empty(shape, dtype=packed.dtype, device="cpu")
-    packed.unpack_into(_matrix(values, is_in_out))
+    packed.unpack_into(values.t() if fold == TRANSPOSE else values)
     return values
 
 
@@ -303,7 +310,7 @@ def _as_parameter(weight: FrozenWeight) -> nn.Parameter:
 @_exclusive
 def _mark(weight: FrozenWeight) -> None:
     if weight.rounding and not weight.packed and can_freeze(weight):
-        weight.rounding.mark(_matrix(weight.data, weight.is_in_out))
+        weight.rounding.mark(_matrix(weight.data, weight.fold))
 
 
 @_exclusive
@@ -311,7 +318,7 @@ def _rounded(weight: FrozenWeight) -> PackedWeight | None:
     """A plain weight's rounded form."""
     if weight.rounding is None or weight.dtype not in FLOATS or weight.dim() < 2:
         return None
-    return weight.rounding.of(_matrix(weight.data, weight.is_in_out))
+    return weight.rounding.of(_matrix(weight.data, weight.fold))
 
 
 def precision_of(weight: Tensor) -> str:
@@ -369,9 +376,9 @@ def can_freeze(weight: Any) -> bool:
 
 
 def freeze_weight(
-    weight: Any, is_in_out: bool, is_tied: bool = False, precision: str = EXACT
+    weight: Any, fold: int, is_tied: bool = False, precision: str = EXACT
 ) -> nn.Parameter:
-    packing = Packing(is_in_out, is_tied, precision)
+    packing = Packing(fold, is_tied, precision)
     with _lock:
         if type(weight) is not FrozenWeight or weight.packing != packing:
             unfreeze_weight(weight)
@@ -418,30 +425,35 @@ def _use(weight: FrozenWeight) -> tuple[PackedWeight | None, Tensor]:
 
 def transpose_of(weight: Tensor) -> Tensor:
     """``weight.t()`` of an ``[in, out]`` weight, for an operator. A frozen one stays packed."""
-    return _as_matrix(weight, True) if type(weight) is FrozenWeight else weight.t()
+    return _as_matrix(weight, TRANSPOSE) if type(weight) is FrozenWeight else weight.t()
 
 
 def rows_of(weight: Tensor) -> Tensor:
     """Likewise ``weight.flatten(1)``, of a convolution's weight."""
-    return _as_matrix(weight, False) if type(weight) is FrozenWeight else weight.flatten(1)
+    return _as_matrix(weight, ROWS) if type(weight) is FrozenWeight else weight.flatten(1)
 
 
-def _as_matrix(weight: FrozenWeight, is_in_out: bool) -> Tensor:
-    if weight.is_in_out != is_in_out:
-        return _matrix(weight, is_in_out)
+def stacked_rows_of(weight: Tensor) -> Tensor:
+    """Likewise ``weight.flatten(0, 1)``, of experts' weights."""
+    return _as_matrix(weight, STACKED) if type(weight) is FrozenWeight else weight.flatten(0, 1)
+
+
+def _as_matrix(weight: FrozenWeight, fold: int) -> Tensor:
+    if weight.fold != fold:
+        return _matrix(weight, fold)
     infers = not (is_tracing() or torch.is_grad_enabled())
     if infers:  # It reuses one tensor, since making a view would show in a short call's time.
         last = weight.last_matrix
         if last is not None and last.packed and last.packed is weight.packed:
             return last
     elif is_transformed():
-        return _matrix(weight, is_in_out)
+        return _matrix(weight, fold)
     elif is_compiling():
         with without_subclass_overrides():
-            return _matrix(weight, is_in_out)
+            return _matrix(weight, fold)
     with _lock:
         packed, view = _use(weight)
-        matrix = _matrix(view, is_in_out)
+        matrix = _matrix(view, fold)
         if packed:
             _stand_for(weight, matrix, packed)
             if infers and weight.packed:
@@ -450,7 +462,7 @@ def _as_matrix(weight: FrozenWeight, is_in_out: bool) -> Tensor:
 
 
 def _stand_for(weight: FrozenWeight, matrix: Any, packed: PackedWeight | None) -> None:
-    kept = _matrix(_values(weight), weight.is_in_out) if weight.keeps_values else None
+    kept = _matrix(_values(weight), weight.fold) if weight.keeps_values else None
     vars(matrix).update(packed=packed, kept=kept)
     matrix.__class__ = FrozenWeight
 
@@ -458,14 +470,14 @@ def _stand_for(weight: FrozenWeight, matrix: Any, packed: PackedWeight | None) -
 @_exclusive
 def _keep_matrix(weight: FrozenWeight) -> None:
     """It gets a storage of its own, since keeping the weight's alive would hold off _forget()."""
-    matrix: Any = _internals.unreadable_like(_matrix(weight.data, weight.is_in_out), _UNREADABLE)
+    matrix: Any = _internals.unreadable_like(_matrix(weight.data, weight.fold), _UNREADABLE)
     _stand_for(weight, matrix, weight.packed)
     weight.last_matrix = matrix
 
 
 def operand_of(weight: FrozenWeight, may_be_packed: bool) -> Tensor | PackedWeight:
     """What a kernel reads in its place."""
-    if weight.is_in_out or not may_be_packed:
+    if weight.fold or not may_be_packed:
         return _values(weight) if weight.keeps_values else _thaw(weight)
     if packed := weight.packed:
         return packed
@@ -479,12 +491,13 @@ def behind_view(view: Tensor, may_be_packed: bool) -> Tensor | PackedWeight:
     if not frozen:
         rounding = rounding_behind(view) if may_be_packed and view.is_cpu else None
         return rounding.of(view) if rounding else view
-    packed, is_in_out, kept = frozen
+    packed, fold, kept = frozen
     outputs, inputs = packed.shape
     geometry = geometry_of(view)
-    if may_be_packed and geometry == (packed.shape, (1, outputs) if is_in_out else (inputs, 1), 0):
+    strides = (1, outputs) if fold == TRANSPOSE else (inputs, 1)
+    if may_be_packed and geometry == (packed.shape, strides, 0):
         return packed
-    values = _unpack(packed, is_in_out) if kept is None else kept
+    values = _unpack(packed, fold) if kept is None else kept
     return values.as_strided(*geometry[:2], values.storage_offset() + geometry[2])
 
 

@@ -203,7 +203,11 @@ def multi_head_attention(
     if "d_model" not in options and weight is not None and weight.dim():
         options["d_model"] = weight.shape[0]
     tensors["seed"] = draw_seed(
-        query, options.get("training"), options.get("dropout"), options.get("output_dropout") or 0
+        query,
+        options.get("training"),
+        options.get("dropout"),
+        options.get("output_dropout") or 0,
+        options.get("lora_dropout") or 0,
     )
     wanted = ("y", *_weight_outputs(return_weights))
     count = len(wanted)

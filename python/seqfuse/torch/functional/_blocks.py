@@ -11,9 +11,16 @@ from seqfuse.torch.dispatch._calls import (
     run_with_products,
     split_arguments,
 )
-from seqfuse.torch.dispatch._operators import DROPOUT, ENCODER, FEED_FORWARD, LINEAR, Tensors
+from seqfuse.torch.dispatch._operators import (
+    DROPOUT,
+    ENCODER,
+    EXPERTS,
+    FEED_FORWARD,
+    LINEAR,
+    Tensors,
+)
 from seqfuse.torch.dispatch._rings import ring_size
-from seqfuse.torch.frozen._weight import transpose_of
+from seqfuse.torch.frozen._weight import stacked_rows_of, transpose_of
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
@@ -66,11 +73,40 @@ def feed_forward(x: Tensor, weight1: Tensor, weight2: Tensor, **arguments: Any) 
         options.get("training"),
         options.get("dropout_rate"),
         options.get("act_dropout_rate") or 0,
+        options.get("lora_dropout") or 0,
     )
     keeps_residual = options.get("add_residual", True)
     return run_with_products(
         FEED_FORWARD, tensors, options, weight=weight1, keeps_residual=keeps_residual
     )[0]
+
+
+def experts(
+    x: Tensor,
+    chosen: Tensor,
+    scores: Tensor,
+    weight1: Tensor,
+    weight2: Tensor,
+    *,
+    bias1: Tensor | None = None,
+    bias2: Tensor | None = None,
+    activation: str = "silu",
+    gated: bool = True,
+) -> Tensor:
+    """The Experts operator. A weight is ``[experts, out, in]``, and a bias ``[experts, out]``."""
+    if weight1.dim() != 3 or weight2.dim() != 3 or len(weight1) != len(weight2):
+        raise ArgumentError("experts: each weight must have shape [experts, out, in]")
+    tensors: Tensors = {
+        "x": x,
+        "chosen": chosen,
+        "scores": scores,
+        "weight1": stacked_rows_of(weight1),
+        "bias1": None if bias1 is None else bias1.flatten(),
+        "weight2": stacked_rows_of(weight2),
+        "bias2": None if bias2 is None else bias2.flatten(),
+    }
+    options = {"num_experts": len(weight1), "activation": activation, "gated": gated}
+    return run_with_products(EXPERTS, tensors, options, weight=weight1)[0]
 
 
 def fused_feedforward(

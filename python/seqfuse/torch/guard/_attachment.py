@@ -35,6 +35,7 @@ class Role(Enum):
     DROPOUT = "dropout"
     CONV1D = "Conv1D"  # transformers' linear layer.
     PATCHES = "patches"  # A convolution whose stride equals its kernel.
+    CONVOLUTION = "convolution"  # Any other nn.Conv1d.
     RMS_NORM = "RMS norm"  # One that is written out in elementary operations.
     ATTENTION = "attention"  # Anybody's module that calls scaled_dot_product_attention.
     TRANSFORMERS_ATTENTION = "transformers attention"
@@ -43,6 +44,8 @@ class Role(Enum):
     TRANSFORMERS_MODEL = "transformers model"
     TRANSFORMERS_GENERATOR = "transformers generator"
     TRANSFORMERS_HEAD = "transformers head"  # Any other language model.
+    TRANSFORMERS_MIXER = "transformers mixer"  # A linear recurrence's, or the MLP beside it.
+    TRANSFORMERS_EXPERTS = "transformers experts"
     POOLING = "pooling"  # It reads only the real tokens of a text encoder that it holds.
 
 
@@ -237,7 +240,8 @@ def _replace_dict(module: nn.Module, attributes: dict[str, Any]) -> None:
 
 
 def train(module: nn.Module, mode: bool = True) -> Any:
-    if mode and any(type(p) is FrozenWeight for p in module.parameters()):
+    """Adapters may train over frozen weights that need no gradient."""
+    if mode and any(type(p) is FrozenWeight and p.requires_grad for p in module.parameters()):
         raise RuntimeError("a frozen model cannot train; call seqfuse.torch.restore first")
     return type(module).train(module, mode)
 

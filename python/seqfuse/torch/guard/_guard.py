@@ -9,6 +9,7 @@ from torch import nn
 from seqfuse.torch._internals import GLOBAL_HOOKS, buffers_of, children_of, hooks_of, parameters_of
 
 Attribute = tuple[Any, str, Any]  # An owner, a name, and the value that it had.
+Table = dict[Any, Any] | list[Any]
 
 
 class Guard(NamedTuple):
@@ -23,22 +24,25 @@ class Guard(NamedTuple):
     attributes: tuple[Attribute, ...] = ()
     contents: tuple[Any, ...] = ()  # See contents_of(). If empty, those may be anything.
     inner: tuple[nn.Module, ...] = ()
-    tables: tuple[dict[Any, Any], ...] = ()
+    tables: tuple[Table, ...] = ()
 
 
-def contents_of(kinds: Iterable[type], tables: Iterable[dict[Any, Any]]) -> tuple[Any, ...]:
+def contents_of(kinds: Iterable[type], tables: Iterable[Table]) -> tuple[Any, ...]:
     """The types of a module and of its inner ones, and the entries of its dict and of the tables.
 
-    None ends each dict. A value of ``...`` stands for any.
+    None ends each table. A value of ``...`` stands for any.
     """
-    entries = ((*chain.from_iterable(dict.items(table)), None) for table in tables)
+    entries = (
+        (*(table if isinstance(table, list) else chain.from_iterable(dict.items(table))), None)
+        for table in tables
+    )
     return *kinds, *chain.from_iterable(entries)
 
 
 def snapshot_of(
     block: nn.Module,
     attributes: Iterable[Attribute],
-    tables: Iterable[dict[Any, Any]],
+    tables: Iterable[Table],
     with_parameters: bool,
 ) -> Guard:
     """Besides those, it guards the types, attributes, children and hooks of a block's modules."""

@@ -107,7 +107,7 @@ def library_code(kind: type) -> KnownCode:
         for function in called.values()
         if isinstance(function, FunctionType) and function.__module__ == source.__name__
         for name in names_in(function)
-        if isinstance(getattr(source, name, None), FunctionType)
+        if isinstance(function_behind(getattr(source, name, None)), FunctionType)
     }
     return KnownCode(kind, ["forward", *methods], [(source, name) for name in {*called, *helpers}])
 

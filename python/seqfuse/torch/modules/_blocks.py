@@ -66,11 +66,9 @@ class Examiner:
     def __init__(self, harmless_hook: Callable[[Any], bool] | None = None) -> None:
         self.harmless_hook = harmless_hook
         self.attributes: list[Attribute] = []
-        self.tables: list[dict[Any, Any]] = []
+        self.tables: list[Any] = []  # Dicts and lists.
 
-    def watch(
-        self, attributes: list[Attribute], tables: Callable[[], list[dict[Any, Any]]]
-    ) -> None:
+    def watch(self, attributes: list[Attribute], tables: Callable[[], list[Any]]) -> None:
         if not is_dynamo_compiling():  # It has guards of its own.
             self.attributes += attributes
             self.tables += tables()

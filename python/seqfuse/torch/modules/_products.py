@@ -35,7 +35,7 @@ from seqfuse.torch.dispatch._routing import (
     is_exporting_onnx,
     lacks_kernel,
 )
-from seqfuse.torch.frozen._weight import FLOATS, rows_of, transpose_of
+from seqfuse.torch.frozen._weight import FLOATS, TRANSPOSE, rows_of, transpose_of
 from seqfuse.torch.guard._known_code import KnownCode, stock_code
 
 _NO_OPTIONS: Options = {}
@@ -98,7 +98,7 @@ def stock_is_quicker(x: Tensor, weight: Tensor) -> bool:
 
 def addmm_like_stock(bias: Tensor, x: Tensor, weight: Tensor, *scales: Any) -> Any:
     """``torch.addmm``, where it stands for a layer with a frozen ``[in, out]`` weight."""
-    if scales or not getattr(weight, "is_in_out", False) or x.dim() != 2:
+    if scales or getattr(weight, "fold", None) != TRANSPOSE or x.dim() != 2:
         return NotImplemented
     return linear_like_stock(x, transpose_of(weight), bias)
 

@@ -18,6 +18,7 @@ from seqfuse.torch.dispatch._routing import lacks_kernel
 from seqfuse.torch.guard._attachment import Role, role_of
 from seqfuse.torch.guard._known_code import KnownCode
 from seqfuse.torch.modules import _fast_path
+from seqfuse.torch.modules._adapters import Adapters, base_of, is_lora, why_not_plain
 from seqfuse.torch.modules._attention import Heads, has_extras, ignores_is_causal
 from seqfuse.torch.modules._blocks import (
     ATTENTIONS,
@@ -82,6 +83,7 @@ class Blocks(NamedTuple):
     activation: str | None
     has_fast_path: bool = False  # It is a stock encoder layer, with the settings for that.
     differs_on_fast_path: bool = False  # Whatever the masks are, as that passes over its children.
+    adapters: Adapters = Adapters()  # Of the feed-forward block.
 
 
 class Attending(NamedTuple):
@@ -125,22 +127,27 @@ def _examine(layer: Any, examiner: Examiner) -> Blocks:
     for sublayer in sublayers:
         why = examiner.why_changed(layer, sublayer.code)
         for name, kinds in _children_of(sublayer).items():
-            why = why or examiner.why_not_plain(name, children_of(layer).get(name), kinds)
+            why = why or why_not_plain(examiner, name, children_of(layer).get(name), kinds)
         reasons.append(why)
     activation = examiner.activation_name(layer.activation)
     if activation is None:
         reasons[-1] = reasons[-1] or "the activation is not a plain relu, gelu or silu"
-    blocks = Blocks(sublayers, tuple(reasons), activation)
+    try:
+        adapters = Adapters() if reasons[-1] else _adapters_of(layer)
+    except ValueError as error:
+        adapters, reasons[-1] = Adapters(), str(error)
+    blocks = Blocks(sublayers, tuple(reasons), activation, adapters=adapters)
 
     def both_ways(twin: Any, generator: torch.Generator) -> Iterator[tuple[Tensor, Tensor]]:
         x, memory = random_values(generator, 2, 3, 3, twin.self_attn.embed_dim)
         padding = torch.ones(3, 3, dtype=torch.bool, device="cpu").triu(1)
         own, cross = Attending(None, padding, False, {}), Attending(None, None, False, {}, memory)
+        twins = blocks._replace(adapters=_adapters_of(twin))
         if sublayers is _OF_DECODER:
-            yield run_blocks(twin, blocks, x, own, cross), twin(x, memory, None, None, padding)
+            yield run_blocks(twin, twins, x, own, cross), twin(x, memory, None, None, padding)
         else:
             twin.activation_relu_or_gelu = 0  # Keeps it off the fast path, which knows only two.
-            yield run_blocks(twin, blocks, x, own), twin(x, None, padding)
+            yield run_blocks(twin, twins, x, own), twin(x, None, padding)
 
     # A trial would run the user's own children, and stock knows nothing of our extras.
     has_trial = role_of(layer) is Role.LAYER and not any(reasons) and not has_extra_attention(layer)
@@ -152,11 +159,15 @@ def _examine(layer: Any, examiner: Examiner) -> Blocks:
         return blocks
     differs = (
         any(blocks.why_unfused)
-        or any(child.training for child in layer.children())
+        or any(child.training or is_lora(child) for child in layer.children())
         or activation != _fast_path.ACTIVATIONS[layer.activation_relu_or_gelu]
         or not _fast_path.suits_attention(layer.self_attn)
     )
-    return Blocks(sublayers, blocks.why_unfused, blocks.activation, True, differs)
+    return Blocks(sublayers, blocks.why_unfused, blocks.activation, True, differs, blocks.adapters)
+
+
+def _adapters_of(layer: Any) -> Adapters:
+    return Adapters.of({"weight1": layer.linear1, "weight2": layer.linear2})
 
 
 def run_blocks(layer: Any, blocks: Blocks, x: Tensor, *attending: Attending) -> Tensor:
@@ -178,6 +189,7 @@ def run_blocks(layer: Any, blocks: Blocks, x: Tensor, *attending: Attending) -> 
                 call = Attending(call.mask, call.padding, False, call.extras, call.memory)
             x = _attend(attention, x, call, around | {"output_dropout": rate})
         else:
+            around |= blocks.adapters.options | blocks.adapters.tensors()
             x = _feed_forward(children, x, blocks.activation, around | {"dropout_rate": rate})
     return x
 
@@ -231,7 +243,7 @@ def _attend(attention: Any, x: Tensor, call: Attending, arguments: dict[str, Any
 def _feed_forward(
     children: dict[str, Any], x: Tensor, activation: str | None, arguments: dict[str, Any]
 ) -> Tensor:
-    first, second = children["linear1"], children["linear2"]
+    first, second = base_of(children["linear1"]), base_of(children["linear2"])
     return functional.feed_forward(
         x,
         weight_of(first),

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from seqfuse.torch._internals import parameters_of
-from seqfuse.torch.frozen._weight import can_freeze, freeze_weight
+from seqfuse.torch.frozen._weight import ROWS, TRANSPOSE, can_freeze, freeze_weight
 from seqfuse.torch.guard._attachment import attach
 
 
@@ -20,7 +20,7 @@ class Stored(nn.Module):
         for name in frozen:
             is_in_out = name in ("linear1_weight", "linear2_weight", "gate_weight")
             if can_freeze(weight := parameters_of(self)[name]):
-                freeze_weight(weight, is_in_out)
+                freeze_weight(weight, TRANSPOSE if is_in_out else ROWS)
                 attach(self, frozen=True)
         if "transformers.modeling_utils" in sys.modules:  # We may be part of one of their models.
             import_module("seqfuse.torch.stored._format1_transformers")

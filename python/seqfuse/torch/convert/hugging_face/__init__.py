@@ -11,14 +11,17 @@ from seqfuse.torch._transformers import REGISTRY, implementation_of, is_recognis
 from seqfuse.torch.convert._forward import forward_through
 from seqfuse.torch.convert.hugging_face import (
     _decoder,
+    _experts,
     _generate,
     _layer,
     _loop,
     _loss,
+    _mixers,
     _model,
     _padding,
 )
 from seqfuse.torch.convert.hugging_face._attention import is_wrapped, wrap_sdpa
+from seqfuse.torch.convert.hugging_face._experts import routers_in, stacked_weights
 from seqfuse.torch.convert.hugging_face._families import HEADS, family_of
 from seqfuse.torch.convert.hugging_face._parts import learn_code
 from seqfuse.torch.guard._attachment import Method, Role, on_owner, role_of
@@ -27,9 +30,12 @@ from seqfuse.torch.stored._format1_transformers import migrate_config
 __all__ = [
     "examine",
     "is_base_model",
+    "is_mlp",
     "methods_for",
     "migrate_config",
     "role_for",
+    "routers_in",
+    "stacked_weights",
     "why_stock",
 ]
 
@@ -45,6 +51,7 @@ _FORWARDS: dict[Role, Method] = {
     Role.TRANSFORMERS_MODEL: _model.forward,
     Role.TRANSFORMERS_GENERATOR: _generator_forward,
     Role.TRANSFORMERS_HEAD: _loss.forward,
+    Role.TRANSFORMERS_MIXER: _mixers.forward,
     Role.POOLING: _padding.classifier_forward,
 }
 
@@ -52,7 +59,11 @@ _FORWARDS: dict[Role, Method] = {
 def role_for(module: nn.Module) -> Role:
     kind: type = type(module)
     family = family_of(kind)
+    if _experts.has_interface(module):
+        return Role.TRANSFORMERS_EXPERTS
     if family and is_recognised():
+        if kind.__name__ in family.mixers:
+            return Role.TRANSFORMERS_MIXER
         if kind.__name__ in family.layers:
             return Role.TRANSFORMERS_LAYER
         if _loop.list_of_layers(module, family):
@@ -72,10 +83,19 @@ def is_base_model(module: nn.Module) -> bool:
     return encoder is not None and type(module).__name__ == encoder.model and is_recognised()
 
 
+def is_mlp(module: nn.Module) -> bool:
+    """Of a module with the role of a mixer."""
+    family = family_of(type(module))
+    return family is not None and _mixers.is_mlp(module, family)
+
+
 def methods_for(role: Role, kind: Any) -> dict[str, Method]:
     if role is Role.TRANSFORMERS_ATTENTION:
         wrap_sdpa()
         return {}
+    if role is Role.TRANSFORMERS_EXPERTS:
+        _experts.learn_code(kind)
+        return {"forward": forward_through(_experts.forward, like=kind.forward)}
     family, ours = family_of(kind), _FORWARDS[role]
     if not is_recognised():
         return {}
@@ -103,6 +123,10 @@ def why_stock(module: nn.Module) -> str:
             return parts
         is_half = any(weight.dtype == torch.float16 for weight in module.parameters())
         return "it clamps float16 values" if is_half and parts.layout.clamps_float16 else ""
+    if family and role_of(module) is Role.TRANSFORMERS_MIXER:
+        return found if isinstance(found := _mixers.parts_of(module, family), str) else ""
+    if role_of(module) is Role.TRANSFORMERS_EXPERTS:
+        return _experts.why_stock(module)
     name = implementation_of(getattr(module, "config", None))
     if name not in (None, "sdpa"):
         return f"its attention implementation is {name}"
@@ -116,6 +140,8 @@ def examine(module: nn.Module) -> None:
     family = family_of(type(module))
     if family and role_of(module) is Role.TRANSFORMERS_LAYER:
         _layer.parts_of(module, family)
+    elif family and role_of(module) is Role.TRANSFORMERS_MIXER:
+        _mixers.parts_of(module, family)
     elif family and role_of(module) is Role.TRANSFORMERS_STACK:
         _loop.layers_of(module, family)
     elif family and role_of(module) is Role.TRANSFORMERS_MODEL:

@@ -96,6 +96,7 @@ class Family:
     name: str  # Its package in transformers.models.
     layers: dict[str, tuple[Layout, ...]]  # By class name. The first that fits an instance holds.
     text_encoder: TextEncoder | None
+    mixers: dict[str, str] = field(default_factory=dict)  # By class name, each one's form.
 
     @property
     def module(self) -> str:
@@ -137,7 +138,8 @@ _DATA = read_families(Path(__file__).with_name("quirks.json").read_text())
 FAMILIES = families_in(_DATA)
 HEADS: dict[str, Head] = {name: _made(Head, _generator(name)) for name in _DATA["generators"]}
 ACTIVATIONS: dict[str, str] = _DATA["activation_classes"]  # Of transformers.activations.
-BY_MODULE = {family.module: family for family in FAMILIES.values()}
+HYBRIDS = {name: Family(name, {}, None, forms) for name, forms in _DATA["mixers"].items()}
+BY_MODULE = {family.module: family for family in (FAMILIES | HYBRIDS).values()}
 
 
 def family_of(kind: type) -> Family | None:

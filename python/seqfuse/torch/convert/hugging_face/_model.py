@@ -34,6 +34,7 @@ from seqfuse.torch.convert.hugging_face._parts import (
 from seqfuse.torch.dispatch._operators import LINEAR
 from seqfuse.torch.dispatch._routing import ORDINARY_TENSORS, is_slow_float64
 from seqfuse.torch.dispatch._transformer import Transformer
+from seqfuse.torch.modules._adapters import is_lora
 from seqfuse.torch.modules._blocks import CODE, LINEARS, Examiner, examined, passes_trial, rate_of
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
@@ -195,6 +196,8 @@ def _read(model: Any, model_type: str, encoder: TextEncoder, layers: list[Parts]
 
     weights, is_packable = {}, {}
     for path, module in model.named_modules(remove_duplicate=False):
+        if is_lora(module):
+            raise NotImplementedError
         for name in {"weight", "bias", *parameters_of(module)}:
             weight = getattr(module, name, None)
             if weight is not None and not path.startswith(f"{encoder.pooler}."):

@@ -32,6 +32,7 @@ from seqfuse.torch.dispatch._operators import Options, Tensors
 from seqfuse.torch.dispatch._routing import ORDINARY_OR_NONE
 from seqfuse.torch.frozen._weight import transpose_of
 from seqfuse.torch.guard._known_code import KnownCode, library_code
+from seqfuse.torch.modules._adapters import Adapters, base_of, why_not_plain
 from seqfuse.torch.modules._blocks import (
     CODE,
     DROPOUTS,
@@ -62,11 +63,17 @@ _FEED_FORWARD: Options = {"act_dropout_rate": 0.0, "dropout_rate": 0.0}
 _POSITIONAL_NAMES: dict[type, tuple[str, ...]] = {}
 
 
+def learn_activations() -> None:
+    for kind in filter(None, (getattr(activations, name, None) for name in ACTIVATIONS)):
+        if kind not in CODE:
+            CODE[kind] = library_code(kind)
+
+
 def learn_code(family: Family) -> None:
     """Notes the methods and functions that the forward of each of the family's classes names."""
     classes = [k for k in vars(sys.modules[family.module]).values() if isinstance(k, type)]
     classes = [k for k in classes if k.__module__ == family.module and issubclass(k, nn.Module)]
-    classes += [getattr(activations, n) for n in ACTIVATIONS if hasattr(activations, n)]
+    learn_activations()
     for kind in (kind for kind in classes if kind not in CODE):
         CODE[kind] = library_code(kind)
         if kind.__name__ in family.layers:
@@ -132,10 +139,12 @@ class Block(NamedTuple):
     transposed: tuple[str, ...]  # The slots whose weights are [in, out].
     options: Options
     drops: bool
+    adapters: Adapters
 
     def tensors(self) -> Tensors | None:
         """None if one is of a subclass, whose own module knows best what to do with it."""
         tensors = {slot: weight_of(owner, name) for slot, owner, name in self.parameters}
+        tensors |= self.adapters.tensors()
         if not ORDINARY_OR_NONE.issuperset(map(type, tensors.values())):
             return None
         for slot in self.transposed:
@@ -170,7 +179,7 @@ def find_parts(layer: Any, family: Family, examiner: Examiner) -> Parts | str:
     for path, kinds, may_be_own in sorted(_expected_children(layer, layout), key=_path_of):
         child = at(layer, path)
         kinds += kinds_of(child, family) if may_be_own else ()
-        if why := examiner.why_not_plain(path, child, kinds):
+        if why := why_not_plain(examiner, path, child, kinds):
             return why
     attentions = [layout.attention, *filter(None, [layout.cross_attention])]
     cores = [at(layer, attention.core) for attention in attentions]
@@ -186,7 +195,7 @@ def find_parts(layer: Any, family: Family, examiner: Examiner) -> Parts | str:
     drop_path = at(layer, layout.drop_path) if layout.drop_path else None
     if getattr(drop_path, "drop_prob", 0) and drop_path.training:  # type: ignore[union-attr]
         return "it drops paths"
-    activation = _activation_name(at(layer, layout.feed_forward.activation), examiner)
+    activation = activation_name(at(layer, layout.feed_forward.activation), examiner)
     if activation is None:
         return "the activation is not one that seqfuse has"
     try:
@@ -246,15 +255,19 @@ def _why_foreign_attention(core: Any, family: Family, layout: Layout, examiner: 
             sdpa_attention.sdpa_attention_forward if name == "sdpa" else None
         ):
             return f"another attention function is registered as {name}"
-    hub_functions = hub_functions_of(core)
+    return why_from_hub(core, examiner) or examiner.why_changed(core, _ATTENTION_CODE)
+
+
+def why_from_hub(module: Any, examiner: Examiner) -> str:
+    hub_functions = hub_functions_of(module)
     examiner.watch([], lambda: [hub_functions, *(f.__dict__ for f in hub_functions.values())])
     for name, function in hub_functions.items():
         if "forward" in vars(function):
             return f"{name} has been replaced"
-    return examiner.why_changed(core, _ATTENTION_CODE)
+    return ""
 
 
-def _activation_name(activation: Any, examiner: Examiner) -> str | None:
+def activation_name(activation: Any, examiner: Examiner) -> str | None:
     kind = type(activation)
     if kind.__module__ != activations.__name__ or kind not in CODE:
         return examiner.activation_name(activation)
@@ -313,8 +326,11 @@ def _rate(layer: Any, path: str, core: str) -> float:
 
 def _block(layer: Any, layout: BlockLayout, options: Options) -> Block:
     rates = {name: _rate(layer, path, layout.core) for name, path in layout.rates.items()}
-    drops = any(rate > 0 for rate in rates.values())
-    options = layout.options | options | rates | {"training": drops}
+    adapters = Adapters.of(
+        {slot: at(layer, path) for kind, path, slot, _ in layout.parts if kind == "linear"}
+    )
+    drops = any(rate > 0 for rate in (*rates.values(), adapters.rate))
+    options = layout.options | options | rates | adapters.options | {"training": drops}
     options |= {name: float(at(layer, path)) for name, path in layout.settings.items()}
     parameters: list[Parameter] = []
     transposed, inner_norms = [], []
@@ -323,7 +339,7 @@ def _block(layer: Any, layout: BlockLayout, options: Options) -> Block:
             owner, _, name = path.rpartition(".")
             parameters.append((slot, at(layer, owner), name))
         elif kind == "linear":
-            linear = at(layer, path)
+            linear = base_of(at(layer, path))
             parameters += [(slot, linear, "weight"), (second_slot, linear, "bias")]
             transposed += [slot] if type(linear) is Conv1D else []
         else:
@@ -337,7 +353,7 @@ def _block(layer: Any, layout: BlockLayout, options: Options) -> Block:
         if norm != {"norm": "rms", "epsilon": options.get("epsilon")}:
             raise ValueError(f"{path} is not an RMS norm with the block's epsilon")
     core = at(layer, layout.core) if layout.core else None
-    return Block(core, tuple(parameters), tuple(transposed), options, drops)
+    return Block(core, tuple(parameters), tuple(transposed), options, drops, adapters)
 
 
 def _attention(layer: Any, layout: BlockLayout) -> Block:

@@ -22,6 +22,7 @@ from seqfuse.torch.dispatch._operators import (
 from seqfuse.torch.dispatch._stack import MOST_NAMES, Stack, StackBlock
 from seqfuse.torch.frozen._rounding import EXACT
 from seqfuse.torch.frozen._weight import precision_of, transpose_of
+from seqfuse.torch.modules._adapters import Adapters
 
 Pairs = tuple[tuple[str, Any], ...]
 # What a step gives a layer: self attention's tensors, by name, and options; and cross attention's.
@@ -40,6 +41,7 @@ class WiredStack:
         self._blocks: list[StackBlock] = []
         self._weights: list[tuple[str, nn.Module, str]] = []
         self._transposed: list[str] = []
+        self._adapters: dict[int, Adapters] = {}  # By block.
         for parts, (own, options, cross) in zip(layers, wirings, strict=True):
             self._add(MULTI_HEAD_ATTENTION, parts.attention, dict(own), dict(options))
             if parts.cross_attention and cross is not None:
@@ -52,6 +54,9 @@ class WiredStack:
         for slot, owner, name in block.parameters:
             names[slot] = f"{len(self._blocks)}.{slot}"
             self._weights.append((names[slot], owner, name))
+        if block.adapters.terms:
+            self._adapters[len(self._blocks)] = block.adapters
+            names |= {slot: f"{len(self._blocks)}.{slot}" for slot in block.adapters.slots}
         self._transposed += [names[slot] for slot in block.transposed]
         self._blocks.append(StackBlock(operator, names, block.options | more))
 
@@ -60,7 +65,11 @@ class WiredStack:
         return {name: parameter for name, parameter in found.items() if parameter is not None}
 
     def operands(self, parameters: Any) -> Tensors:
-        return parameters | {name: transpose_of(parameters[name]) for name in self._transposed}
+        """With the tensors that are derived from parameters, and so cannot be kept."""
+        derived: Tensors = {name: transpose_of(parameters[name]) for name in self._transposed}
+        for index, adapters in self._adapters.items():
+            derived |= {f"{index}.{slot}": t for slot, t in adapters.tensors().items()}
+        return parameters | derived
 
 
 def borrower_of(layers: list[Parts], crosses: bool, windows: Any = None) -> Borrower:
@@ -80,7 +89,7 @@ class Layers:
     def __init__(self, name: str, modules: list[nn.Module], parts: list[Parts]) -> None:
         self.name, self.modules, self.parts = name, modules, parts
         blocks = [b for p in parts for b in (p.attention, p.cross_attention, p.feed_forward) if b]
-        names = sum(len(block.parameters) for block in blocks)
+        names = sum(len(block.parameters) + len(block.adapters.slots) for block in blocks)
         self.may_stack = names < MOST_NAMES - 16 and not any(block.drops for block in blocks)
         self.borrowers = [borrower_of(parts, crosses) for crosses in (False, True)]
         indices = [getattr(p.attention.core, "layer_idx", None) for p in parts]

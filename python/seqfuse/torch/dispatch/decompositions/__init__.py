@@ -13,7 +13,8 @@ from torch import Tensor
 
 from seqfuse.torch.dispatch.decompositions._attention import attention
 from seqfuse.torch.dispatch.decompositions._call import Call, Outputs
-from seqfuse.torch.dispatch.decompositions._dense import dropout, feed_forward, linear
+from seqfuse.torch.dispatch.decompositions._convolution import conv1d
+from seqfuse.torch.dispatch.decompositions._dense import dropout, experts, feed_forward, linear
 from seqfuse.torch.dispatch.decompositions._embedding import embedding, embedding_renorm
 from seqfuse.torch.dispatch.decompositions._encoder import encoder
 from seqfuse.torch.dispatch.decompositions._gru import gru
@@ -22,14 +23,18 @@ from seqfuse.torch.dispatch.decompositions._loss import linear_cross_entropy
 from seqfuse.torch.dispatch.decompositions._lstm import lstm
 from seqfuse.torch.dispatch.decompositions._multi_head_attention import multi_head_attention
 from seqfuse.torch.dispatch.decompositions._rnn import rnn
+from seqfuse.torch.dispatch.decompositions._scan import gated_delta_rule, selective_scan
 
 DECOMPOSITIONS: dict[str, Callable[..., Outputs]] = {
     "attention": attention,
+    "conv1d": conv1d,
     "dropout": dropout,
     "embedding": embedding,
     "embedding_renorm": embedding_renorm,
     "encoder": encoder,
+    "experts": experts,
     "feed_forward": feed_forward,
+    "gated_delta_rule": gated_delta_rule,
     "gru": gru,
     "layer_norm": layer_norm,
     "linear": linear,
@@ -37,6 +42,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Outputs]] = {
     "lstm": lstm,
     "multi_head_attention": multi_head_attention,
     "rnn": rnn,
+    "selective_scan": selective_scan,
 }
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from seqfuse.torch.dispatch.decompositions._call import Call
 
-LINEAR, ATTENTION, HIDDEN, FEED_FORWARD_OUTPUT, BETWEEN_LAYERS, RECURRENT = range(6)
+LINEAR, ATTENTION, HIDDEN, FEED_FORWARD_OUTPUT, BETWEEN_LAYERS, RECURRENT, ADAPTER = range(7)
 
 _MAX_LAYERS, _MAX_HEADS = 1 << 12, 1 << 16
 _DRAWS = 1 << 16
@@ -80,7 +80,13 @@ def drop(
 
 
 def drop_in_rows(
-    call: Call, x: Tensor, site: int, rate: float, downscale_in_infer: bool = False, shard: int = 0
+    call: Call,
+    x: Tensor,
+    site: int,
+    rate: float,
+    downscale_in_infer: bool = False,
+    shard: int = 0,
+    head: int = 0,
 ) -> Tensor:
     """For masks whose rows are all the leading axes. ``x`` is that block of the mask's columns."""
 
@@ -88,6 +94,6 @@ def drop_in_rows(
         *leading, width = x.shape
         rows = torch.arange(math.prod(leading), device=x.device).reshape(leading)
         columns = torch.arange(width, device=x.device) + shard * width
-        return Place(columns, (shard + 1) * width, rows, rows >> 32)
+        return Place(columns, (shard + 1) * width, rows, rows >> 32, head)
 
     return drop(call, x, site, rate, place, downscale_in_infer)

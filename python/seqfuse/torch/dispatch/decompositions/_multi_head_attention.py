@@ -1,4 +1,5 @@
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -6,7 +7,7 @@ from torch.nn import functional
 
 from seqfuse.torch.dispatch.decompositions._attention import attention
 from seqfuse.torch.dispatch.decompositions._call import Call, Outputs
-from seqfuse.torch.dispatch.decompositions._dense import affine, linear
+from seqfuse.torch.dispatch.decompositions._dense import Adapters, affine, linear
 from seqfuse.torch.dispatch.decompositions._layer_norm import BlockNorm
 from seqfuse.torch.dispatch.decompositions._sequences import Sequences
 from seqfuse.torch.dispatch.decompositions._values import checked, only, widened
@@ -21,15 +22,15 @@ def _heads(rows: Tensor, width: int) -> Tensor:
     return rows.unflatten(2, (rows.shape[2] // width, width)).transpose(1, 2)
 
 
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None, may_be_hidden: bool) -> Tensor:
+def _guarded(project: Callable[[Tensor], Tensor], x: Tensor, may_be_hidden: bool) -> Tensor:
     """In the weight's gradient, a hidden row's NaN would survive its product with zero.
 
     So a row that is not finite goes round the product, and comes out as NaN.
     """
     if not (may_be_hidden and torch.is_grad_enabled()):
-        return affine(x, weight, bias)
+        return project(x)
     finite = x.isfinite().all(-1, keepdim=True)
-    return affine(only(finite, x), weight, bias) + torch.where(finite, 0, math.nan).to(x.dtype)
+    return project(only(finite, x)) + torch.where(finite, 0, math.nan).to(x.dtype)
 
 
 def _appended(cache: Tensor, tokens: Tensor, starts: Tensor, old: Tensor, new: Tensor) -> Tensor:
@@ -112,6 +113,16 @@ def multi_head_attention(
     relative_keys: Tensor | None = None,
     relative_queries: Tensor | None = None,
     relative_buckets: Tensor | None = None,
+    query_lora_a: Tensor | None = None,
+    query_lora_b: Tensor | None = None,
+    key_lora_a: Tensor | None = None,
+    key_lora_b: Tensor | None = None,
+    value_lora_a: Tensor | None = None,
+    value_lora_b: Tensor | None = None,
+    qkv_lora_a: Tensor | None = None,
+    qkv_lora_b: Tensor | None = None,
+    output_lora_a: Tensor | None = None,
+    output_lora_b: Tensor | None = None,
     d_model: int,
     n_heads: int,
     n_key_heads: int | None = None,
@@ -131,6 +142,8 @@ def multi_head_attention(
     normalize_before: bool = False,
     zero_centered: bool = False,
     rotary_dim: int | None = None,
+    lora_scale: float = 1.0,
+    lora_dropout: float = 0.0,
 ) -> Outputs:
     heads, key_heads = n_heads // call.ring.size, (n_key_heads or n_heads) // call.ring.size
     head_dim = head_dim or d_model // n_heads
@@ -140,7 +153,17 @@ def multi_head_attention(
         query_weight, key_weight, value_weight = qkv_weight.split(widths)
     if qkv_bias is not None:
         query_bias, key_bias, value_bias = qkv_bias.split(widths)
-    assert query_weight is not None and key_weight is not None and value_weight is not None
+    if qkv_lora_b is not None:
+        query_lora_a = key_lora_a = value_lora_a = qkv_lora_a
+        query_lora_b, key_lora_b, value_lora_b = qkv_lora_b.split(widths)
+    adapters = Adapters(call, lora_scale, lora_dropout)
+
+    def projection(
+        index: int, weight: Tensor | None, bias: Tensor | None, a: Tensor | None, b: Tensor | None
+    ) -> Callable[[Tensor], Tensor]:
+        assert weight is not None
+        index = index if qkv_lora_b is None else 0
+        return lambda rows: adapters.added(affine(rows, weight, bias), rows, a, b, index)
 
     x, device = _batched(query), query.device
     real = Sequences("query_", x.shape[0], x.shape[1], device, query_lengths).real()
@@ -158,9 +181,11 @@ def multi_head_attention(
     else:
         key = call.ring.share(_batched(key))
     value = key if value is None else call.ring.share(_batched(value))
-    key = _project(key, key_weight, key_bias, may_be_hidden)
-    value = _project(value, value_weight, value_bias, may_be_hidden)
-    queries = affine(u, query_weight, query_bias)
+    key = _guarded(projection(1, key_weight, key_bias, key_lora_a, key_lora_b), key, may_be_hidden)
+    value = _guarded(
+        projection(2, value_weight, value_bias, value_lora_a, value_lora_b), value, may_be_hidden
+    )
+    queries = projection(0, query_weight, query_bias, query_lora_a, query_lora_b)(u)
     rotated = rotary_dim or head_dim
     queries, key = (
         _positioned(block_norm, rows, head_dim, rotated, head_scale, rotary_cos, rotary_sin)
@@ -221,7 +246,12 @@ def multi_head_attention(
         weight=output_weight,
         bias=output_bias,
         output_scale=output_scale,
+        lora_a=output_lora_a,
+        lora_b=output_lora_b,
         dropout=output_dropout,
+        lora_scale=lora_scale,
+        lora_dropout=lora_dropout,
+        lora_index=3,
     )["y"]
     y = block_norm.within(y, output_norm_scale)
     outputs["y"] = only(real, block_norm.after(y, x if add_residual else None))
