@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,8 @@ build = Path(sys.argv[1]).resolve()
 # The CUDA sources are checked as the emulator compiles them.
 commands = json.loads((build / "compile_commands.json").read_text())
 commands = [command for command in commands if " -x cu " not in command["command"]]
+for command in commands:  # GCC's precompiled headers are not Clang's.
+    command["command"] = re.sub(r"-include \S+cmake_pch.hxx", "", command["command"])
 database = build / "tidy"
 database.mkdir(exist_ok=True)
 (database / "compile_commands.json").write_text(json.dumps(commands))

@@ -20,7 +20,8 @@ gtest_discover_tests(seqfuse_tests DISCOVERY_MODE PRE_TEST)
 # The tests compile in half the time, and the cases, which have no loops of their own, in a quarter.
 target_compile_options(seqfuse_tests PRIVATE -O1)
 file(GLOB_RECURSE cases bad_input_test.cc c_api_test.cc cases_test.cc framework_test.cc models_test.cc problems.cc runtime_test.cc)
-set_source_files_properties(${cases} PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(${cases} PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
+target_precompile_headers(seqfuse_tests PRIVATE <gtest/gtest.h> <cmath> <functional> <random> <ranges>)
 
 add_test(NAME InstalledPackageWorks COMMAND ${PROJECT_SOURCE_DIR}/tests/install/cpp.sh ${PROJECT_BINARY_DIR})
 
