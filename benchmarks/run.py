@@ -42,6 +42,7 @@ def main() -> None:
     parser.add_argument("--studies", nargs="*", choices=STUDIES, default=[])
     parser.add_argument("--chart", metavar="FILE", help="also draws the ratios, as SVG or PNG")
     parser.add_argument("--precision-chart", metavar="FILE", help="and time against error")
+    parser.add_argument("--int4-chart", metavar="FILE", help="and decoding against error")
     parser.add_argument("--rounds", type=int, default=timing.ROUNDS, help="the fewest in a race")
     parser.add_argument(
         "--patience", type=float, default=1.0, help="multiplies the time that a race may take"
@@ -61,7 +62,8 @@ def main() -> None:
     results: list[comparison.Result] = []
     reports = [comparison.tables(arguments.rows, peers, results)] if peers else []
     studies = STUDIES | {
-        "precision_speed": partial(STUDIES["precision_speed"], chart=arguments.precision_chart)
+        "precision_speed": partial(STUDIES["precision_speed"], chart=arguments.precision_chart),
+        "int4": partial(STUDIES["int4"], chart=arguments.int4_chart),
     }
     for report in reports + [studies[name](arguments.rows) for name in arguments.studies]:
         for line in report:

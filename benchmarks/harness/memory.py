@@ -1,6 +1,7 @@
 """Peak memory. It is measured in a new process, whose allocator keeps no large block."""
 
 import ctypes
+import gc
 import os
 import subprocess
 import sys
@@ -14,6 +15,13 @@ import seqfuse
 def _status(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def resident_megabytes() -> float:
+    """With no scratch, and nothing that only waits for the garbage collector."""
+    gc.collect()
+    seqfuse.clear_cache()
+    return _status("VmRSS") / 1024
 
 
 def megabytes_for(step: Call) -> float:

@@ -56,9 +56,11 @@ def _manual(checkpoint: str) -> list[int]:
 
 
 @cache
-def _ours(checkpoint: str) -> dict[str, Engine]:
-    frozen = sf.freeze(pretrained(checkpoint, "AutoModelForCausalLM"), precision="int8")
-    loaded = seqfuse.load_generator(checkpoint, precision="int8")
+def engines_at(checkpoint: str, precision: str) -> dict[str, Engine]:
+    model = pretrained(checkpoint, "AutoModelForCausalLM")
+    # At int4 the loader keeps no tied table, and so has the logits of a model that keeps none.
+    frozen = sf.freeze(model, precision=precision, keep_original=precision != "int4")
+    loaded = seqfuse.load_generator(checkpoint, precision=precision)
 
     def converted(prompts: Prompts, count: int) -> Any:
         ids = torch.tensor(prompts)
@@ -75,7 +77,7 @@ def _ours(checkpoint: str) -> dict[str, Engine]:
 
 
 def _engines(row: Row) -> dict[str, Engine]:
-    return _ours(row.checkpoint) | {
+    return engines_at(row.checkpoint, "int8") | {
         PEERS[0]: generators.llama_cpp(row.checkpoint, "Q8_0", row.samples, row.prompt + 256),
         PEERS[1]: generators.openvino_genai(row.checkpoint),
     }
@@ -100,7 +102,7 @@ def _race_steps(calls: dict[str, Callable[[int], Any]], steps: int) -> Times:
     return Times(turns)
 
 
-def _race(row: Row, engines: dict[str, Engine]) -> Times:
+def race_row(row: Row, engines: dict[str, Engine]) -> Times:
     text = _manual(row.checkpoint)
     prompts = [text[first : first + row.prompt] for first in range(0, 997 * row.samples, 997)]
 
@@ -131,14 +133,22 @@ def _decoder_row(title: str, times: Times, bandwidth: float) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _divergences(checkpoint: str) -> str:
-    """Over 2,048 tokens, in texts of 512."""
+@cache
+def _exact(checkpoint: str) -> tuple[Any, Any]:
+    """2,048 tokens in texts of 512, and what float32 predicts."""
     texts = torch.tensor(_manual(checkpoint)[20_000:22_048]).view(-1, 512)
-    exact = pretrained(checkpoint, "AutoModelForCausalLM")(texts).logits.log_softmax(-1)
-    engines, cells = _engines(Row(checkpoint, 1, 512, 0)), []
-    for name in (OURS[0], *PEERS):
-        logits = torch.stack([torch.as_tensor(engines[name].logits(t)) for t in texts.tolist()])
-        cells.append(f"{(exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean():.4f}")
+    return texts, pretrained(checkpoint, "AutoModelForCausalLM")(texts).logits.log_softmax(-1)
+
+
+def divergence(checkpoint: str, engine: Engine) -> float:
+    texts, exact = _exact(checkpoint)
+    logits = torch.stack([torch.as_tensor(engine.logits(text)) for text in texts.tolist()])
+    return float((exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean())
+
+
+def _divergences(checkpoint: str) -> str:
+    engines = _engines(Row(checkpoint, 1, 512, 0))
+    cells = [f"{divergence(checkpoint, engines[name]):.4f}" for name in (OURS[0], *PEERS)]
     return f"| {checkpoint.split('/')[1]} | {' | '.join(cells)} |"
 
 
@@ -239,7 +249,7 @@ def generation(pattern: str) -> Iterator[str]:
     # On a shared host the bandwidth may halve for a while, so the limit is the best that is seen.
     times, bandwidth = {}, read_bandwidth()
     for title in (title for title in ROWS if pattern in title):
-        times[title] = _race(ROWS[title], _engines(ROWS[title]))
+        times[title] = race_row(ROWS[title], _engines(ROWS[title]))
         bandwidth = max(bandwidth, read_bandwidth())
     yield header(
         "SmolLM2 in int8, in tokens a second",

@@ -18,6 +18,7 @@ from studies.families import adapters, compiled, families
 from studies.fine_tuning import FINE_TUNING_STUDIES
 from studies.generation import generation
 from studies.hybrids import HYBRID_STUDIES
+from studies.int4 import int4, int4_accuracy, int4_memory
 from studies.interfaces import interfaces
 from studies.loaded_models import loaded_models
 from studies.older_cpus import older_cpus
@@ -312,6 +313,9 @@ STUDIES = {
         recurrent_packages,
         older_cpus,
         generation,
+        int4,
+        int4_accuracy,
+        int4_memory,
     )
 }
 

@@ -71,8 +71,8 @@ SEQFUSE_API seqfuse_status_t seqfuse_pack_weight(const seqfuse_memory_desc_t* de
                                                  seqfuse_memory_desc_t* packed_desc, void* packed,
                                                  size_t* bytes);
 
-/* The same at a precision: "exact", "bfloat16" or "int8". A plan that takes the packed weight
- * multiplies at that precision. Its tensors keep their data types. */
+/* The same at a precision: "exact", "bfloat16", "int8" or "int4". A plan that takes the packed
+ * weight multiplies at that precision. Its tensors keep their data types. */
 SEQFUSE_API seqfuse_status_t seqfuse_pack_weight_as(const char* precision,
                                                     const seqfuse_memory_desc_t* desc,
                                                     const void* weight,
@@ -147,7 +147,7 @@ SEQFUSE_API seqfuse_status_t seqfuse_execute(seqfuse_plan_t plan, const seqfuse_
 
 /* Models: the classes of models.h, which says more. Arrays
  * are dense and row-major. Options may be null, and a member that is zero has its default. A
- * precision is "exact", "bfloat16" or "int8". `threads` is as in a handle. */
+ * precision is "exact", "bfloat16", "int8" or "int4". `threads` is as in a handle. */
 
 typedef struct seqfuse_encoder* seqfuse_encoder_t;
 

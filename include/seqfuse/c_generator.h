@@ -14,7 +14,7 @@ typedef struct seqfuse_generator* seqfuse_generator_t;
 typedef struct seqfuse_generation* seqfuse_generation_t;
 
 typedef struct {
-  const char* precision;          /* "bfloat16" or "int8". Null is float32. */
+  const char* precision;          /* "bfloat16", "int8" or "int4". Null is float32. */
   int32_t no_generation_defaults; /* Takes only the end tokens from the folder's. */
 } seqfuse_generator_options_t;
 

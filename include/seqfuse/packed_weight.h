@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "seqfuse/tensor.h"
 
 namespace seqfuse {
@@ -10,9 +12,12 @@ namespace seqfuse {
 class SEQFUSE_API PackedWeight : public Array {
  public:
   PackedWeight() = default;
-  explicit PackedWeight(const Tensor& weight, Precision precision = Precision::kExact);
-  explicit PackedWeight(const Array&& weight, Precision precision = Precision::kExact)
-      : PackedWeight(weight, precision) {}
+  // int4 loses less if it is told how large each input usually is, as a root mean square.
+  explicit PackedWeight(const Tensor& weight, Precision precision = Precision::kExact,
+                        std::span<const float> input_sizes = {});
+  explicit PackedWeight(const Array&& weight, Precision precision = Precision::kExact,
+                        std::span<const float> input_sizes = {})
+      : PackedWeight(weight, precision, input_sizes) {}
 };
 
 }  // namespace seqfuse

@@ -59,6 +59,7 @@ enum class Precision : uint8_t {
   kExact,     // That of the tensors' dtype. Sums are float32, or float64 for float64 tensors.
   kBFloat16,  // Operands are rounded to bfloat16. Sums are float32.
   kInt8,      // Operands are rotated, scaled and rounded to 8 bits. Sums are int32.
+  kInt4,      // The same, but that weights are rounded to 4 bits.
 };
 
 // How a weight's values are stored. PackedWeight sets it; any other tensor has the default.
@@ -67,8 +68,9 @@ struct WeightFormat {
     kStrided,
     // These are in the order that the matrix product reads. The strides do not apply.
     kPanels,
-    kPairs,  // Panels with two bfloat16 values in each 32 bits,
-    kQuads,  // or four int8 ones.
+    kPairs,   // Panels with two bfloat16 values in each 32 bits,
+    kQuads,   // or four int8 ones,
+    kOctets,  // or eight of 4 bits.
   };
   enum class Scales : uint8_t {
     kNone,       // The stored numbers are the values.

@@ -1,5 +1,6 @@
 #include "families.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -7,6 +8,7 @@
 
 #include "arrays.h"
 #include "interrupts.h"
+#include "models/probe.h"
 #include "models/tokens.h"
 
 namespace seqfuse::python {
@@ -85,7 +87,9 @@ class LiveWeights : public Weights {
       return {};
     }
     const Tensor& view = views_.at(name);
-    Require(parameter.use != Parameter::kTable || view.dtype == dtype_, name, " must be ", dtype_);
+    const bool is_table =
+        parameter.use == Parameter::kTable || parameter.use == Parameter::kTiedTable;
+    Require(!is_table || view.dtype == dtype_, name, " must be ", dtype_);
     Require(parameter.use == Parameter::kVector || view.ndim() == 2, name, " must be a matrix");
     return parameter.use == Parameter::kInOutMatrix && !view.format.packed() ? view.Transposed()
                                                                              : view;
@@ -95,6 +99,19 @@ class LiveWeights : public Weights {
   std::map<std::string, Tensor> views_;
   DType dtype_;
 };
+
+InputSizes ProbeLive(const std::string& config, const nb::dict& weights) {
+  std::vector<nb::object> keep_alive;
+  std::vector<std::string> names;
+  std::vector<Tensor> views;
+  for (const auto [name, array] : weights) {
+    names.push_back(nb::cast<std::string>(name));
+    views.push_back(ViewOf(array, keep_alive));
+  }
+  LiveWeights source(names, views, DType::kFloat32);
+  const nb::gil_scoped_release released;
+  return Probe(Family(Json::Parse(config, "the config")), source);
+}
 
 bool IsSameView(const Tensor& a, const Tensor& b) {
   return a.data == b.data && a.dtype == b.dtype && a.device == b.device && a.format == b.format &&
@@ -184,6 +201,8 @@ void BindFamilies(nb::module_& module) {
       "facts_of",
       [](const std::string& model) { return ToPython(Resolved(KnownFacts()["models"], model)); },
       "model"_a);
+  module.def("probe", ProbeLive, "config"_a, "weights"_a,
+             "By name, how large the inputs of a decoder's matrices are.");
   nb::class_<LiveModel>(module, "Transformer", "A model in memory, from its token ids.")
       .def(nb::init<const std::string&, const std::string&, std::vector<std::string>, bool,
                     const std::string&>(),

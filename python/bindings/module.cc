@@ -15,6 +15,7 @@
 #include "models.h"
 #include "ops/registry.h"
 #include "packed_weight.h"
+#include "platform/huge_pages.h"
 #include "platform/team.h"
 #include "quick_checks.h"
 #include "replay.h"
@@ -149,6 +150,7 @@ void BindOperators(nb::module_& module) {
         clear_cache();
       },
       "Empties the plan cache and frees the idle scratch.");
+  module.def("return_freed_memory", ReturnFreedMemory);
 }
 
 void BindFlatLstmLayout(nb::module_& module) {

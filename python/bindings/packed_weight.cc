@@ -1,6 +1,7 @@
 #include "packed_weight.h"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "arrays.h"
 #include "base/weight_format.h"
@@ -12,10 +13,23 @@ using namespace nb::literals;
 
 std::string PrecisionName(const WeightFormat& format) { return Concat(format.precision); }
 const char* LayoutName(const WeightFormat& format) {
-  return std::array{"strided", "panels", "pairs", "quads"}.at(static_cast<size_t>(format.layout));
+  return std::array{"strided", "panels", "pairs", "quads", "octets"}.at(
+      static_cast<size_t>(format.layout));
 }
 const char* ScalesName(const WeightFormat& format) {
   return std::array{"none", "per_output"}.at(static_cast<size_t>(format.scales));
+}
+
+void UnpackRows(const BoundPackedWeight& self, const std::vector<int64_t>& rows, nb::handle array) {
+  std::vector<nb::object> keep_alive;
+  const Tensor to = ViewOf(array, keep_alive);
+  const Shape shape = {std::ssize(rows), self.weight.shape[1]};
+  Require(to.shape == shape, "array must have shape ", shape, ", got ", to.shape);
+  for (int64_t i = 0; i < shape[0]; ++i) {
+    if (!Range{0, self.weight.shape[0]}.contains(rows[i]))
+      Fail<ErrorCode::kOutOfRange>("row ", rows[i], " is out of range");
+    Copy(SliceOutputs(self.weight, rows[i], 1), to.Slice(0, i, 1));
+  }
 }
 
 }  // namespace
@@ -37,12 +51,14 @@ void BindPackedWeight(nb::module_& module) {
   nb::class_<Bound>(module, "PackedWeight", "An [out, in] weight, packed for inference.")
       .def(
           "__init__",
-          [](Bound* self, nb::handle weight, const std::string& precision) {
+          [](Bound* self, nb::handle weight, const std::string& precision,
+             const std::vector<float>& input_sizes) {
             std::vector<nb::object> keep_alive;
-            const PackedWeight packed(ViewOf(weight, keep_alive), PrecisionNamed(precision));
+            const PackedWeight packed(ViewOf(weight, keep_alive), PrecisionNamed(precision),
+                                      input_sizes);
             new (self) Bound{packed, weight.attr("dtype")};
           },
-          "weight"_a, "precision"_a = "exact")
+          "weight"_a, "precision"_a = "exact", "input_sizes"_a = nb::tuple())
       .def_prop_ro("shape",
                    [](const Bound& self) {
                      return nb::make_tuple(self.weight.shape[0], self.weight.shape[1]);
@@ -56,6 +72,9 @@ void BindPackedWeight(nb::module_& module) {
             Copy(self.weight, ViewOf(array, keep_alive));
           },
           "array"_a, "Writes its values, as it rounded them, to an array of the same shape.")
+      .def_prop_ro("nbytes", [](const Bound& self) { return PackedBytes(self.weight); })
+      .def("unpack_rows_into", UnpackRows, "rows"_a, "array"_a,
+           "The same for some rows, as a table's.")
       .def("__repr__", [](const Bound& self) {
         return Concat("<seqfuse packed weight ", static_cast<const Tensor&>(self.weight), ">");
       });

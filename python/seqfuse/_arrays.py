@@ -1,5 +1,6 @@
 """The operators on NumPy arrays."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -190,10 +191,13 @@ class Operator:
         return array if array.size else array.astype(np.int64)
 
 
-def pack_weight(weight: NDArray[Any], precision: str = "exact") -> _native.PackedWeight:
+def pack_weight(
+    weight: NDArray[Any], precision: str = "exact", input_sizes: Sequence[float] = ()
+) -> _native.PackedWeight:
     """A copy of an ``[out, in]`` weight in the order the matrix product reads it, for inference.
 
-    A call that takes it multiplies at its ``precision``: ``"exact"``, ``"bfloat16"`` or ``"int8"``.
+    A call that takes it multiplies at its ``precision``: ``"exact"``, ``"bfloat16"``, ``"int8"``
+    or ``"int4"``. The last loses less if it is given each input's usual root mean square.
     The call's arrays keep their dtypes.
     """
-    return _native.PackedWeight(weight, precision)
+    return _native.PackedWeight(weight, precision, input_sizes)

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/copy.h"
+#include "base/int8_format.h"
 #include "platform/team.h"
 
 namespace seqfuse {
@@ -177,6 +178,34 @@ std::optional<Balance> BalanceOf(const Tensor& weight) {
     factors[input] = contracts ? 0 : factors[input] / kShrinkage;
   if (factors == ones) return {};
   return Balance{factors};
+}
+
+std::optional<Balance> BalanceOf(const Tensor& weight, std::span<const float> input_sizes) {
+  std::optional<Balance> plain = BalanceOf(weight);
+  if (input_sizes.empty() || (plain && !plain->means.empty())) return plain;
+  const Range all = {0, weight.shape[1]};
+  const auto is_exact = [&](int64_t i) { return plain && plain->factors[i] == 0; };
+  Columns columns = Measure(weight).squares, inputs(all.end), squares(all.end);
+  for (int64_t i = 0; i < all.end; ++i) {
+    columns[i] = is_exact(i) ? 0 : std::sqrt(columns[i]);
+    inputs[i] = is_exact(i) ? 0 : input_sizes[i];
+  }
+  // An input that happened to be quiet may not always be.
+  const double least_column = 0.02 * Mean(columns), least_input = 0.02 * Mean(inputs);
+  if (!std::isnormal(least_column * least_input)) return plain;
+  for (int64_t first = 0; first < all.end; first += kRotatedBlock) {
+    // The blocks of a run share a scale, so each is then brought to one size.
+    const Range block = all.From(first, kRotatedBlock);
+    double size = 0;
+    for (int64_t i = block.begin; i < block.end; ++i) {
+      squares[i] = (columns[i] + least_column) / (inputs[i] + least_input);
+      size += (columns[i] + least_column) * (inputs[i] + least_input);
+    }
+    for (int64_t i = block.begin; i < block.end; ++i) squares[i] *= size;
+  }
+  Balance balance = {EvenFactors(squares)};
+  for (int64_t i = 0; i < all.end; ++i) balance.factors[i] *= is_exact(i) ? 0 : 1;
+  return balance;
 }
 
 }  // namespace seqfuse

@@ -14,6 +14,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "seqfuse/tensor.h"
@@ -34,5 +35,9 @@ struct Balance {
 // Of an [out, in] weight. Nothing if it has no such marks, and then it can share its rounded
 // activations with other weights.
 std::optional<Balance> BalanceOf(const Tensor& weight);
+
+// For 4 bits, where nearly all the error is the weight's, given each input's root mean square. Its
+// error is least if each column and its input are made equally large.
+std::optional<Balance> BalanceOf(const Tensor& weight, std::span<const float> input_sizes);
 
 }  // namespace seqfuse

@@ -28,8 +28,8 @@ using PanelValues = std::array<std::array<float, kPanelWidth>, kLongestRun>;
 using PackInputs = void(PanelValues& values, const Tensor& panel, Range inputs, void* lines);
 using UnpackInputs = void(const void* lines, const Tensor& panel, Range inputs,
                           PanelValues& values);
-PackInputs PackPairs, PackQuads;
-UnpackInputs UnpackPairs, UnpackQuads;
+PackInputs PackPairs, PackQuads, PackOctets;
+UnpackInputs UnpackPairs, UnpackQuads, UnpackOctets;
 
 struct FormatTraits {
   Layout layout;
@@ -37,7 +37,8 @@ struct FormatTraits {
   WeightFormat::Scales scales = WeightFormat::Scales::kNone;
   cpu::DotProducts needs = cpu::kNoDots;  // Of the CPU, or the packer makes plain panels instead.
 
-  // The format to which the left operand of its product is narrowed.
+  // The format to which the left operand of its product is narrowed. That format's microkernel
+  // multiplies this one too.
   Layout activations = Layout::kStrided;
   // Whether it can be widened for another format's microkernel.
   bool widens = true;
@@ -54,7 +55,7 @@ struct FormatTraits {
 };
 
 // In the order of `Layout`.
-inline constexpr std::array<FormatTraits, 4> kFormatTraits = {{
+inline constexpr std::array<FormatTraits, 5> kFormatTraits = {{
     {.layout = Layout::kStrided},
     // Values of the weight's dtype, or of bfloat16 if that is its precision.
     {.layout = Layout::kPanels},
@@ -80,6 +81,19 @@ inline constexpr std::array<FormatTraits, 4> kFormatTraits = {{
      .header_lines = 2,
      .pack = PackQuads,
      .unpack = UnpackQuads},
+    // int4_format.h
+    {.layout = Layout::kOctets,
+     .precision = Precision::kInt4,
+     .scales = WeightFormat::Scales::kPerOutput,
+     .activations = Layout::kQuads,
+     .widens = false,
+     .balanced = true,
+     .entry = 8,
+     .block = 64,
+     .run = 512,
+     .header_lines = 2,
+     .pack = PackOctets,
+     .unpack = UnpackOctets},
 }};
 
 constexpr const FormatTraits& TraitsOf(Layout layout) {

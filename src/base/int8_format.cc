@@ -15,8 +15,7 @@ struct Run {
   int8_t integers[kInt8Run / 4][kPanelWidth][4];
 
   int8_t& At(int64_t step, int64_t output) {
-    return integers[step / kRotatedBlock * kBlockWords + step % kBlockWords][output]
-                   [step % kRotatedBlock / kBlockWords];
+    return integers[PlaceInQuads(step).first][output][PlaceInQuads(step).second];
   }
   static size_t Bytes(int64_t depth) { return PanelLines(Layout::kQuads, depth) * kPanelWidth * 4; }
 };
@@ -49,8 +48,9 @@ void MultiplyByFactors(PanelValues& values, int64_t depth) {
 }
 
 BalancePlaces BalanceOfRun(const Tensor& panel, Range inputs) {
-  return BalanceAfter(panel.data, PanelsToBalance(panel),
-                      PanelLines(Layout::kQuads, panel.shape[1]), inputs.begin / kInt8Run);
+  const Layout layout = panel.format.layout;
+  return BalanceAfter(panel.data, layout, PanelsToBalance(panel),
+                      PanelLines(layout, panel.shape[1]), inputs.begin / kInt8Run);
 }
 
 void Apply(BalancePlaces places, PanelValues& values, int64_t inputs) {
@@ -92,11 +92,26 @@ void StoreBalance(const std::optional<Balance>& balance, const Tensor& packed) {
   }
 }
 
-void PackQuads(PanelValues& values, const Tensor& panel, Range inputs, void* lines) {
+int64_t BalanceAndRotate(PanelValues& values, const Tensor& panel, Range inputs) {
   Apply(BalanceOfRun(panel, inputs), values, inputs.size());
   const int64_t depth = RoundUp(inputs.size(), kRotatedBlock);
   MultiplyByFactors(values, depth);
   Hadamard(values, depth);
+  return depth;
+}
+
+void RotateBack(PanelValues& values, const float* scales, const Tensor& panel, Range inputs) {
+  const int64_t depth = RoundUp(inputs.size(), kRotatedBlock);
+  Hadamard(values, depth);
+  MultiplyByFactors(values, depth);
+  for (int64_t step = 0; step < depth; ++step) {
+    for (int64_t output = 0; output < kPanelWidth; ++output) values[step][output] *= scales[output];
+  }
+  Undo(BalanceOfRun(panel, inputs), values, inputs.size());
+}
+
+void PackQuads(PanelValues& values, const Tensor& panel, Range inputs, void* lines) {
+  const int64_t depth = BalanceAndRotate(values, panel, inputs);
 
   // The outputs are innermost and not unrolled, so that GCC takes them in vectors.
   std::array<float, kPanelWidth> ranges, poison = {}, inverses;
@@ -147,13 +162,7 @@ void UnpackQuads(const void* lines, const Tensor& panel, Range inputs, PanelValu
     for (int64_t output = 0; output < kPanelWidth; ++output)
       values[step][output] = run.At(step, output);
   }
-  Hadamard(values, depth);
-  MultiplyByFactors(values, depth);
-  for (int64_t step = 0; step < depth; ++step) {
-    for (int64_t output = 0; output < kPanelWidth; ++output)
-      values[step][output] *= run.scales[output];
-  }
-  Undo(BalanceOfRun(panel, inputs), values, inputs.size());
+  RotateBack(values, run.scales, panel, inputs);
 }
 
 }  // namespace seqfuse

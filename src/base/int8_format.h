@@ -24,7 +24,12 @@ namespace seqfuse {
 inline constexpr int64_t kRotatedBlock = TraitsOf(Layout::kQuads).block;
 inline constexpr int64_t kInt8Run = TraitsOf(Layout::kQuads).run;
 inline constexpr int64_t kInt8HeaderWords = TraitsOf(Layout::kQuads).header_lines;
-inline constexpr int64_t kInt8RunLines = PanelLines(Layout::kQuads, kInt8Run);
+
+// A step's word after the header, and its byte in that.
+constexpr std::pair<int64_t, int64_t> PlaceInQuads(int64_t step) {
+  constexpr int64_t kWords = kRotatedBlock / 4;
+  return {step / kRotatedBlock * kWords + step % kWords, step % kRotatedBlock / kWords};
+}
 
 // The signs, over 64 so that no sum of a block can overflow.
 inline constexpr std::array<float, kRotatedBlock> kRotationFactors = [] {
@@ -74,20 +79,28 @@ struct BalancePlaces {
   ExactWeights* exact_weights;
 };
 // For a panel that is the first of the weight's last `panels`, which have `lines` each.
-inline BalancePlaces BalanceAfter(void* panel, int64_t panels, int64_t lines, int64_t run) {
+inline BalancePlaces BalanceAfter(void* panel, Layout layout, int64_t panels, int64_t lines,
+                                  int64_t run) {
+  const int64_t count = layout == Layout::kQuads
+                            ? DivideUp(lines, PanelLines(Layout::kQuads, kInt8Run))
+                            : DivideUp(lines, PanelLines(Layout::kOctets, kInt8Run));
   const intptr_t runs = reinterpret_cast<intptr_t>(panel) + panels * lines * kPanelWidth * 4;
-  const intptr_t exact_weights = runs +
-                                 DivideUp(lines, kInt8RunLines) * int64_t{sizeof(RunBalance)} +
-                                 (panels - 1) * int64_t{sizeof(ExactWeights)};
+  const intptr_t exact_weights =
+      runs + count * int64_t{sizeof(RunBalance)} + (panels - 1) * int64_t{sizeof(ExactWeights)};
   return {reinterpret_cast<RunBalance*>(runs) + run,
           reinterpret_cast<ExactWeights*>(exact_weights)};
 }
-// That number of panels, for a weight in quads or any slice of one. A slice's strides have no other
+// That number of panels, for a balanced weight or any slice of one. A slice's strides have no other
 // use, so the last one steps over the panels that were cut off its end: it is 1 more than those.
 inline int64_t PanelsToBalance(const Tensor& packed) {
   return OwnPanels(packed) - 1 + packed.strides[1];
 }
 
 void StoreBalance(const std::optional<Balance>& balance, const Tensor& packed);
+
+// Steps 1 and 2 on a run of a panel. Returns its depth with the padding.
+int64_t BalanceAndRotate(PanelValues& values, const Tensor& panel, Range inputs);
+// From a run's integers back to the weight's values.
+void RotateBack(PanelValues& values, const float* scales, const Tensor& panel, Range inputs);
 
 }  // namespace seqfuse

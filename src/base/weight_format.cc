@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "base/int8_format.h"
+#include "base/int4_format.h"
 #include "base/scalar.h"
 #include "platform/huge_pages.h"
 #include "platform/instruction_sets.h"
@@ -12,7 +12,7 @@
 namespace seqfuse {
 namespace {
 
-constexpr std::array kPrecisionNames = {"exact", "bfloat16", "int8"};
+constexpr std::array kPrecisionNames = {"exact", "bfloat16", "int8", "int4"};
 
 // The address `count` lines into a packed weight.
 void* Line(const Tensor& packed, int64_t count) {
@@ -113,8 +113,8 @@ std::ostream& operator<<(std::ostream& out, Precision precision) {
 
 Precision PrecisionNamed(std::string_view name) {
   const auto* const found = std::ranges::find(kPrecisionNames, name);
-  Require(found != kPrecisionNames.end(), "precision must be 'exact', 'bfloat16' or 'int8', got '",
-          name, "'");
+  Require(found != kPrecisionNames.end(),
+          "precision must be 'exact', 'bfloat16', 'int8' or 'int4', got '", name, "'");
   return static_cast<Precision>(found - kPrecisionNames.begin());
 }
 
@@ -134,12 +134,14 @@ Tensor PackedLike(const Tensor& weight, Precision precision) {
           weight.device);
   Require(!weight.format.packed(), "pack: weight is packed already");
   Require(static_cast<size_t>(precision) < kPrecisionNames.size(),
-          "pack: precision must be exact, bfloat16 or int8, got ", precision);
+          "pack: precision must be exact, bfloat16, int8 or int4, got ", precision);
   Require(precision == Precision::kExact || weight.dtype != DType::kFloat64,
           "pack: a float64 weight is always exact; convert it to float32 for precision ",
           precision);
   Tensor packed(nullptr, weight.dtype, weight.shape);
   packed.read_only = true;
+  if (precision == Precision::kInt4 && !IsDeepEnoughForInt4(weight.shape[1]))
+    precision = Precision::kInt8;
   packed.format = FormatFor(weight, IsTooNarrowToRound(weight) ? Precision::kExact : precision);
   return packed;
 }
@@ -165,9 +167,14 @@ int64_t PackedBytes(const Tensor& packed) {
          BalanceBytes(packed.shape[1]);
 }
 
-void PackWeight(const Tensor& weight, const Tensor& packed) {
+void PackWeight(const Tensor& weight, const Tensor& packed, std::span<const float> input_sizes) {
+  Require(input_sizes.empty() || std::ssize(input_sizes) == weight.shape[1],
+          "pack: input_sizes must have ", weight.shape[1], " entries, got ", input_sizes.size());
+  Require(std::ranges::none_of(input_sizes, [](float size) { return size < 0; }),
+          "pack: input_sizes must not be negative");
   if (weight.size() == 0) return;
-  if (TraitsOf(packed.format.layout).balanced) StoreBalance(BalanceOf(weight), packed);
+  if (packed.format.precision != Precision::kInt4) input_sizes = {};
+  if (TraitsOf(packed.format.layout).balanced) StoreBalance(BalanceOf(weight, input_sizes), packed);
   ForEachPanel(weight, packed, ResolveThreads(0),
                [](const Tensor& plain, const Tensor& panel) { PackPanel(plain, panel); });
 }
@@ -189,11 +196,12 @@ Tensor SliceOutputs(const Tensor& weight, int64_t begin, int64_t count) {
   return slice;
 }
 
-PackedWeight::PackedWeight(const Tensor& weight, Precision precision) {
+PackedWeight::PackedWeight(const Tensor& weight, Precision precision,
+                           std::span<const float> input_sizes) {
   view_ = PackedLike(weight, precision);
   storage_ = AllocateOnHugePages(PackedBytes(view_));
   view_.data = storage_.get();
-  PackWeight(weight, view_);
+  PackWeight(weight, view_, input_sizes);
 }
 
 }  // namespace seqfuse

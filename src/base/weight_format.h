@@ -1,6 +1,7 @@
 // The packer: what lies in a packed weight's memory. Only the matrix product knows that as well.
 #pragma once
 
+#include <span>
 #include <string_view>
 
 #include "base/copy.h"
@@ -26,7 +27,7 @@ inline int64_t OwnPanels(const Tensor& packed) {
   return DivideUp(packed.format.first_lane + packed.shape[0], kPanelWidth);
 }
 
-// "exact", "bfloat16" or "int8". Any other name is an error that lists these.
+// "exact", "bfloat16", "int8" or "int4". Any other name is an error that lists these.
 Precision PrecisionNamed(std::string_view name);
 
 // Whether the packer makes this format, on some CPU, for a weight of this dtype.
@@ -38,7 +39,9 @@ WeightFormat FormatFor(const Tensor& weight, Precision precision);
 // A packed weight lies in this many bytes from its address on.
 int64_t PackedBytes(const Tensor& packed);
 
-void PackWeight(const Tensor& weight, const Tensor& packed);
+// `input_sizes` is as in PackedWeight.
+void PackWeight(const Tensor& weight, const Tensor& packed,
+                std::span<const float> input_sizes = {});
 void UnpackWeight(const Tensor& packed, const Tensor& weight, StripCopier copy);
 
 // weight.Slice(0, begin, count), of a packed weight too. Linear takes any such slice.

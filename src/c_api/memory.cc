@@ -20,12 +20,13 @@ seqfuse_status_t Failed(seqfuse_status_t status, const char* message) {
 
 // A packed weight's flags hold an index into these, from this bit on.
 constexpr int kFormatShift = std::countr_zero(unsigned{seqfuse_memory_format});
-constexpr std::array<WeightFormat, 5> kFormats = {{
+constexpr std::array<WeightFormat, 6> kFormats = {{
     kExactPanels,
     {Precision::kExact, Layout::kPairs},
     {Precision::kBFloat16, Layout::kPanels},
     {Precision::kBFloat16, Layout::kPairs},
     {Precision::kInt8, Layout::kQuads, WeightFormat::Scales::kPerOutput},
+    {Precision::kInt4, Layout::kOctets, WeightFormat::Scales::kPerOutput},
 }};
 
 }  // namespace

@@ -184,6 +184,8 @@ Tensor Checkpoint::View(const std::string& tensor, const Shape& shape) {
   Require(entry.shape == shape, name_, ": ", tensor, " must have shape ", shape, ", got ",
           entry.shape);
   entries_.at(tensor).read = true;
+  if (SizeOf(dtype) * CheckedProduct(shape) > kHugePage / 8)
+    entry.file.Evict();  // What was read before.
   return {const_cast<char*>(entry.data), dtype, shape};
 }
 
@@ -218,7 +220,7 @@ Array Checkpoint::OfAnyType(const std::string& tensor) {
 }
 
 Array Checkpoint::Packed(const std::string& tensor, const Shape& shape, Precision precision,
-                         bool is_in_out) {
+                         bool is_in_out, std::span<const float> input_sizes) {
   Tensor stored = View(tensor, shape);
   // A head that is tied to a table reads its copy, so that the table is never resident twice.
   if (const Array& copy = Find(tensor).dense[stored.dtype]) stored.data = copy.data;
@@ -227,7 +229,7 @@ Array Checkpoint::Packed(const std::string& tensor, const Shape& shape, Precisio
   if (packed) return packed;
   const Tensor layout = PackedLike(Tensor(nullptr, DType::kFloat32, stored.shape), precision);
   packed = Owned(layout, AllocateOnHugePages(PackedBytes(layout), ResolveThreads(0)));
-  PackWeight(stored, packed);
+  PackWeight(stored, packed, input_sizes);
   Find(tensor).file.Evict();
   return packed;
 }

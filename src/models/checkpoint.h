@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -34,13 +35,15 @@ class Checkpoint {
   // parts divide the tensor's rows equally.
   void Rename(const std::string& path, const std::vector<std::string>& parts);
 
+  // In the file, which must stay as it is while this is read.
+  Tensor View(const std::string& tensor, const Shape& shape);
   // With kNone, the copy keeps the file's dtype.
   Array Dense(const std::string& tensor, const Shape& shape, DType dtype = DType::kFloat32);
   // The same as float32, unless it holds integers or flags.
   Array OfAnyType(const std::string& tensor);
   // It is float32 and [out, in], whatever the file holds. The shape is the one in the file.
   Array Packed(const std::string& tensor, const Shape& shape, Precision precision,
-               bool is_in_out = false);
+               bool is_in_out = false, std::span<const float> input_sizes = {});
 
   // The first parameter that nothing has read. It belongs to some option that we lack.
   std::optional<std::string> Unread(FunctionRef<bool(std::string_view tensor)> is_of_model) const;
@@ -64,7 +67,6 @@ class Checkpoint {
   void Add(const std::filesystem::path& path);
   void AddTies(const Json& metadata);
   Stored& Find(const std::string& tensor) const;
-  Tensor View(const std::string& tensor, const Shape& shape);
 
   std::string name_;
   std::map<std::string, Entry> entries_;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/scalar.h"
+#include "base/weight_format.h"
 #include "cpu/kernels.h"
 #include "models/tokens.h"
 #include "ops/checks.h"
@@ -55,6 +56,10 @@ StripCopier FastestCopier(DType dtype) {
   return CopyStrip;
 }
 
+bool HasOwnBase(const MultiHeadAttentionOptions& options, const Family& family) {
+  return options.window_left && family.model["config"]["local_rotary_base"];
+}
+
 std::string NameOfAngles(const char* function, size_t type) {
   return function + std::to_string(type);
 }
@@ -69,7 +74,7 @@ struct FrontEnd::Indices {
   int64_t longest = 1;
 };
 
-FrontEnd::FrontEnd(const Family& family, Weights& weights)
+FrontEnd::FrontEnd(const Family& family, Weights& weights, bool has_tied_head)
     : dtype_(weights.dtype()), max_positions_(family.Size("positions")) {
   const Json& paths = family.model;
   const int64_t width = family.Size(paths["embedding_projection"] ? "embedding_width" : "d_model");
@@ -77,11 +82,13 @@ FrontEnd::FrontEnd(const Family& family, Weights& weights)
     const std::string name = paths[table].Text() + ".weight";
     Tensor found = weights.Read({name, use, shape});
     Require(found.ndim() == 2 && found.shape[1] == shape[1] && IsFloat(found.dtype) &&
-                found.device == Device{} && !found.format.packed(),
+                found.device == Device{} &&
+                (!found.format.packed() || use == Parameter::kTiedTable),
             name, " must be a table of width ", shape[1], " on the cpu, got ", found);
     return found;
   };
-  words_ = read("words", Parameter::kTable, {family.Size("vocabulary"), width});
+  words_ = read("words", has_tied_head ? Parameter::kTiedTable : Parameter::kTable,
+                {family.Size("vocabulary"), width});
   if (family.Setting("scales_words").FlagOr(false)) word_scale_ = std::sqrt(double(width));
   if (paths["token_types"] && family.Setting("token_types").Integer({0, kSizes.end}) > 0)
     token_types_ = read("token_types", Parameter::kTable, {family.Size("token_types"), width});
@@ -110,7 +117,7 @@ StackBlock FrontEnd::Wire(Block attention, const Family& family) {
   if (family.layout["positions"].TextOr("") != "rotary") return wired();
 
   const int64_t head_dim = options.head_dim.value_or(0);
-  const bool has_own_base = is_local && family.model["config"]["local_rotary_base"];
+  const bool has_own_base = HasOwnBase(options, family);
   const std::string_view name = has_own_base ? kLocalLayer : kGlobalLayer;
   const size_t type = std::ranges::find(layer_types_, name) - layer_types_.begin();
   if (type == layer_types_.size()) {
@@ -128,6 +135,16 @@ StackBlock FrontEnd::Wire(Block attention, const Family& family) {
   return wired()
       .Takes("rotary_cos", NameOfAngles("cos", type))
       .Takes("rotary_sin", NameOfAngles("sin", type));
+}
+
+void FrontEnd::GiveAngles(Block& attention, const Family& family, const StackStep& step) const {
+  const bool is_local = HasOwnBase(attention.options<MultiHeadAttention>(), family);
+  const size_t type =
+      std::ranges::find(layer_types_, is_local ? kLocalLayer : kGlobalLayer) - layer_types_.begin();
+  for (const auto& [name, angles] : step.named) {
+    if (name == NameOfAngles("cos", type)) attention.tensor("rotary_cos") = angles;
+    if (name == NameOfAngles("sin", type)) attention.tensor("rotary_sin") = angles;
+  }
 }
 
 int64_t FrontEnd::steady_length() const {
@@ -219,17 +236,25 @@ void FrontEnd::Embed(const Handle& handle, const Indices& indices, const Tensor&
 
   const int64_t width = embedding_width(), tokens = std::ssize(indices.ids);
   const StripCopier copy = FastestCopier(dtype_);
-  Parallel(ThreadsFor(ResolveThreads(handle.threads), double(x.size())), [&](const Team& team) {
-    const Range mine = team.Share(tokens);
-    for (int64_t i = mine.begin; i < mine.end; ++i) {
-      const Strip row = {x.pointer<std::byte>() + i * width * SizeOf(dtype_), dtype_};
-      copy(RowOf(words_, indices.ids[i]), row, width, false);
-      if (word_scale_ != 1) Scale(row, width, word_scale_);
-      if (token_types_)
-        copy(RowOf(token_types_, indices.types.empty() ? 0 : indices.types[i]), row, width, true);
-      if (positions_) copy(RowOf(positions_, indices.positions[i]), row, width, true);
-    }
-  });
+  Parallel(ThreadsFor(ResolveThreads(handle.threads),
+                      double(x.size()) * (words_.format.packed() ? 50 : 1)),
+           [&](const Team& team) {
+             const Range mine = team.Share(tokens);
+             for (int64_t i = mine.begin; i < mine.end; ++i) {
+               const Strip row = {x.pointer<std::byte>() + i * width * SizeOf(dtype_), dtype_};
+               if (words_.format.packed()) {
+                 UnpackWeight(SliceOutputs(words_, indices.ids[i], 1),
+                              {row.data, dtype_, {1, width}}, copy);
+               } else {
+                 copy(RowOf(words_, indices.ids[i]), row, width, false);
+               }
+               if (word_scale_ != 1) Scale(row, width, word_scale_);
+               if (token_types_)
+                 copy(RowOf(token_types_, indices.types.empty() ? 0 : indices.types[i]), row, width,
+                      true);
+               if (positions_) copy(RowOf(positions_, indices.positions[i]), row, width, true);
+             }
+           });
 }
 
 // The cosines and the sines, as [2, batch, tokens, rotated features].

@@ -32,10 +32,12 @@ struct TransformerStep {
 
 class FrontEnd {
  public:
-  FrontEnd(const Family& family, Weights& weights);
+  FrontEnd(const Family& family, Weights& weights, bool has_tied_head = false);
 
   // The same attention, but that it takes its mask, angles and bias from the step.
   StackBlock Wire(Block attention, const Family& family);
+  // Gives attention that has been wired the step's angles, for a call outside a stack.
+  void GiveAngles(Block& attention, const Family& family, const StackStep& step) const;
   // The views in it are of `memory`, or of the given step's tensors.
   StackStep Prepare(const Handle& handle, const TransformerStep& step,
                     std::vector<Array>& memory) const;

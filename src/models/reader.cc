@@ -186,7 +186,7 @@ Block Reader::Norm(const std::string& path, int64_t width) {
 
 Block Reader::Linear(const std::string& path, int64_t out, int64_t in, bool has_bias) {
   Block block(seqfuse::Linear::description());
-  block.tensor("weight") = weights_.Read({path + ".weight", Parameter::kMatrix, {out, in}});
+  block.tensor("weight") = weights_.Read({path + ".weight", Parameter::kHead, {out, in}});
   block.tensor("bias") = weights_.Read({path + ".bias", Parameter::kVector, {out}, has_bias});
   return block;
 }

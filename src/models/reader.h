@@ -16,6 +16,10 @@ class Block {
   const detail::Description& description() const { return *description_; }
   Tensor& tensor(std::string_view slot);
   template <class Op>
+  typename Op::Tensors& tensors() {
+    return *static_cast<typename Op::Tensors*>(tensors_.get());
+  }
+  template <class Op>
   typename Op::Options& options() {
     return *static_cast<typename Op::Options*>(options_.get());
   }

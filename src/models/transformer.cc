@@ -5,6 +5,12 @@
 namespace seqfuse::models {
 namespace {
 
+// A head that is stored wins over the table to which the config ties it, as in transformers.
+bool IsTied(const Family& family, const Weights& weights) {
+  const Json own = family.model["output"];
+  return own && family.Setting("is_tied").FlagOr(false) && !weights.Has(own.Text() + ".weight");
+}
+
 Block ReadHead(const Family& family, const Weights& weights, Reader& reader, int64_t words,
                int64_t width) {
   const Json& paths = family.model;
@@ -13,17 +19,15 @@ Block ReadHead(const Family& family, const Weights& weights, Reader& reader, int
                                     family.config["model_type"].Text(),
                                     "', which is not a language model that generates");
   }
-  // A head that is stored wins over the table to which the config ties it, as in transformers.
   const std::string own = paths["output"].Text();
-  const bool is_tied = family.Setting("is_tied").FlagOr(false) && !weights.Has(own + ".weight");
-  return reader.Linear(is_tied ? paths["words"].Text() : own, words, width,
+  return reader.Linear(IsTied(family, weights) ? paths["words"].Text() : own, words, width,
                        weights.Has(own + ".bias"));
 }
 
 }  // namespace
 
 Transformer::Transformer(const Family& family, Weights& weights, Output output)
-    : FrontEnd(family, weights),
+    : FrontEnd(family, weights, output == Output::kLogits && IsTied(family, weights)),
       is_causal_(family.is_causal()),
       hidden_size_(family.Size("d_model")),
       output_size_(hidden_size_),

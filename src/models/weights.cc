@@ -1,6 +1,16 @@
 #include "models/weights.h"
 
+#include "models/probe.h"
+
 namespace seqfuse::models {
+namespace {
+
+Shape StoredShape(const Parameter& parameter) {
+  const Shape& shape = parameter.shape;
+  return parameter.use == Parameter::kInOutMatrix ? Shape{shape[1], shape[0]} : shape;
+}
+
+}  // namespace
 
 CheckpointWeights::CheckpointWeights(const std::filesystem::path& folder, const Family& family,
                                      Precision precision)
@@ -20,6 +30,7 @@ CheckpointWeights::CheckpointWeights(const std::filesystem::path& folder, const 
   Require(prefixes.size() == 1, checkpoint_.name(), " holds several ",
           family.is_causal() ? "decoders" : "encoders", ", under ", Listed(prefixes));
   prefix_ = prefixes[0];
+  if (precision == Precision::kInt4) input_sizes_ = Probe(family, *this);
 }
 
 std::string CheckpointWeights::StoredName(const std::string& name) const {
@@ -46,14 +57,25 @@ Tensor CheckpointWeights::Read(const Parameter& parameter) {
       return copies_->emplace_back(checkpoint_.Dense(name, shape));
     case Parameter::kFleeting:
       return fleeting_.emplace_back(checkpoint_.Dense(name, shape));
+    case Parameter::kTiedTable:
+      if (precision_ == Precision::kInt4) return Read({parameter.name, Parameter::kHead, shape});
+      [[fallthrough]];
     case Parameter::kTable:
       return copies_->emplace_back(checkpoint_.Dense(name, shape, DType::kNone));
-    case Parameter::kMatrix:
-      return copies_->emplace_back(checkpoint_.Packed(name, shape, precision_));
-    default:
+    case Parameter::kHead:
       return copies_->emplace_back(
-          checkpoint_.Packed(name, {shape[1], shape[0]}, precision_, true));
+          checkpoint_.Packed(name, shape, std::min(precision_, Precision::kInt8)));
+    default:
+      return copies_->emplace_back(checkpoint_.Packed(name, StoredShape(parameter), precision_,
+                                                      parameter.use == Parameter::kInOutMatrix,
+                                                      input_sizes_[parameter.name]));
   }
+}
+
+Tensor CheckpointWeights::View(const Parameter& parameter) {
+  if (!parameter.is_expected) return {};
+  const Tensor stored = checkpoint_.View(StoredName(parameter.name), StoredShape(parameter));
+  return parameter.use == Parameter::kInOutMatrix ? stored.Transposed() : stored;
 }
 
 // Heads and a pooler that is not asked for may be left, and so may buffers.

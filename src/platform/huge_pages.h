@@ -17,6 +17,9 @@ void AskForHugePages(void* data, int64_t bytes);
 void AvoidHugePages(void* data, int64_t bytes);
 void ReleasePages(void* data, int64_t bytes);
 
+// Asks malloc to give the system what it holds free.
+void ReturnFreedMemory();
+
 // For packed weights. Most are smaller than a huge page, so those that one thread makes in turn lie
 // end to end. Each goes back to the system by itself, when it is released.
 //

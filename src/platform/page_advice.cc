@@ -1,4 +1,5 @@
 // The part of huge_pages.h that needs no threads, which the CUDA back end links too.
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -26,6 +27,12 @@ void AvoidHugePages(void* data, int64_t bytes) {
 
 void ReleasePages(void* data, int64_t bytes) {
   AdviseWholePages(data, bytes, getpagesize(), MADV_DONTNEED);
+}
+
+void ReturnFreedMemory() {
+#ifdef __GLIBC__  // Other allocators do so by themselves.
+  malloc_trim(0);
+#endif
 }
 
 }  // namespace seqfuse

@@ -195,8 +195,8 @@ def test_the_report_shows_that_a_narrow_weight_stays_exact(precision):
 @pytest.mark.parametrize(
     ("precision", "dtype", "message"),
     [
-        ("int4", torch.float32, "one of 'exact', 'bfloat16', 'int8', got 'int4'"),
-        (torch.int8, torch.float32, "one of 'exact', 'bfloat16', 'int8', got torch.int8"),
+        ("int3", torch.float32, "one of 'exact', 'bfloat16', 'int8', 'int4', got 'int3'"),
+        (torch.int8, torch.float32, "one of 'exact', 'bfloat16', 'int8', 'int4', got torch.int8"),
         ("int8", torch.float64, "a float64 weight is always exact"),
     ],
 )

@@ -222,7 +222,7 @@ def test_bad_arguments_are_named(file):
         r"state must be arrays of shapes \[\(1, 2, 7\), \(1, 2, 7\)\]": lambda: model(x, x),
         "at most max_steps, 3, got 4": lambda: model.stream(3, 2)(x),
         "batch of 1, got 2": lambda: model.stream(4)(x),
-        "precision must be": lambda: load_recurrent(file, precision="int4"),
+        "precision must be": lambda: load_recurrent(file, precision="int3"),
         "only an RNN": lambda: load_recurrent(file, nonlinearity="relu"),
         "bidirectional": lambda: loaded(nn.GRU(5, 7, bidirectional=True), file).stream(1),
     }

@@ -67,17 +67,19 @@ HWY_INLINE Matrix PackedLeft(const Microkernel& kernel, const Product& product, 
 }
 
 HWY_INLINE bool IsReadyFor(const Microkernel& kernel, const Matrix& right) {
-  return HoldsWords(kernel.layout) ? right.holds_words() : IsInFloat32Panels(right);
+  return HoldsWords(kernel.layout) ? right.format.layout == kernel.layout
+                                   : IsInFloat32Panels(right);
 }
 
-// One run of depth, with a right operand that is ready.
-HWY_INLINE void MultiplyRun(const Microkernel& kernel, const Product& run, bool packs_left,
+// One run of depth, with a right operand that is ready. If the left one is to be packed, `meets` is
+// the right one as it was given.
+HWY_INLINE void MultiplyRun(const Microkernel& kernel, const Product& run, const Matrix* meets,
                             float* scratch, RowsFinished finished) {
-  if (!packs_left) return kernel.multiply(run, finished);
+  if (meets == nullptr) return kernel.multiply(run, finished);
   const Range all = {0, run.out.rows};
   for (int64_t first = 0; first < all.end; first += kGroupRows) {
     Product group = Block(run, all.From(first, kGroupRows), {0, run.out.columns});
-    group.left = PackedLeft(kernel, group, scratch);
+    group.left = PackedLeft(kernel, {group.left, *meets}, scratch);
     const auto shifted = [&](Range rows) { finished(rows + first); };
     kernel.multiply(group, finished ? RowsFinished(shifted) : RowsFinished());
   }
@@ -94,12 +96,14 @@ void MultiplyTall(const Microkernel& kernel, const Product& product, float* left
   const auto length = int64_t(TraitsOf(kernel.layout).run);
   for (int64_t depth = 0; depth < product.right.rows; depth += length) {
     Product run = DepthBlock(product, depth, length);
-    if (!IsReadyFor(kernel, run.right)) {
-      const Matrix packed = RightIn(right_scratch, kernel, run.right);
-      kernel.pack_right(std::exchange(run.right, packed), packed);
+    const Matrix given = run.right;
+    if (!IsReadyFor(kernel, given)) {
+      run.right = RightIn(right_scratch, kernel, given);
+      kernel.pack_right(given, run.right);
     }
     const bool last = depth + length >= product.right.rows;
-    MultiplyRun(kernel, run, packs_left, left_scratch, last ? finished : RowsFinished());
+    MultiplyRun(kernel, run, packs_left ? &given : nullptr, left_scratch,
+                last ? finished : RowsFinished());
   }
 }
 
@@ -167,7 +171,7 @@ Multiplier::Multiplier(Context& context, bool may_round)
                 : context.Private<float>(kDepthBlock, Pitch(kGroupRows))) {
   for (const FormatTraits& traits : kFormatTraits) {
     const bool has_own = !traits.widens && context.precision() >= traits.precision;
-    const Microkernel* kernel = has_own ? Preferred(traits.layout) : kernel_;
+    const Microkernel* kernel = has_own ? Preferred(traits.activations) : kernel_;
     kernels_[static_cast<size_t>(traits.layout)] = kernel;
     tile_rows_ = std::max(tile_rows_, kernel->tile.rows);
   }
@@ -305,7 +309,7 @@ bool Multiplier::NarrowsAlike(const Matrix& one, const Matrix& other) const {
 }
 
 bool Multiplier::GainsFromPacking(const Matrix& right, int64_t rows) const {
-  if (right.format.first_lane > 0) return false;
+  if (right.format.first_lane > 0 || right.balanced()) return false;
   if (right.holds_words()) return KernelFor(right).layout != right.format.layout;
   if (!right.packed() || &KernelFor(right) != &kFloat32Fma) return true;
   return right.dtype != DType::kFloat32 && rows > kShortRows;  // Each would widen it again.
@@ -334,7 +338,8 @@ void Multiplier::InCache(int thread, const Product& product) const {
     return kernel.multiply({left, product.right, product.out, product.add}, {});
   }
   for (int64_t depth = 0; depth < product.right.rows; depth += kDepthBlock) {
-    MultiplyRun(kernel, DepthBlock(product, depth), pairs, left_[thread], {});
+    const Product run = DepthBlock(product, depth);
+    MultiplyRun(kernel, run, pairs ? &run.right : nullptr, left_[thread], {});
   }
 }
 

@@ -95,9 +95,9 @@ struct Microkernel;
 extern const Microkernel kFloat32Fma;
 
 // The driver. It chooses each product's microkernel, and holds the scratch in which that packs its
-// operands. A weight that is packed in int8 is multiplied in int8. Any other product is in bfloat16
-// if the multiplier rounds and the CPU gains by that, and in float32 otherwise. A weight that is
-// too narrow to round is not rounded for the sake of the call's other weights.
+// operands. A weight that is packed in int8 or int4 is multiplied in int8. Any other product is in
+// bfloat16 if the multiplier rounds and the CPU gains by that, and in float32 otherwise. A weight
+// that is too narrow to round is not rounded for the sake of the call's other weights.
 class Multiplier {
  public:
   explicit Multiplier(Context& context) : Multiplier(context, context.allows_bfloat16()) {}

@@ -59,13 +59,17 @@ struct Matrix {
   bool packed() const { return format.packed(); }
   bool holds_words() const { return HoldsWords(format.layout); }
   bool balanced() const { return TraitsOf(format.layout).balanced; }
+  // Whether its words stand for those of another format.
+  bool coded() const {
+    return holds_words() && TraitsOf(format.layout).activations != format.layout;
+  }
   bool narrowed() const { return narrowed_to != Layout::kStrided; }
 
   // Of its first run and its first panel.
   BalancePlaces balance() const {
-    const int64_t earlier_lines = int64_t{earlier_runs} * kInt8RunLines;
-    return BalanceAfter(At<int32_t>(-earlier_lines), panels_to_balance, panel_stride / kPanelWidth,
-                        earlier_runs);
+    const int64_t earlier_lines = int64_t{earlier_runs} * PanelLines(format.layout, kInt8Run);
+    return BalanceAfter(At<int32_t>(-earlier_lines), format.layout, panels_to_balance,
+                        panel_stride / kPanelWidth, earlier_runs);
   }
 
   // These run for every strip and row, and the compiler would not inline them by itself.

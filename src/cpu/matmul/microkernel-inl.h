@@ -38,12 +38,13 @@ struct Microkernel {
   bool packs_bfloat16 = false;  // Whether the left operand may have that dtype too.
   // `packed` has the left operand's order, and its depth in words. It is to meet `right`.
   void (*pack_left)(const Matrix& left, const Matrix& right, const Matrix& packed);
-  // Null if it takes only packed weights.
+  // Of floats, or if the microkernel takes only packed weights, of one that is coded.
   void (*pack_right)(const Matrix& right, const Matrix& packed) = nullptr;
 
   // One run of depth, with both operands packed. A float32 left one may also be where it lies.
   void (*multiply)(const Product& block, RowsFinished finished);
-  // Up to kShortRows rows at full depth, InWords(). In float32 it takes any right operand.
+  // Up to kShortRows rows at full depth, InWords(). In float32 it takes any right operand, and in
+  // int8 a coded one too.
   void (*multiply_short)(const Product& product, float* scratch);
 };
 
@@ -70,6 +71,8 @@ inline constexpr std::array kMicrokernels = {
 // integers plus 128.
 void QuantizeRows(const Matrix& left, const Matrix& right, const Matrix& packed);
 void QuantizeRowsUnsigned(const Matrix& left, const Matrix& right, const Matrix& packed);
+// Its pack_right: one run of octets as quads.
+void ExpandOctets(const Matrix& right, const Matrix& quads);
 // Whether those give the same for both right operands.
 bool QuantizesAlike(const Matrix& one, const Matrix& other);
 
@@ -92,7 +95,7 @@ HWY_INLINE Product Block(const Product& product, Range rows, Range columns) {
 
 // To a microkernel, packed operands look like float32 ones whose steps of depth are words.
 HWY_INLINE Product InWords(Product product) {
-  if (!product.right.holds_words()) return product;
+  if (!product.right.holds_words() || product.right.coded()) return product;
   product.right.rows = PanelLines(product.right.format.layout, product.right.rows);
   product.left.narrowed_to = Layout::kStrided;
   product.right.format = kExactPanels;

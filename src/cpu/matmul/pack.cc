@@ -1,11 +1,12 @@
-// Copying a right operand of any float dtype and either order into float32 panels.
+// Copying a right operand of any float dtype and either order into panels for a microkernel.
 #include "cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/matmul/pack.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/matmul/matmul-inl.h"
+#include "cpu/matmul/microkernel-inl.h"
+#include "cpu/matmul/octets-inl.h"
 #include "cpu/matmul/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -82,6 +83,26 @@ void Pack(const Matrix& source, const Matrix& panels) {
   WithFloatType(source.dtype, [&]<class T>(T) {
     source.column_stride == 1 ? PackRows<T>(source, panels) : PackColumns<T>(source, panels);
   });
+}
+
+HWY_FLATTEN void ExpandOctets(const Matrix& right, const Matrix& quads) {
+  constexpr int64_t kHeader = kInt8HeaderWords * kPanelWidth;
+  const int64_t size = PanelLines(Layout::kOctets, right.rows) * kPanelWidth;
+  const int64_t ahead = 4 * right.panel_stride;
+  for (int64_t column = 0; column < right.columns; column += kPanelWidth) {
+    const float* from = right.At(0, column);
+    float* to = quads.At(0, column);
+    PrefetchRow(from + ahead, kHeader);
+    for (int64_t i = 0; i < kHeader; i += kLanes) Store(to + i, Load(from + i));
+    for (int64_t line = kHeader; line < size; line += kPanelWidth) {
+      __builtin_prefetch(from + line + ahead, 0, 2);
+      for (int64_t lane = 0; lane < kPanelWidth; lane += kLanes) {
+        for (const int which : {0, 1})
+          Store(to + 2 * line - kHeader + which * kPanelWidth + lane,
+                QuadsIn(Load(from + line + lane), which));
+      }
+    }
+  }
 }
 
 void ZeroStep(const Matrix& panels, int64_t row) {

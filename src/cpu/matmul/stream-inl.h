@@ -6,6 +6,7 @@
 #define SEQFUSE_CPU_STREAM_INL_H_
 #endif
 
+#include "cpu/matmul/octets-inl.h"
 #include "cpu/matmul/tile-inl.h"
 #include "platform/caches.h"
 
@@ -63,12 +64,13 @@ inline constexpr int kMemoryBoundRows =
 
 // One panel at a time from each of kStreams equal shares of the columns, and each to its full
 // depth. So the weight is read as a few long streams. On Zen 5 two of those arrive 1.5 times as
-// fast as four panels side by side.
-template <class Instruction, class T, int kRows, int kStreams>
+// fast as four panels side by side. A line of octets is two steps.
+template <class Instruction, class T, int kRows, int kStreams, int kSteps = 1>
 HWY_NOINLINE HWY_FLATTEN void MultiplyLongStreams(const Product& product, Range columns) {
   constexpr int64_t kHeader = kHeaderWords<Instruction>, kRun = Instruction::kRunWords;
   constexpr int64_t kAhead = 6144 / kStreams / sizeof(T);
-  const int64_t depth = product.right.rows, share = columns.size() / kStreams;
+  constexpr int64_t kRunLines = kHeader + (kRun - kHeader) / kSteps;
+  const int64_t depth = product.left.columns, share = columns.size() / kStreams;
   const int64_t left_stride = product.left.row_stride, out_stride = product.out.row_stride;
   const int64_t panel_stride = product.right.panel_stride;
   const int64_t apart = share / kPanelWidth * panel_stride;
@@ -86,7 +88,7 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyLongStreams(const Product& product, Range 
     // PairDot's sums, and spills them.
     for (int64_t run = 0; run < DivideUp(depth, kRun); ++run) {
       const float* const left = static_cast<const float*>(product.left.data) + run * kRun;
-      const T* const right = panel + run * kRun * kPanelWidth;
+      const T* const right = panel + run * kRunLines * kPanelWidth;
       for (int line = 0; line < kHeader; ++line) fetch(right + line * kPanelWidth);
       Tile<Instruction, kRows, kStreams * kPanelWidth / kLanes> tile;
       tile.Open(right, apart);
@@ -94,9 +96,15 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyLongStreams(const Product& product, Range 
       const T* b = right + kHeader * kPanelWidth;
 #pragma GCC unroll 2
       for (int64_t steps = std::min(kRun, depth - run * kRun) - kHeader; steps > 0;
-           --steps, ++a, b += kPanelWidth) {
+           steps -= kSteps, a += kSteps, b += kPanelWidth) {
         fetch(b);
-        tile.Step(a, left_stride, [&](int vector) { return LoadFromPanels(b, apart, vector); });
+#pragma GCC unroll 2
+        for (int step = 0; step < kSteps; ++step) {
+          tile.Step(a + step, left_stride, [&](int vector) {
+            const Vec words = LoadFromPanels(b, apart, vector);
+            return kSteps == 1 ? words : QuadsIn(words, step);
+          });
+        }
       }
       tile.Close(left, left_stride, right, apart);
       tile.WriteApart(out, out_stride, share, product.add || run > 0);
@@ -209,6 +217,31 @@ void MultiplyShortWords(const Product& product, float* /*scratch*/) {
   }
 }
 
+// A few rows decode the weights in registers. More share one tile of quads in the first-level
+// cache.
+template <class Instruction>
+void MultiplyShortInt8(const Product& product, float* scratch) {
+  if (!product.right.coded()) return MultiplyShortWords<Instruction>(product, scratch);
+  const Range rows = {0, product.out.rows};
+  Range columns = {0, product.out.columns};
+  if (rows.end <= kMemoryBoundRows<Instruction>) {
+    columns.begin = RoundDown(columns.end, 2 * kPanelWidth);
+    WithRowCount<kMemoryBoundRows<Instruction>>(rows.end, [&](auto count) {
+      MultiplyLongStreams<Instruction, float, count.value, 2, 2>(product, {0, columns.begin});
+    });
+  }
+  for (int64_t column = columns.begin; column < columns.end; column += 4 * kPanelWidth) {
+    const Product narrow = Block(product, rows, columns.From(column, 4 * kPanelWidth));
+    for (int64_t depth = 0; depth < product.right.rows; depth += kInt8Run) {
+      Product run = DepthBlock(narrow, depth, kInt8Run);
+      const Matrix quads = Matrix::Panels(scratch, run.right.rows, run.right.columns, DType::kInt32,
+                                          {.layout = Layout::kQuads});
+      ExpandOctets(std::exchange(run.right, quads), quads);
+      MultiplyStrips<Instruction>(run, {});
+    }
+  }
+}
+
 struct Int8Defaults : DotDefaults {
   static constexpr int64_t kRunWords = PanelLines(Layout::kQuads, kInt8Run);
   static constexpr bool kScaled = true;
@@ -227,8 +260,9 @@ constexpr Microkernel Int8Microkernel(DotProducts needs = kNoDots) noexcept {
           .tile = TileOf<Instruction>(),
           .left_cost = 40,
           .pack_left = Instruction::kUnsignedLeft ? QuantizeRowsUnsigned : QuantizeRows,
+          .pack_right = ExpandOctets,
           .multiply = MultiplyStrips<Instruction>,
-          .multiply_short = MultiplyShortWords<Instruction>};
+          .multiply_short = MultiplyShortInt8<Instruction>};
 }
 
 }  // namespace seqfuse::cpu::HWY_NAMESPACE

@@ -299,7 +299,8 @@ TEST(CApiPacking, TakesAPrecisionByName) {
     const seqfuse_memory_desc_t plain = c_api::ToC(weight);
     seqfuse_memory_desc_t desc;
     size_t bytes = 0;
-    for (const Precision precision : {Precision::kExact, Precision::kBFloat16, Precision::kInt8}) {
+    for (const Precision precision :
+         {Precision::kExact, Precision::kBFloat16, Precision::kInt8, Precision::kInt4}) {
       const std::string name = Concat(precision);
       ASSERT_OK(seqfuse_pack_weight_as(name.c_str(), &plain, nullptr, nullptr, nullptr, &bytes));
       std::vector<uint8_t> memory(bytes);
@@ -309,10 +310,10 @@ TEST(CApiPacking, TakesAPrecisionByName) {
       EXPECT_TRUE(std::equal(memory.begin(), memory.end(), expected.pointer<uint8_t>()));
       EXPECT_EQ(c_api::FromC(desc).format, expected.format);
     }
-    EXPECT_EQ(seqfuse_pack_weight_as("int4", &plain, nullptr, nullptr, nullptr, &bytes),
+    EXPECT_EQ(seqfuse_pack_weight_as("int3", &plain, nullptr, nullptr, nullptr, &bytes),
               seqfuse_invalid_arguments);
     EXPECT_STREQ(seqfuse_last_error(),
-                 "precision must be 'exact', 'bfloat16' or 'int8', got 'int4'");
+                 "precision must be 'exact', 'bfloat16', 'int8' or 'int4', got 'int3'");
   }
 }
 

@@ -288,6 +288,78 @@ TEST_P(LowPrecision, AnEncodersSampleAlwaysHasTheSameBits) {
 INSTANTIATE_TEST_SUITE_P(, LowPrecision, testing::Values(Precision::kBFloat16, Precision::kInt8),
                          testing::PrintToStringParamName());
 
+class Int4 : public LowPrecision {};
+
+// Each row count takes another way to decode, and the columns leave a part of a panel.
+TEST_F(Int4, HasTheSameBitsInAnyBatchAndOnEveryMicrokernel) {
+  for (const int64_t depth : {128, 576, 1601}) {
+    const Tensor x = random.Normal({210, depth}), weight = random.Weight(600, depth);
+    if (depth != 576) Shared(InUnits(weight, -1));
+    const PackedWeight packed(weight, Precision::kInt4);
+    ASSERT_EQ(packed.format.precision, Precision::kInt4);
+    const std::vector<double> all = Project(x, packed);
+    ForEachMicrokernel([&](int index) {
+      for (const int64_t rows : {1, 2, 3, 8, 9, 110, 200}) {
+        const auto first = all.begin() + 7 * int64_t{600};
+        ASSERT_EQ(Project(x.Slice(0, 7, rows), packed, index),
+                  std::vector(first, first + rows * 600))
+            << rows << " x " << depth;
+      }
+    });
+  }
+}
+
+TEST_F(Int4, MultipliesByWhatItUnpacksTo) {
+  const Tensor x = random.Normal({5, 1100}), weight = random.Weight(70, 1100);
+  const PackedWeight packed(weight, Precision::kInt4);
+  const Array unpacked(DType::kFloat32, weight.shape);
+  Copy(packed, unpacked);
+  // The least that 16 levels can lose of a Gaussian is 9.7%.
+  EXPECT_NEAR(RelativeError(Values(unpacked), Values(weight)), 0.097, 0.003);
+  EXPECT_LT(RelativeError(Project(x, packed), Project(x, unpacked)), 0x1p-7);
+  EXPECT_LT(RelativeError(Project(x, SliceOutputs(packed, 19, 40)),
+                          Project(x, unpacked.Slice(0, 19, 40))),
+            0x1p-7);
+}
+
+TEST_F(Int4, TakesAtMostFourAndAHalfBitsOrElseEight) {
+  for (int64_t depth = 64; depth < 1200; depth += 8) {
+    const Tensor packed =
+        PackedLike(Tensor(nullptr, DType::kFloat32, {4096, depth}), Precision::kInt4);
+    const double bits =
+        8 * double(PackedBytes(packed) - BalanceBytes(depth)) / double(packed.size());
+    EXPECT_TRUE(packed.format.precision == Precision::kInt4
+                    ? bits <= 4.5
+                    : depth == 64 || (depth % 64 != 0 && depth < 660))
+        << depth;
+  }
+}
+
+TEST_F(Int4, LosesLessIfItKnowsTheSizesOfItsInputs) {
+  const Tensor x = random.Normal({40, 512}), weight = random.Weight(64, 512);
+  std::vector<float> sizes(512, 1);
+  for (int64_t input = 0; input < 512; input += 50) {
+    sizes[input] = 30;
+    for (int64_t row = 0; row < 40; ++row) x.at<float>(row, input) *= 30;
+  }
+  const std::vector<double> exact = Project(x, weight);
+  const PackedWeight plain(weight, Precision::kInt4), told(weight, Precision::kInt4, sizes);
+  EXPECT_LT(RelativeError(Project(x, told), exact), 0.5 * RelativeError(Project(x, plain), exact));
+  sizes.pop_back();
+  ExpectError([&] { const PackedWeight refused(weight, Precision::kInt4, sizes); },
+              "must have 512 entries");
+}
+
+TEST_F(Int4, ZerosStayZeroAndWhatIsNotFiniteStaysInItsOutput) {
+  const Tensor x = random.Normal({3, 256}), weight = random.Weight(40, 256);
+  for (int64_t i = 0; i < 256; ++i) weight.at<float>(0, i) = 0;
+  weight.at<float>(1, 7) = NAN, weight.at<float>(2, 200) = HUGE_VALF;
+  const PackedWeight packed(weight, Precision::kInt4);
+  const std::vector<double> y = Project(x, packed);
+  for (size_t i = 0; i < y.size(); ++i)
+    EXPECT_TRUE(i % 40 == 0 ? y[i] == 0 : std::isfinite(y[i]) == (i % 40 > 2)) << i;
+}
+
 class Int8 : public LowPrecision {};
 
 TEST_F(Int8, EveryMicrokernelGivesTheSameBits) {

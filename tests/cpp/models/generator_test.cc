@@ -46,7 +46,8 @@ GenerationCounts CountsOf(const GeneratorModel& model, const Prompt& prompt) {
 }
 
 TEST(Generator, GivesEachSampleOfABatchItsOwnTokens) {
-  for (const Precision precision : {Precision::kExact, Precision::kBFloat16, Precision::kInt8}) {
+  for (const Precision precision :
+       {Precision::kExact, Precision::kBFloat16, Precision::kInt8, Precision::kInt4}) {
     const GeneratorModel model = Model(precision);
     std::vector<Ids> texts(45);  // More than have slots, and some that take several steps to read.
     std::vector<Prompt> prompts;

@@ -157,7 +157,8 @@ TEST_P(Properties, LowerPrecisionsMatchReference) {
     if (HasFailure() && Rounds() <= 1) return;
     Random random(seed + 1'000'000, DTypeFor(seed));
     ErasedProblem problem = GetParam().draw(random);
-    const Precision precision = random.Pick({Precision::kBFloat16, Precision::kInt8});
+    const Precision precision =
+        random.Pick({Precision::kBFloat16, Precision::kInt8, Precision::kInt4});
     if (!std::ranges::any_of(problem.forward->slots,
                              [](const detail::Slot& slot) { return slot.has(detail::kWeight); })) {
       return;

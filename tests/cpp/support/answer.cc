@@ -52,7 +52,7 @@ double RoundingOf(DType data) {
 // What rounding a product's left operand does to the sums, as a share of the largest. In int8 each
 // rotated value is off by at most 1/254 of the largest, which is some 4 times their usual size.
 double RoundingOf(Precision precision) {
-  return precision == Precision::kInt8 ? 0x1p-6 : precision == Precision::kBFloat16 ? 0x1p-8 : 0;
+  return precision >= Precision::kInt8 ? 0x1p-6 : precision == Precision::kBFloat16 ? 0x1p-8 : 0;
 }
 
 // A float32 sum of n terms drifts by about sqrt(n) roundings, and each stage rounds its results to

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from seqfuse._native import ArgumentError
-from seqfuse.torch._internals import CAN_FREEZE, parameters_of
+from seqfuse._native import ArgumentError, return_freed_memory
+from seqfuse.torch._internals import CAN_FREEZE, allocator_owns, parameters_of
 from seqfuse.torch.convert._roles import (
     LAYERS,
     hugging_face,
@@ -20,7 +20,14 @@ from seqfuse.torch.convert._roles import (
     role_for,
 )
 from seqfuse.torch.frozen._rounding import EXACT, check_precision, precision_for
-from seqfuse.torch.frozen._weight import can_freeze, freeze_weight, repair, unfreeze_weight
+from seqfuse.torch.frozen._weight import (
+    NO_ORIGINAL,
+    can_freeze,
+    freeze_weight,
+    is_only_rounded,
+    repair,
+    unfreeze_weight,
+)
 from seqfuse.torch.guard._attachment import Role, attach, detach, has_foreign_forward
 from seqfuse.torch.modules._adapters import factors_in
 from seqfuse.torch.modules._sublayers import TRANSFORMER_LAYERS, blocks_of, has_extra_attention
@@ -63,17 +70,26 @@ def _accelerate(model: nn.Module, skip_padding: bool) -> None:
         )
 
 
-def freeze(model: Model, *, precision: str | None = None, skip_padding: bool = False) -> Model:
+def freeze(
+    model: Model,
+    *,
+    precision: str | None = None,
+    skip_padding: bool = False,
+    keep_original: bool = True,
+) -> Model:
     """Accelerates the model, puts it in eval mode and packs its weights, in place. Returns it.
 
-    With ``precision="int8"`` or ``"bfloat16"``, the products round their operands to that. Inputs
-    and results keep their dtypes, and the Parameters keep their values.
+    With ``precision="int8"``, ``"int4"`` or ``"bfloat16"``, the products round their operands to
+    that. Inputs and results keep their dtypes, and the Parameters keep their values. With
+    ``keep_original=False`` they keep only the rounded ones, and the model cannot be saved.
     """
     root, precision = module_of(model), EXACT if precision is None else precision
     check_precision(precision)
     modules, theirs, rounds = list(root.modules()), hugging_face(), precision != EXACT
     if rounds and not CAN_FREEZE:
         raise NotImplementedError(f"freeze: this release of PyTorch lacks what {precision} needs")
+    if any(is_only_rounded(p) for p in root.parameters()):
+        raise RuntimeError(f"freeze: {NO_ORIGINAL}")
     for weight, _ in (found for module in modules for found in packable_weights(module, rounds)):
         if weight is not None and precision_for(weight.dtype, precision) != precision:
             raise ArgumentError(
@@ -82,17 +98,46 @@ def freeze(model: Model, *, precision: str | None = None, skip_padding: bool = F
     root.eval()
     _accelerate(root, skip_padding)
     weights = _weights_to_freeze(modules, rounds)
+    drops = rounds and not keep_original
+    heads, input_sizes = _for_int4(modules) if precision == "int4" else (set(), {})
     # The methods come first, so that the model is right wherever this is interrupted.
     for module in modules:
         if any(id(p) in weights for p in module.parameters()):
             attach(module, frozen=True)
+            if drops:
+                module.register_state_dict_pre_hook(_refuse_to_save)
             if theirs and theirs.is_base_model(module) and not has_foreign_forward(module):
                 attach(module, role=Role.TRANSFORMERS_MODEL)
     for weight, fold, is_tied in weights.values():
-        freeze_weight(weight, fold, is_tied, precision)
+        own = "int8" if precision == "int4" and (is_tied or id(weight) in heads) else precision
+        sizes = input_sizes.get(id(weight), ())
+        freeze_weight(weight, fold, is_tied, own, sizes, drops_original=drops)
+    if drops:
+        _let_go_of_the_originals(root)
     for module in modules if theirs else ():
         theirs.examine(module)
     return model
+
+
+def _for_int4(modules: list[nn.Module]) -> tuple[set[int], dict[int, tuple[float, ...]]]:
+    """By the weights' ids: those that keep 8 bits, and how large the others' inputs are."""
+    heads, input_sizes, theirs = set[int](), dict[int, tuple[float, ...]](), hugging_face()
+    for module in modules if theirs else ():
+        heads |= set(map(id, theirs.outside_layers(module)))
+        input_sizes |= theirs.probe(module)
+    return heads, input_sizes
+
+
+def _refuse_to_save(*_: Any) -> None:
+    raise RuntimeError(f"state_dict: {NO_ORIGINAL}")
+
+
+def _let_go_of_the_originals(model: nn.Module) -> None:
+    """The other parameters may keep a whole checkpoint mapped, and malloc keeps what is freed."""
+    for weight in model.parameters():
+        if type(weight) is nn.Parameter and weight.is_cpu and not allocator_owns(weight.data):
+            weight.data = weight.data.clone()
+    return_freed_memory()
 
 
 def _weights_to_freeze(modules: list[nn.Module], rounds: bool) -> dict[int, tuple[Any, int, bool]]:
@@ -120,6 +165,8 @@ def restore(model: Model) -> Model:
     One of seqfuse's own modules becomes its stock twin, unless it uses options that PyTorch lacks.
     """
     root = module_of(model)
+    if any(is_only_rounded(p) for p in root.parameters()):
+        raise RuntimeError(f"restore: {NO_ORIGINAL}")
     for weight in root.parameters():
         unfreeze_weight(weight)
         repair(weight)

@@ -1,4 +1,4 @@
-"""The int8 or bfloat16 form of a weight, which follows the weight's values."""
+"""The rounded form of a weight, which follows the weight's values."""
 
 import weakref
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from seqfuse._native import ArgumentError, PackedWeight, fingerprint
 
 EXACT = "exact"
-PRECISIONS = (EXACT, "bfloat16", "int8")
+PRECISIONS = (EXACT, "bfloat16", "int8", "int4")
 
 
 def check_precision(precision: Any) -> None:
@@ -30,16 +30,20 @@ class Rounding:
     way to know, and is far quicker than packing it again.
     """
 
-    def __init__(self, precision: str) -> None:
-        self.precision = precision
+    def __init__(self, precision: str, input_sizes: tuple[float, ...] = ()) -> None:
+        self.precision, self.input_sizes = precision, input_sizes
         self._last: tuple[Any, PackedWeight] | None = None
 
-    def of(self, matrix: Tensor) -> PackedWeight:
+    def of(self, matrix: Tensor, known: PackedWeight | None = None) -> PackedWeight:
+        """``known`` is what the matrix was unpacked from. Rounding that again would lose more."""
         in_order = matrix if matrix.is_contiguous() else matrix.t().contiguous()
         values = fingerprint(in_order.view(-1), torch.get_num_threads())
         key, last = (values, matrix.shape, matrix.stride(), matrix.dtype), self._last
         if last is None or last[0] != key:
-            packed = PackedWeight(matrix, precision_for(matrix.dtype, self.precision))
+            sizes = self.input_sizes if len(self.input_sizes) == matrix.shape[1] else ()
+            packed = known or PackedWeight(
+                matrix, precision_for(matrix.dtype, self.precision), sizes
+            )
             last = self._last = key, packed
         return last[1]
 

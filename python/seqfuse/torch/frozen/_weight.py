@@ -4,7 +4,7 @@ A frozen weight is in one of two states:
 
     packed: it has no memory of its own, and the operators read a PackedWeight. That is the only
         copy of its values, unless they are rounded in it or an embedding reads them too. Then the
-        weight keeps them as well, out of anybody's reach.
+        weight keeps them as well, out of anybody's reach, unless it is told to drop the original.
     plain: it is an ordinary tensor.
 
 Whatever else needs its values makes it plain first, and then works on real memory. So no read is
@@ -49,8 +49,14 @@ _UNREADABLE = (
     "it. Give it weight.detach(), or call seqfuse.torch.restore(model) first."
 )
 _NOT_EXPORTED = (
-    "a model that is frozen at int8 or bfloat16 cannot be exported, since the program would store "
-    "the original weights and not their precision. Call seqfuse.torch.restore(model) first."
+    "a model that is frozen at a lower precision cannot be exported, since the program would "
+    "store the original weights and not their precision. "
+    "Call seqfuse.torch.restore(model) first."
+)
+
+NO_ORIGINAL = (
+    "this model was frozen with keep_original=False, so it has only rounded weights, and they would "
+    "pass for the original ones. Load the checkpoint again."
 )
 
 _lock = threading.RLock()  # Guards every change of state.
@@ -94,6 +100,7 @@ class Packing(NamedTuple):
     fold: int
     is_tied: bool  # Another module reads it as it is, as an embedding does an output head's.
     precision: str
+    input_sizes: tuple[float, ...] = ()  # What a probe has found, for int4.
 
 
 class FrozenWeight(nn.Parameter):
@@ -101,6 +108,8 @@ class FrozenWeight(nn.Parameter):
 
     fold, is_tied = ROWS, False
     precision = EXACT
+    input_sizes: tuple[float, ...] = ()
+    has_original = True
     rounding: Rounding | None = None  # At any other precision.
     packed: PackedWeight | None = None  # Unless the weight is plain.
     kept: Tensor | None = None  # Its values while it is packed, if it keeps them.
@@ -109,11 +118,11 @@ class FrozenWeight(nn.Parameter):
 
     @property
     def packing(self) -> Packing:
-        return Packing(self.fold, self.is_tied, self.precision)
+        return Packing(self.fold, self.is_tied, self.precision, self.input_sizes)
 
     @property
     def keeps_values(self) -> bool:
-        return self.is_tied or self.rounding is not None
+        return self.has_original and (self.is_tied or self.rounding is not None)
 
     @_hidden_from_fast_path_checks
     def __torch_function__(
@@ -148,10 +157,15 @@ class FrozenWeight(nn.Parameter):
     set_ = _on_values(Tensor.set_)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return freeze_weight(copy.deepcopy(_as_parameter(self)), *self.packing)
+        twin = copy.deepcopy(_as_parameter(self))
+        if self.has_original:
+            return freeze_weight(twin, *self.packing)
+        return freeze_weight(twin, *self.packing, drops_original=True, known=self.packed)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As an ordinary Parameter. The module that owns it freezes it again."""
+        if not self.has_original:
+            raise RuntimeError(NO_ORIGINAL)
         plain = nn.Parameter(self.data, self.requires_grad)
         vars(plain).update({name: v for name, v in vars(self).items() if name not in _STATE})
         return plain.__reduce_ex__(protocol)
@@ -161,7 +175,14 @@ class FrozenWeight(nn.Parameter):
 
 
 _WHILE_PACKED = dict.fromkeys(("packed", "kept", "last_matrix"))
-_STATE = (*Packing._fields, "rounding", *_WHILE_PACKED, "calls_to_wait", "former_values")
+_STATE = (
+    *Packing._fields,
+    "rounding",
+    "has_original",
+    *_WHILE_PACKED,
+    "calls_to_wait",
+    "former_values",
+)
 _GETTERS = {
     getattr(Tensor, name).__get__
     for name in (
@@ -250,8 +271,12 @@ def _exclusive(function: Callable[[FrozenWeight], Result]) -> Callable[[FrozenWe
 
 @_exclusive
 def _pack(weight: FrozenWeight) -> None:
-    if weight.packed or why_plain(weight):
-        return
+    if not (weight.packed or why_plain(weight)):
+        _leave_memory(weight)
+
+
+@_exclusive
+def _leave_memory(weight: FrozenWeight) -> None:
     matrix = _matrix(weight.data, weight.fold)
     packed = weight.rounding.of(matrix) if weight.rounding else PackedWeight(matrix)
     kept = weight.data if weight.keeps_values else None
@@ -272,8 +297,10 @@ def _forget(state: dict[str, Any], packed: PackedWeight, kept: Tensor | None) ->
 @_exclusive
 def _thaw(weight: FrozenWeight) -> Tensor:
     """Makes the weight plain, and returns an alias that keeps it so."""
-    if weight.packed:
+    if packed := weight.packed:
         weight.data = _values(weight)
+        if weight.rounding and not weight.has_original:
+            weight.rounding.of(_matrix(weight.data, weight.fold), packed)
         vars(weight).update(_WHILE_PACKED)
     weight.calls_to_wait = CALLS_BEFORE_PACKING
     return weight.data
@@ -376,19 +403,45 @@ def can_freeze(weight: Any) -> bool:
 
 
 def freeze_weight(
-    weight: Any, fold: int, is_tied: bool = False, precision: str = EXACT
+    weight: Any,
+    fold: int,
+    is_tied: bool = False,
+    precision: str = EXACT,
+    input_sizes: tuple[float, ...] = (),
+    *,
+    drops_original: bool = False,
+    known: PackedWeight | None = None,
 ) -> nn.Parameter:
-    packing = Packing(fold, is_tied, precision)
+    """``known`` is the packed matrix from which its values were read, if they were."""
+    packing = Packing(fold, is_tied, precision, input_sizes)
     with _lock:
+        if is_only_rounded(weight):
+            return weight
         if type(weight) is not FrozenWeight or weight.packing != packing:
             unfreeze_weight(weight)
-            rounding = None if precision == EXACT else Rounding(precision)
+            rounding = None if precision == EXACT else Rounding(precision, input_sizes)
             vars(weight).update(packing._asdict(), rounding=rounding)
             weight.__class__ = FrozenWeight
+        if drops_original and _internals.CAN_PACK:
+            _drop_original(weight, known)
         _mark(weight)
         weight.calls_to_wait = 0
         _pack(weight)
     return weight
+
+
+def _drop_original(weight: Any, known: PackedWeight | None) -> None:
+    """Whoever else holds its memory keeps that."""
+    values = _thaw(weight)
+    if known:
+        weight.rounding.of(_matrix(values, weight.fold), known)
+    weight.has_original, weight.grad = False, None
+    weight.requires_grad_(False)
+    _leave_memory(weight)
+
+
+def is_only_rounded(weight: Any) -> bool:
+    return type(weight) is FrozenWeight and not weight.has_original
 
 
 def unfreeze_weight(weight: Any) -> None:
@@ -478,7 +531,7 @@ def _keep_matrix(weight: FrozenWeight) -> None:
 def operand_of(weight: FrozenWeight, may_be_packed: bool) -> Tensor | PackedWeight:
     """What a kernel reads in its place."""
     if weight.fold or not may_be_packed:
-        return _values(weight) if weight.keeps_values else _thaw(weight)
+        return _values(weight) if weight.is_tied or weight.rounding else _thaw(weight)
     if packed := weight.packed:
         return packed
     packed, view = _use(weight)

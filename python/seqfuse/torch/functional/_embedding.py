@@ -12,7 +12,7 @@ from seqfuse.torch.dispatch._operators import (
     SPARSE_EMBEDDING_BACKWARD,
     Options,
 )
-from seqfuse.torch.frozen._weight import values_of
+from seqfuse.torch.frozen._weight import ROWS, is_only_rounded, values_of
 
 _RENORM = _native.operators["embedding_renorm"]
 
@@ -57,6 +57,17 @@ class _SparseLookup(torch.autograd.Function):
         return None, gradient, None
 
 
+def _rounded_rows(ids: Tensor, table: Any) -> Tensor | None:
+    """From a table that exists only as a packed head, without unpacking all of it."""
+    if not is_only_rounded(table) or is_tracing() or table.fold != ROWS or table.dim() != 2:
+        return None
+    if not (packed := table.packed) or ids.dtype not in (torch.int32, torch.int64):
+        return None
+    rows = table.new_empty(ids.numel(), table.shape[1])
+    packed.unpack_rows_into(ids.flatten().tolist(), rows)
+    return rows.view(*ids.shape, table.shape[1])
+
+
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -79,6 +90,8 @@ def embedding(
         raise _native.ArgumentError(
             "embedding: scale_grad_by_freq and sharding need a dense gradient"
         )
+    if max_norm is None and ring_id == -1 and (rows := _rounded_rows(input, weight)) is not None:
+        return rows
     indices = input.flatten() if input.dim() > 4 else input  # A view has at most eight axes.
     options: Options = {
         "padding_idx": padding_idx,

@@ -23,6 +23,7 @@ from seqfuse.torch.convert.hugging_face import (
 from seqfuse.torch.convert.hugging_face._attention import is_wrapped, wrap_sdpa
 from seqfuse.torch.convert.hugging_face._experts import routers_in, stacked_weights
 from seqfuse.torch.convert.hugging_face._families import HEADS, family_of
+from seqfuse.torch.convert.hugging_face._int4 import outside_layers, probe
 from seqfuse.torch.convert.hugging_face._parts import learn_code
 from seqfuse.torch.guard._attachment import Method, Role, on_owner, role_of
 from seqfuse.torch.stored._format1_transformers import migrate_config
@@ -33,6 +34,8 @@ __all__ = [
     "is_mlp",
     "methods_for",
     "migrate_config",
+    "outside_layers",
+    "probe",
     "role_for",
     "routers_in",
     "stacked_weights",
