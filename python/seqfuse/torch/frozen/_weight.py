@@ -55,8 +55,8 @@ _NOT_EXPORTED = (
 )
 
 NO_ORIGINAL = (
-    "this model was frozen with keep_original=False, so it has only rounded weights, and they would "
-    "pass for the original ones. Load the checkpoint again."
+    "this model was frozen with keep_original=False, so it has only rounded weights, and they "
+    "would pass for the original ones. Load the checkpoint again."
 )
 
 _lock = threading.RLock()  # Guards every change of state.
