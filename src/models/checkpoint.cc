@@ -126,6 +126,7 @@ void Checkpoint::AddTies(const Json& metadata) {
 
 std::vector<std::string> Checkpoint::Names() const {
   std::vector<std::string> names;
+  names.reserve(entries_.size());
   for (const auto& [key, entry] : entries_) names.push_back(key);
   return names;
 }

@@ -177,7 +177,7 @@ int64_t MultiplyStreaming(const Product& product) {
   // A shallow weight is most likely a recurrent layer's, and in cache. It then needs no fetching,
   // but a wider tile to hide the multiply-adds' latency. That matters least in int8.
   const int64_t depth = product.right.rows, run = Instruction::kRunWords;
-  const bool deep = Instruction::kScaled ? depth >= run : depth >= 2 * run && depth > kDepthBlock;
+  const bool deep = depth >= (Instruction::kScaled ? run : std::max(2 * run, kDepthBlock + 1));
   // More than a few rows of a very deep float weight are faster in pieces: on Zen 5, by up to 1.2
   // times at 2,048 inputs, and not yet at 1,536. The product may be a part of its depth.
   const bool very_deep =
