@@ -168,7 +168,9 @@ Tensor Pass::Gradient(const Slot& slot, size_t entry, const Tensor& of) {
 void Pass::Allocate(const Description& description) {
   for (const detail::Allocation& wanted : detail::MissingOutputs(
            description, tensors_.get(), problem_.options.get(), !setup_.inference)) {
-    Tensor output = Blank(wanted.shape, wanted.dtype);
+    // The tensors are still on the host, and only a CPU narrows its saved state.
+    const bool is_wide = setup_.gpu && wanted.slot->has(detail::kNarrows);
+    Tensor output = Blank(wanted.shape, is_wide ? DType::kFloat32 : wanted.dtype);
     Random about = About(wanted.slot->EntryName(wanted.entry));
     if (wanted.slot->is_gradient && !setup_.every_gradient && about.Chance(0.2)) {
       Copy(about.Normal(wanted.shape), output);
