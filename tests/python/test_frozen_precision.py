@@ -1,4 +1,4 @@
-"""A model that is frozen at int8 or bfloat16 keeps its weights, and always gives the same bits."""
+"""A model that is frozen at a lower precision keeps its weights, and always gives the same bits."""
 
 import copy
 import io
@@ -258,13 +258,13 @@ def test_export_is_refused(kind, strict):
     make, arguments = MODELS[kind]
     model = frozen(make())
     expected = model(*arguments)
-    with pytest.raises(RuntimeError, match="int8 or bfloat16 cannot be exported"):
+    with pytest.raises(RuntimeError, match="a lower precision cannot be exported"):
         torch.export.export(model, arguments, strict=strict)
     assert torch.equal(model(*arguments), expected)
 
 
 def test_onnx_export_is_refused():
-    with pytest.raises(RuntimeError, match="int8 or bfloat16 cannot be exported"):
+    with pytest.raises(RuntimeError, match="a lower precision cannot be exported"):
         torch.onnx.export(frozen(nn.Linear(64, 20)), (X,), verbose=False)
 
 
