@@ -39,7 +39,7 @@ if(SEQFUSE_FUZZ)
     ${src}/models/*.cc ${src}/plan/*.cc on_request/*_fuzzer.cc)
   list(FILTER front_end EXCLUDE REGEX "/(copy|formulas|reference)\\.cc")
   set_source_files_properties(${front_end} DIRECTORY ${PROJECT_SOURCE_DIR} .
-    PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
+    PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link SKIP_PRECOMPILE_HEADERS ON)
   target_link_options(seqfuse_c_api_fuzzer PRIVATE -fsanitize=fuzzer)
   target_link_options(seqfuse_checkpoint_fuzzer PRIVATE -fsanitize=fuzzer)
 endif()
