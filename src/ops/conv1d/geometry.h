@@ -23,7 +23,9 @@ struct Convolution : Conv1dOptions {
         reach(CheckedProduct({kernel_size - 1, dilation})) {
     padding_end = causal ? 0 : padding_end.value_or(padding);
     padding = causal ? reach : padding;
-    const int64_t starts = padding + steps + padding_end.value_or(0) - reach;
+    // The sizes have not been checked yet, and one beyond this is about to be refused.
+    const int64_t bounded = std::clamp(steps, -kMaxElements, kMaxElements);
+    const int64_t starts = padding + bounded + padding_end.value_or(0) - reach;
     outputs = DivideUp(std::max<int64_t>(starts, 0), stride);
   }
 
