@@ -73,7 +73,7 @@ void QuantizeRows(const Matrix& left, const Matrix& right, const Matrix& packed)
 void QuantizeRowsUnsigned(const Matrix& left, const Matrix& right, const Matrix& packed);
 // Its pack_right: one run of octets as quads.
 void ExpandOctets(const Matrix& right, const Matrix& quads);
-// Whether those give the same for both right operands.
+// Whether QuantizeRows gives the same for both right operands.
 bool QuantizesAlike(const Matrix& one, const Matrix& other);
 
 // Some of a product's depth, from the start of a run.
